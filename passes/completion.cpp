@@ -1,0 +1,44 @@
+// A gradient is complete at its last contribution, however deep that is. Stock DDP takes the first.
+
+#include "passes/passes.h"
+
+#include <llvm/ADT/DenseSet.h>
+
+namespace gradplan {
+
+void findCompletion(const Graph& graph, Schedule& schedule) {
+  std::vector<Completion> completions(graph.parameters.size());
+  ParameterIds landings;
+  for (const Accumulate& carried : graph.carried) {
+    completions[carried.parameter] = {.parameter = carried.parameter, .sparse = carried.sparse};
+    landings.push_back(carried.parameter);
+  }
+
+  uint32_t collectives = 0;
+  walk(graph.backward, [&](const Op& op, Place) {
+    collectives += op.as<Collective>() ? 1 : 0;
+    const auto* accumulate = op.as<Accumulate>();
+    if (!accumulate)
+      return;
+    Completion& completion = completions[accumulate->parameter];
+    const bool sparseSoFar = completion.contributions == 0 || completion.sparse;
+    completion = {.parameter = accumulate->parameter,
+                  .contributions = completion.contributions + 1,
+                  .at = std::max(completion.at, op.start),
+                  .after = collectives,
+                  .sparse = sparseSoFar && accumulate->sparse};
+    landings.push_back(accumulate->parameter);
+  });
+
+  // Listed by last landing, which orders even those that the clock cannot tell apart.
+  schedule.completions.clear();
+  llvm::DenseSet<ParameterId> listed;
+  for (const ParameterId id : llvm::reverse(landings)) {
+    if (listed.insert(id).second)
+      schedule.completions.push_back(completions[id]);
+  }
+  std::reverse(schedule.completions.begin(), schedule.completions.end());
+  schedule.duration = graph.duration;
+}
+
+} // namespace gradplan

@@ -1,0 +1,72 @@
+// Ranks can take different branches in the traced round. Planning for the most and the latest
+// contributions means that none of them needs a repair if it does the same again.
+
+#include "passes/passes.h"
+
+#include <llvm/ADT/MapVector.h>
+
+#include <cassert>
+
+namespace gradplan {
+namespace {
+
+void absorb(Sharing& into, const Sharing& other) {
+  into.tied |= other.tied;
+  into.reused |= other.reused;
+  into.outside |= other.outside;
+  into.uses = std::max(into.uses, other.uses);
+  into.forwards = std::max(into.forwards, other.forwards);
+}
+
+void absorb(Unused& into, const Unused& other) {
+  into.cause = std::max(into.cause, other.cause);
+}
+
+void absorb(Completion& into, const Completion& other) {
+  into.contributions = std::max(into.contributions, other.contributions);
+  into.at = std::max(into.at, other.at);
+  into.after = std::max(into.after, other.after);
+  into.sparse &= other.sparse;
+}
+
+template <typename Entry>
+std::vector<Entry> unite(llvm::ArrayRef<Schedule> ranks, std::vector<Entry> Schedule::* list) {
+  llvm::MapVector<ParameterId, Entry> united;
+  for (const Schedule& rank : ranks) {
+    for (const Entry& entry : rank.*list)
+      absorb(united.insert({entry.parameter, entry}).first->second, entry);
+  }
+  const auto entries = llvm::make_second_range(united);
+  return {entries.begin(), entries.end()};
+}
+
+} // namespace
+
+Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
+  assert(!ranks.empty());
+  Schedule merged{.parameters = ranks.front().parameters,
+                  .shared = unite(ranks, &Schedule::shared),
+                  .unused = unite(ranks, &Schedule::unused),
+                  .completions = unite(ranks, &Schedule::completions)};
+  for (const Schedule& rank : ranks) {
+    assert(rank.parameters.size() == merged.parameters.size());
+    for (size_t id = 0; id < merged.parameters.size(); ++id)
+      merged.parameters[id].frozen &= rank.parameters[id].frozen;
+    // Segments have no identity across ranks, so the fullest account stands for all.
+    if (rank.segments.size() > merged.segments.size())
+      merged.segments = rank.segments;
+    merged.duration = std::max(merged.duration, rank.duration);
+  }
+
+  std::vector<bool> reached(merged.parameters.size());
+  for (const Completion& completion : merged.completions)
+    reached[completion.parameter] = true;
+  std::erase_if(merged.unused, [&](const Unused& unused) { return reached[unused.parameter]; });
+
+  llvm::stable_sort(merged.completions, [](const Completion& a, const Completion& b) {
+    return std::tie(a.after, a.at) < std::tie(b.after, b.at);
+  });
+  return merged;
+}
+
+} // namespace gradplan

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "planner/ir/graph.h"
+#include "planner/schedule/schedule.h"
+
+#include <optional>
+
+namespace gradplan {
+
+struct PlanOptions {
+  /// No all-reduce is larger. Without it, sizes follow from the model alone.
+  std::optional<int64_t> bucketCapBytes;
+};
+
+// Analyses read one rank's Graph and write what they find into its Schedule.
+
+/// Finds checkpointed segments by what they do, whatever their class is called.
+void findSegments(const Graph& graph, Schedule& schedule);
+
+/// Finds parameters that are used more than once, and says in which way.
+void findSharing(const Graph& graph, Schedule& schedule);
+
+/// Finds trainable parameters that get no gradient, and says why.
+void findUnused(const Graph& graph, Schedule& schedule);
+
+/// Finds how many contributions each gradient gets, and when the last one lands.
+void findCompletion(const Graph& graph, Schedule& schedule);
+
+/// Joins the analyses of several ranks into one that waits for whatever any of them waits for.
+/// All must be of the same model.
+Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks);
+
+// Decisions read and write the merged Schedule. They are deterministic, so each rank takes them
+// for itself.
+
+/// Groups dense gradients into buckets and puts those in launch order.
+void formBuckets(const PlanOptions& options, Schedule& schedule);
+
+} // namespace gradplan

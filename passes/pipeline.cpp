@@ -1,0 +1,75 @@
+#include "passes/pipeline.h"
+
+#include "planner/ir/error.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+namespace gradplan {
+namespace {
+
+llvm::Error verifyAfter(llvm::StringRef pass, const Schedule& schedule) {
+  if (auto error = verify(schedule))
+    return makeError("pass '{0}' broke the schedule: {1}", pass, llvm::toString(std::move(error)));
+  return llvm::Error::success();
+}
+
+} // namespace
+
+Pipeline Pipeline::standard() {
+  return Pipeline({
+      {.name = "segments", .summary = "find checkpointed segments", .analyze = findSegments},
+      {.name = "sharing", .summary = "find parameters used more than once", .analyze = findSharing},
+      {.name = "unused", .summary = "find parameters without a gradient", .analyze = findUnused},
+      {.name = "completion", .summary = "find when gradients complete", .analyze = findCompletion},
+      {.name = "buckets", .summary = "group and order complete gradients", .decide = formBuckets},
+  });
+}
+
+llvm::Expected<Pipeline> Pipeline::named(llvm::ArrayRef<std::string> names) {
+  const std::vector<Pass> known = standard().passes_;
+  std::vector<Pass> chosen;
+  for (const std::string& name : names) {
+    const auto pass = llvm::find_if(known, [&](const Pass& p) { return p.name == name; });
+    if (pass == known.end())
+      return makeError("there is no pass '{0}'; the passes are {1}", name,
+                       llvm::join(llvm::map_range(known, [](auto& p) { return p.name; }), ", "));
+    chosen.push_back(*pass);
+  }
+  return Pipeline(std::move(chosen));
+}
+
+llvm::Expected<Schedule> Pipeline::analyze(const Graph& graph) const {
+  if (auto error = verify(graph))
+    return error;
+  Schedule schedule{.parameters = graph.parameters};
+  for (const Pass& pass : passes_) {
+    if (!pass.analyze)
+      continue;
+    pass.analyze(graph, schedule);
+    if (auto error = verifyAfter(pass.name, schedule))
+      return error;
+  }
+  return schedule;
+}
+
+llvm::Expected<Schedule> Pipeline::decide(llvm::ArrayRef<Schedule> ranks,
+                                          const PlanOptions& options) const {
+  for (size_t i = 1; i < ranks.size(); ++i) {
+    if (const auto difference = firstDifference(ranks[0].parameters, "trace 0", ranks[i].parameters,
+                                                compose("trace {0}", i)))
+      return makeError("the traces are of different models: {0}", *difference);
+  }
+  Schedule schedule = mergeRanks(ranks);
+  if (auto error = verifyAfter("merge", schedule))
+    return error;
+  for (const Pass& pass : passes_) {
+    if (!pass.decide)
+      continue;
+    pass.decide(options, schedule);
+    if (auto error = verifyAfter(pass.name, schedule))
+      return error;
+  }
+  return schedule;
+}
+
+} // namespace gradplan

@@ -1,0 +1,45 @@
+// Backward shows that a parameter got no gradient. How the forwards read it shows why.
+
+#include "passes/passes.h"
+
+#include <llvm/ADT/BitVector.h>
+
+namespace gradplan {
+namespace {
+
+std::vector<UnusedCause> likeliestCauses(const Graph& graph) {
+  std::vector causes(graph.parameters.size(),
+                     graph.forwards.empty() ? UnusedCause::Unknown : UnusedCause::Unread);
+  const auto blame = [&](llvm::ArrayRef<ParameterId> reads, UnusedCause cause) {
+    for (const ParameterId id : reads)
+      causes[id] = std::max(causes[id], cause);
+  };
+  for (const Forward& forward : graph.forwards) {
+    blame(forward.noGradReads, UnusedCause::NoGrad);
+    blame(forward.reads, UnusedCause::DeadEnd);
+    for (const Call& call : forward.calls)
+      blame(call.reads, call.detached ? UnusedCause::DetachedSegment : UnusedCause::DeadEnd);
+  }
+  return causes;
+}
+
+} // namespace
+
+void findUnused(const Graph& graph, Schedule& schedule) {
+  llvm::BitVector reached(graph.parameters.size());
+  for (const Accumulate& carried : graph.carried)
+    reached.set(carried.parameter);
+  walk(graph.backward, [&](const Op& op, Place) {
+    if (const auto* accumulate = op.as<Accumulate>())
+      reached.set(accumulate->parameter);
+  });
+
+  const std::vector<UnusedCause> causes = likeliestCauses(graph);
+  schedule.unused.clear();
+  for (ParameterId id = 0; id < graph.parameters.size(); ++id) {
+    if (!graph.parameters[id].frozen && !reached.test(id))
+      schedule.unused.push_back({id, causes[id]});
+  }
+}
+
+} // namespace gradplan

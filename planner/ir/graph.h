@@ -1,0 +1,113 @@
+#pragma once
+
+#include "planner/ir/parameter.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace gradplan {
+
+/// A custom autograd function called by a forward pass. Its body runs with gradients off.
+struct Call {
+  std::string name;
+  /// No input needed a gradient, so autograd recorded no node and will never run its backward.
+  bool detached = false;
+  ParameterIds reads;
+
+  bool operator==(const Call&) const = default;
+};
+
+/// One call of the model that feeds the backward pass, and the trainable parameters it read.
+struct Forward {
+  ParameterIds reads;
+  ParameterIds noGradReads;
+  std::vector<Call> calls;
+
+  bool operator==(const Forward&) const = default;
+};
+
+/// A backward function. Its body holds what happened while it ran.
+struct Node {
+  std::string name;
+  /// The forward that created it. Nested nodes belong to that of the node around them.
+  std::optional<uint32_t> forward;
+  /// One entry for each of its edges that leads straight to a parameter.
+  ParameterIds feeds;
+
+  bool operator==(const Node&) const = default;
+};
+
+/// A nested run of the autograd engine. Its body holds the nodes.
+struct Task {
+  bool operator==(const Task&) const = default;
+};
+
+/// Forward operators that ran with gradients on inside a node.
+struct Recompute {
+  uint32_t operators = 0;
+  Microseconds duration = 0;
+  ParameterIds reads;
+
+  bool operator==(const Recompute&) const = default;
+};
+
+/// One contribution to a parameter's `.grad`. A task makes at most one to each parameter.
+struct Accumulate {
+  ParameterId parameter = 0;
+  bool sparse = false;
+
+  bool operator==(const Accumulate&) const = default;
+};
+
+/// A collective that the model itself issued.
+struct Collective {
+  std::string name;
+
+  bool operator==(const Collective&) const = default;
+};
+
+struct Op {
+  std::variant<Node, Task, Recompute, Accumulate, Collective> kind;
+  Microseconds start = 0;
+  std::vector<Op> body;
+
+  template <typename Kind>
+  const Kind* as() const {
+    return std::get_if<Kind>(&kind);
+  }
+
+  bool operator==(const Op&) const = default;
+};
+
+/// One training iteration on one rank. docs/formats.md has the text form.
+struct Graph {
+  std::vector<Parameter> parameters;
+  /// Gradients that had already changed when backward began, as under gradient accumulation.
+  std::vector<Accumulate> carried;
+  std::vector<Forward> forwards;
+  /// The outermost task, in the order in which it ran.
+  std::vector<Op> backward;
+  Microseconds duration = 0;
+
+  bool operator==(const Graph&) const = default;
+};
+
+/// Where an op stands, as seen from a walk.
+struct Place {
+  /// How many nested tasks are around it.
+  uint32_t depth = 0;
+  /// Its forward, whether its own or inherited.
+  std::optional<uint32_t> forward;
+};
+
+/// Visits each op before its body, which is the order in which they started.
+void walk(llvm::ArrayRef<Op> ops, llvm::function_ref<void(const Op&, Place)> visit,
+          Place place = {});
+
+llvm::Error verify(const Graph& graph);
+
+} // namespace gradplan

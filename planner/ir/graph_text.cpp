@@ -1,0 +1,159 @@
+#include "planner/ir/graph_text.h"
+
+#include "planner/ir/record_reader.h"
+
+namespace gradplan {
+namespace {
+
+class GraphPrinter {
+public:
+  explicit GraphPrinter(const Graph& graph) : graph_(graph) {}
+
+  std::string run() const {
+    Record file;
+    addDeclarations(file, graph_.parameters);
+    for (const Accumulate& carried : graph_.carried)
+      name(file.add("carried").flag("sparse", carried.sparse), carried.parameter);
+    for (const Forward& forward : graph_.forwards)
+      addForward(file.add("forward"), forward);
+    addOps(file.add("backward").field("duration", graph_.duration), graph_.backward);
+    return printFile(kGraphFormat, file);
+  }
+
+private:
+  Record& name(Record& record, llvm::ArrayRef<ParameterId> ids) const {
+    return addSymbols(record, ids, graph_.parameters);
+  }
+
+  void addForward(Record& record, const Forward& forward) const {
+    for (const ParameterId id : forward.reads)
+      name(record.add("read"), id);
+    for (const ParameterId id : forward.noGradReads)
+      name(record.add("read").word("no-grad"), id);
+    for (const Call& call : forward.calls)
+      name(record.add("call").word(call.name).flag("detached", call.detached), call.reads);
+  }
+
+  void addOps(Record& parent, llvm::ArrayRef<Op> ops) const {
+    for (const Op& op : ops) {
+      Record& record = parent.add("").field("at", op.start);
+      std::visit([&](const auto& kind) { fill(record, kind); }, op.kind);
+      addOps(record, op.body);
+    }
+  }
+
+  void fill(Record& record, const Node& node) const {
+    record.keyword = "node";
+    name(record.word(node.name), node.feeds);
+    if (node.forward)
+      record.field("forward", *node.forward);
+  }
+
+  static void fill(Record& record, const Task& /*task*/) { record.keyword = "task"; }
+
+  void fill(Record& record, const Recompute& recompute) const {
+    record.keyword = "recompute";
+    record.field("duration", recompute.duration).field("operators", recompute.operators);
+    name(record, recompute.reads);
+  }
+
+  void fill(Record& record, const Accumulate& accumulate) const {
+    record.keyword = "accumulate";
+    name(record.flag("sparse", accumulate.sparse), accumulate.parameter);
+  }
+
+  static void fill(Record& record, const Collective& collective) {
+    record.keyword = "collective";
+    record.word(collective.name);
+  }
+
+  const Graph& graph_;
+};
+
+class GraphReader : RecordReader {
+public:
+  llvm::Expected<Graph> run(Record& file) {
+    readBody(file, [&](Record& record) { return readTopLevel(record); });
+    if (!hasBackward_)
+      fail(file, "the graph has no 'backward'");
+    if (auto error = takeError())
+      return error;
+    if (auto error = verify(graph_))
+      return error;
+    return std::move(graph_);
+  }
+
+private:
+  bool readTopLevel(Record& record) {
+    if (record.keyword == "parameter") {
+      graph_.parameters.push_back(declaration(record));
+    } else if (record.keyword == "carried") {
+      graph_.carried.push_back(readAccumulate(record));
+    } else if (record.keyword == "forward") {
+      Forward& forward = graph_.forwards.emplace_back();
+      readBody(record, [&](Record& child) { return readIntoForward(child, forward); });
+    } else if (record.keyword == "backward" && !std::exchange(hasBackward_, true)) {
+      graph_.duration = time(record, "duration");
+      graph_.backward = readOps(record);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  bool readIntoForward(Record& record, Forward& forward) {
+    if (record.keyword == "read")
+      llvm::append_range(flag(record, "no-grad") ? forward.noGradReads : forward.reads,
+                         parameters(record));
+    else if (record.keyword == "call")
+      forward.calls.push_back(
+          {word(record, "a name"), flag(record, "detached"), parameters(record)});
+    else
+      return false;
+    return true;
+  }
+
+  Accumulate readAccumulate(Record& record) { return {parameter(record), flag(record, "sparse")}; }
+
+  std::vector<Op> readOps(Record& parent) {
+    std::vector<Op> ops;
+    readBody(parent, [&](Record& record) { return readOp(record, ops.emplace_back()); });
+    return ops;
+  }
+
+  bool readOp(Record& record, Op& op) {
+    if (record.keyword == "node")
+      op.kind = Node{word(record, "a name"), optionalCount(record, "forward"), parameters(record)};
+    else if (record.keyword == "task")
+      op.kind = Task{};
+    else if (record.keyword == "recompute")
+      op.kind = Recompute{count(record, "operators"), time(record, "duration"), parameters(record)};
+    else if (record.keyword == "accumulate")
+      op.kind = readAccumulate(record);
+    else if (record.keyword == "collective")
+      op.kind = Collective{word(record, "a name")};
+    else
+      return false;
+    op.start = time(record, "at");
+    op.body = readOps(record);
+    return true;
+  }
+
+  Graph graph_;
+  bool hasBackward_ = false;
+};
+
+} // namespace
+
+std::string print(const Graph& graph) {
+  return GraphPrinter(graph).run();
+}
+
+llvm::Expected<Graph> parseGraph(llvm::StringRef text) {
+  auto file = parseFile(kGraphFormat, text);
+  if (!file)
+    return file.takeError();
+  return GraphReader().run(*file);
+}
+
+} // namespace gradplan

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "planner/ir/graph.h"
+#include "planner/ir/record.h"
+
+namespace gradplan {
+
+inline const FileFormat kGraphFormat{"graph", 1};
+
+std::string print(const Graph& graph);
+
+/// Parses and verifies.
+llvm::Expected<Graph> parseGraph(llvm::StringRef text);
+
+} // namespace gradplan

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <llvm/ADT/StringRef.h>
+#include <llvm/Support/Error.h>
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace gradplan {
+
+/// One line of either text format, with the lines that it encloses:
+///
+///     keyword word "quoted word" key=value @symbol {
+///       ...
+///     }
+struct Record {
+  /// Empty on a line that starts with a symbol.
+  std::string keyword;
+  std::vector<std::string> words;
+  std::vector<std::pair<std::string, std::string>> fields;
+  std::vector<std::string> symbols;
+  std::vector<Record> body;
+  unsigned line = 0;
+
+  Record& word(llvm::StringRef text);
+  Record& flag(llvm::StringRef name, bool isSet);
+  Record& field(llvm::StringRef key, llvm::StringRef value);
+  Record& field(llvm::StringRef key, int64_t value);
+  /// Writes nothing where `value` is the one that a reader assumes.
+  Record& fieldUnless(llvm::StringRef key, int64_t value, int64_t assumed);
+  /// Appends to the body, and returns the new record.
+  Record& add(llvm::StringRef childKeyword);
+};
+
+/// What the first line of a file says.
+struct FileFormat {
+  llvm::StringRef kind;
+  unsigned version;
+};
+
+/// Prints the body of `file` between the header and the `end` line.
+std::string printFile(FileFormat format, const Record& file);
+
+/// Reads a file of this kind, of this or an older version, into the body of the result.
+llvm::Expected<Record> parseFile(FileFormat format, llvm::StringRef text);
+
+/// Whether the header names this kind, whatever follows it.
+bool isFileOfKind(FileFormat format, llvm::StringRef text);
+
+} // namespace gradplan

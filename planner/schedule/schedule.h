@@ -1,0 +1,123 @@
+#pragma once
+
+#include "planner/ir/parameter.h"
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace gradplan {
+
+enum class SegmentKind : uint8_t { Reentrant, NonReentrant };
+
+template <>
+struct Spelling<SegmentKind> {
+  static constexpr std::array words{"reentrant", "non-reentrant"};
+};
+
+/// A checkpointed part of the model.
+struct Segment {
+  SegmentKind kind = SegmentKind::Reentrant;
+  /// The backward node that recomputed it.
+  std::string node;
+  std::optional<uint32_t> forward;
+  /// How many reentrant segments are around it.
+  uint32_t depth = 0;
+  Microseconds recompute = 0;
+  /// The trainable parameters inside it, at any depth.
+  ParameterIds parameters;
+
+  bool operator==(const Segment&) const = default;
+};
+
+/// A parameter that is used more than once in an iteration.
+struct Sharing {
+  ParameterId parameter = 0;
+  /// Several modules hold it.
+  bool tied = false;
+  /// One forward uses it more often than modules hold it.
+  bool reused = false;
+  /// It is also used outside any forward of the wrapper, as in a weight penalty.
+  bool outside = false;
+  uint32_t uses = 0;
+  uint32_t forwards = 0;
+
+  bool operator==(const Sharing&) const = default;
+};
+
+/// In rising order of what the trace shows.
+enum class UnusedCause : uint8_t { Unknown, Unread, NoGrad, DeadEnd, DetachedSegment };
+
+template <>
+struct Spelling<UnusedCause> {
+  static constexpr std::array words{"unknown", "unread", "no-grad", "dead-end", "detached-segment"};
+};
+
+/// A trainable parameter that got no gradient.
+struct Unused {
+  ParameterId parameter = 0;
+  UnusedCause cause = UnusedCause::Unknown;
+
+  bool operator==(const Unused&) const = default;
+};
+
+/// When a gradient is complete.
+struct Completion {
+  ParameterId parameter = 0;
+  /// Zero for a gradient that only earlier micro-batches add to.
+  uint32_t contributions = 0;
+  Microseconds at = 0;
+  /// How many of the model's own collectives come first.
+  uint32_t after = 0;
+  /// Sparse gradients travel at the end of the round, outside buckets.
+  bool sparse = false;
+
+  bool operator==(const Completion&) const = default;
+};
+
+/// Why a bucket holds no more than it does.
+enum class BucketReason : uint8_t { Full, Tail, Large, Rest };
+
+template <>
+struct Spelling<BucketReason> {
+  static constexpr std::array words{"full", "tail", "large", "rest"};
+};
+
+/// Dense gradients of one lane that are packed and launched together.
+struct Bucket {
+  BucketReason reason = BucketReason::Rest;
+  /// Its place among the model's own collectives: after this many, and before the next.
+  uint32_t after = 0;
+  /// How many all-reduces of equal size carry it.
+  uint32_t pieces = 1;
+  ParameterIds parameters;
+
+  bool operator==(const Bucket&) const = default;
+};
+
+/// What the passes found and decided. The runtime acts on `completions` and `buckets`; the rest
+/// explains them. docs/formats.md has the text form.
+struct Schedule {
+  std::vector<Parameter> parameters;
+  std::vector<Segment> segments;
+  std::vector<Sharing> shared;
+  std::vector<Unused> unused;
+  std::vector<Completion> completions;
+  /// In launch order.
+  std::vector<Bucket> buckets;
+  /// How long backward took.
+  Microseconds duration = 0;
+
+  int64_t bytes(const Bucket& bucket) const;
+  /// The size of the bucket's largest all-reduce.
+  int64_t pieceBytes(const Bucket& bucket) const;
+
+  bool operator==(const Schedule&) const = default;
+};
+
+/// The fewest pieces that keep each within `capBytes`, or at one element where the cap is less.
+uint32_t piecesWithin(const Parameter& parameter, int64_t capBytes);
+
+llvm::Error verify(const Schedule& schedule);
+
+} // namespace gradplan

@@ -1,0 +1,168 @@
+#include "planner/schedule/schedule_text.h"
+
+#include "planner/ir/record_reader.h"
+
+namespace gradplan {
+namespace {
+
+class SchedulePrinter {
+public:
+  explicit SchedulePrinter(const Schedule& schedule) : schedule_(schedule) {}
+
+  std::string run() {
+    addDeclarations(file_, schedule_.parameters);
+    addAll(schedule_.segments);
+    addAll(schedule_.shared);
+    addAll(schedule_.unused);
+    if (schedule_.duration != 0)
+      file_.add("backward").field("duration", schedule_.duration);
+    addAll(schedule_.completions);
+    addAll(schedule_.buckets);
+    return printFile(kScheduleFormat, file_);
+  }
+
+private:
+  template <typename Entries>
+  void addAll(const Entries& entries) {
+    for (const auto& entry : entries)
+      add(entry);
+  }
+
+  Record& line(llvm::StringRef keyword, ParameterId id) {
+    return addSymbols(file_.add(keyword), id, schedule_.parameters);
+  }
+
+  /// One parameter a line, so that a diff shows which one moved.
+  void addMembers(Record& record, llvm::ArrayRef<ParameterId> ids) const {
+    for (const ParameterId id : ids)
+      addSymbols(record.add(""), id, schedule_.parameters);
+  }
+
+  void add(const Segment& segment) {
+    Record& record = file_.add("segment").word(spell(segment.kind)).word(segment.node);
+    if (segment.forward)
+      record.field("forward", *segment.forward);
+    record.fieldUnless("depth", segment.depth, 0).field("recompute", segment.recompute);
+    addMembers(record, segment.parameters);
+  }
+
+  void add(const Sharing& sharing) {
+    line("shared", sharing.parameter)
+        .flag("tied", sharing.tied)
+        .flag("reused", sharing.reused)
+        .flag("outside", sharing.outside)
+        .field("uses", sharing.uses)
+        .field("forwards", sharing.forwards);
+  }
+
+  void add(const Unused& unused) { line("unused", unused.parameter).word(spell(unused.cause)); }
+
+  void add(const Completion& completion) {
+    line("complete", completion.parameter)
+        .flag("sparse", completion.sparse)
+        .field("at", completion.at)
+        .field("contributions", completion.contributions)
+        .fieldUnless("after", completion.after, 0);
+  }
+
+  void add(const Bucket& bucket) {
+    Record& record = file_.add("bucket").word(spell(bucket.reason));
+    record.fieldUnless("after", bucket.after, 0).fieldUnless("pieces", bucket.pieces, 1);
+    addMembers(record, bucket.parameters);
+  }
+
+  const Schedule& schedule_;
+  Record file_;
+};
+
+class ScheduleReader : RecordReader {
+public:
+  llvm::Expected<Schedule> run(Record& file) {
+    readBody(file, [&](Record& record) { return read(record); });
+    if (auto error = takeError())
+      return error;
+    if (auto error = verify(schedule_))
+      return error;
+    return std::move(schedule_);
+  }
+
+private:
+  bool read(Record& record) {
+    if (record.keyword == "parameter")
+      schedule_.parameters.push_back(declaration(record));
+    else if (record.keyword == "segment")
+      schedule_.segments.push_back(readSegment(record));
+    else if (record.keyword == "shared")
+      schedule_.shared.push_back(readSharing(record));
+    else if (record.keyword == "unused")
+      schedule_.unused.push_back({parameter(record), enumerator<UnusedCause>(record, "a cause")});
+    else if (record.keyword == "backward")
+      schedule_.duration = time(record, "duration");
+    else if (record.keyword == "complete")
+      schedule_.completions.push_back(readCompletion(record));
+    else if (record.keyword == "bucket")
+      schedule_.buckets.push_back(readBucket(record));
+    else
+      return false;
+    return true;
+  }
+
+  ParameterIds members(Record& record) {
+    ParameterIds ids;
+    readBody(record, [&](Record& member) {
+      llvm::append_range(ids, parameters(member));
+      return member.keyword.empty();
+    });
+    return ids;
+  }
+
+  Segment readSegment(Record& record) {
+    return {.kind = enumerator<SegmentKind>(record, "a kind of segment"),
+            .node = word(record, "the name of a node"),
+            .forward = optionalCount(record, "forward"),
+            .depth = optionalCount(record, "depth").value_or(0),
+            .recompute = time(record, "recompute"),
+            .parameters = members(record)};
+  }
+
+  Sharing readSharing(Record& record) {
+    return {.parameter = parameter(record),
+            .tied = flag(record, "tied"),
+            .reused = flag(record, "reused"),
+            .outside = flag(record, "outside"),
+            .uses = count(record, "uses"),
+            .forwards = count(record, "forwards")};
+  }
+
+  Completion readCompletion(Record& record) {
+    return {.parameter = parameter(record),
+            .contributions = count(record, "contributions"),
+            .at = time(record, "at"),
+            .after = optionalCount(record, "after").value_or(0),
+            .sparse = flag(record, "sparse")};
+  }
+
+  Bucket readBucket(Record& record) {
+    return {.reason = enumerator<BucketReason>(record, "a reason"),
+            .after = optionalCount(record, "after").value_or(0),
+            .pieces = optionalCount(record, "pieces").value_or(1),
+            .parameters = members(record)};
+  }
+
+  Schedule schedule_;
+};
+
+} // namespace
+
+std::string print(const Schedule& schedule) {
+  return SchedulePrinter(schedule).run();
+}
+
+llvm::Expected<Schedule> parseSchedule(llvm::StringRef text) {
+  auto file = parseFile(kScheduleFormat, text);
+  if (!file)
+    return file.takeError();
+  return ScheduleReader().run(*file);
+}
+
+} // namespace gradplan

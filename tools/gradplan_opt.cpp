@@ -1,0 +1,144 @@
+// gradplan-opt: runs named passes on text.
+
+#include "passes/pipeline.h"
+#include "planner/ir/error.h"
+#include "planner/ir/graph_text.h"
+#include "planner/schedule/explain.h"
+#include "planner/schedule/schedule_text.h"
+
+#include <llvm/Support/CommandLine.h>
+#include <llvm/Support/MemoryBuffer.h>
+#include <llvm/Support/WithColor.h>
+#include <llvm/Support/raw_ostream.h>
+
+namespace gradplan {
+namespace {
+
+namespace cl = llvm::cl;
+
+constexpr const char* kOverview =
+    "runs gradplan's passes on text\n\n"
+    "  Give one graph for each rank, and it prints their schedule.\n"
+    "  A schedule can stand in for a graph, to form its buckets again.\n";
+
+struct CommandLine {
+  cl::OptionCategory category{"Options"};
+  cl::list<std::string> inputs{cl::Positional, cl::desc("<graph or schedule, or ->..."),
+                               cl::cat(category)};
+  cl::list<std::string> passes{"passes", cl::CommaSeparated, cl::value_desc("name,..."),
+                               cl::desc("Run these passes (default: all)"), cl::cat(category)};
+  cl::opt<bool> listPasses{"list-passes", cl::desc("List the passes"), cl::cat(category)};
+  cl::opt<bool> reprint{"reprint", cl::desc("Verify the input and print it again; run no pass"),
+                        cl::cat(category)};
+  cl::opt<bool> explain{"explain", cl::desc("Print the schedule in words"), cl::cat(category)};
+  cl::opt<int64_t> cap{"bucket-cap-bytes", cl::value_desc("bytes"),
+                       cl::desc("Bound the size of each all-reduce"), cl::cat(category)};
+  cl::opt<std::string> output{"o", cl::init("-"), cl::value_desc("file"),
+                              cl::desc("Write here (default: standard output)"), cl::cat(category)};
+};
+
+/// Calls `use` on the text of a file, and puts the file's name on any error.
+template <typename Use>
+auto withFile(llvm::StringRef path, Use use) -> decltype(use("")) {
+  const auto buffer = llvm::MemoryBuffer::getFileOrSTDIN(path);
+  if (!buffer)
+    return makeError("{0}: {1}", path, buffer.getError().message());
+  auto result = use((*buffer)->getBuffer());
+  if (!result)
+    return makeError("{0}: {1}", path == "-" ? "<stdin>" : path,
+                     llvm::toString(result.takeError()));
+  return result;
+}
+
+llvm::Expected<std::string> reprint(llvm::StringRef text, bool inWords) {
+  if (isFileOfKind(kScheduleFormat, text) || inWords) {
+    auto schedule = parseSchedule(text);
+    if (!schedule)
+      return schedule.takeError();
+    return inWords ? explain(*schedule) : print(*schedule);
+  }
+  auto graph = parseGraph(text);
+  if (!graph)
+    return graph.takeError();
+  return print(*graph);
+}
+
+llvm::Expected<Schedule> analyze(const Pipeline& pipeline, llvm::StringRef text) {
+  if (isFileOfKind(kScheduleFormat, text))
+    return parseSchedule(text);
+  auto graph = parseGraph(text);
+  if (!graph)
+    return graph.takeError();
+  return pipeline.analyze(*graph);
+}
+
+llvm::Expected<std::string> runPasses(const CommandLine& arguments) {
+  PlanOptions options;
+  if (arguments.cap.getNumOccurrences() > 0) {
+    if (arguments.cap <= 0)
+      return makeError("--bucket-cap-bytes must be positive");
+    options.bucketCapBytes = arguments.cap;
+  }
+  const std::vector<std::string> names(arguments.passes.begin(), arguments.passes.end());
+  auto pipeline = names.empty() ? Pipeline::standard() : Pipeline::named(names);
+  if (!pipeline)
+    return pipeline.takeError();
+
+  std::vector<Schedule> ranks;
+  for (const std::string& path : arguments.inputs) {
+    auto analysis = withFile(path, [&](llvm::StringRef text) { return analyze(*pipeline, text); });
+    if (!analysis)
+      return analysis.takeError();
+    ranks.push_back(std::move(*analysis));
+  }
+  auto schedule = pipeline->decide(ranks, options);
+  if (!schedule)
+    return schedule.takeError();
+  return arguments.explain ? explain(*schedule) : print(*schedule);
+}
+
+llvm::Expected<std::string> produce(const CommandLine& arguments) {
+  if (arguments.listPasses) {
+    const Pipeline pipeline = Pipeline::standard();
+    std::string list;
+    for (const Pass& pass : pipeline.passes())
+      list += compose("{0,-12}{1}\n", pass.name, pass.summary);
+    return list;
+  }
+  if (arguments.inputs.empty())
+    return makeError("no input; name a graph or schedule file, or - for standard input");
+  if (!arguments.reprint)
+    return runPasses(arguments);
+  if (arguments.inputs.size() > 1 || !arguments.passes.empty() ||
+      arguments.cap.getNumOccurrences() > 0)
+    return makeError("--reprint takes one file and runs no pass");
+  return withFile(arguments.inputs.front(),
+                  [&](llvm::StringRef text) { return reprint(text, arguments.explain); });
+}
+
+llvm::Error run(const CommandLine& arguments) {
+  auto text = produce(arguments);
+  if (!text)
+    return text.takeError();
+  return llvm::writeToOutput(arguments.output, [&](llvm::raw_ostream& out) {
+    out << *text;
+    return llvm::Error::success();
+  });
+}
+
+} // namespace
+} // namespace gradplan
+
+int main(int argc, char** argv) {
+  gradplan::CommandLine arguments;
+  llvm::cl::HideUnrelatedOptions(arguments.category);
+  llvm::cl::SetVersionPrinter(
+      [](llvm::raw_ostream& out) { out << "gradplan-opt " GRADPLAN_VERSION "\n"; });
+  llvm::cl::ParseCommandLineOptions(argc, argv, gradplan::kOverview);
+  if (auto error = gradplan::run(arguments)) {
+    llvm::WithColor::error(llvm::errs(), "gradplan-opt")
+        << llvm::toString(std::move(error)) << '\n';
+    return 1;
+  }
+  return 0;
+}
