@@ -1,0 +1,181 @@
+#include "planner/trace/backward_tracer.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <mutex>
+
+namespace gradplan {
+namespace {
+
+// RecordFunction takes plain function pointers, and calls them on all of the engine's threads.
+std::mutex recordingMutex;
+BackwardTracer* recording = nullptr;
+
+/// The task in which this thread is running a recomputed operator, whose own calls do not count.
+thread_local const engine::GraphTask* operatorOpenIn = nullptr;
+
+} // namespace
+
+struct BackwardTracer::RecomputedOperator : at::ObserverContext {
+  const engine::GraphTask* outer = std::exchange(operatorOpenIn, engine::currentTask());
+};
+
+BackwardTracer::BackwardTracer() {
+  const std::scoped_lock lock(recordingMutex);
+  TORCH_INTERNAL_ASSERT(!recording, "another backward pass is being traced");
+  recording = this;
+  currentNode();
+  callback_ = at::addGlobalCallback(
+      at::RecordFunctionCallback(onStart, onEnd)
+          .needsInputs(true)
+          .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
+}
+
+void BackwardTracer::stop() {
+  const std::scoped_lock lock(recordingMutex);
+  if (recording != this)
+    return;
+  recording = nullptr;
+  at::removeCallback(callback_);
+  duration_ = now();
+}
+
+void BackwardTracer::noteCollective(std::string name) {
+  const std::scoped_lock lock(recordingMutex);
+  if (TracedNode* node = recording == this ? currentNode() : nullptr)
+    node->collectives.emplace_back(now(), std::move(name));
+}
+
+std::unique_ptr<at::ObserverContext> BackwardTracer::onStart(const at::RecordFunction& call) {
+  const std::scoped_lock lock(recordingMutex);
+  return recording ? recording->enter(call) : nullptr;
+}
+
+std::unique_ptr<at::ObserverContext> BackwardTracer::enter(const at::RecordFunction& call) {
+  TracedNode* node = currentNode();
+  if (!node || !c10::GradMode::is_enabled() || operatorOpenIn == engine::currentTask() ||
+      !call.operator_name())
+    return nullptr;
+  if (node->recomputedOperators++ == 0)
+    node->recomputeStart = now();
+  collectLeaves(call, node->recomputeReads);
+  return std::make_unique<RecomputedOperator>();
+}
+
+void BackwardTracer::onEnd(const at::RecordFunction& /*call*/, at::ObserverContext* context) {
+  if (!context)
+    return;
+  operatorOpenIn = static_cast<RecomputedOperator*>(context)->outer;
+  const std::scoped_lock lock(recordingMutex);
+  if (TracedNode* node = recording ? recording->currentNode() : nullptr)
+    node->recomputeTime = recording->now() - node->recomputeStart;
+}
+
+BackwardTracer::TracedNode* BackwardTracer::currentNode() {
+  const engine::GraphTask* task = engine::currentTask();
+  const engine::NodePtr node = torch::autograd::get_current_node();
+  // While a nested task winds up, the engine still names the node around it.
+  if (!task || !node || engine::isOver(*task))
+    return nullptr;
+  TracedTask* tracedTask = enterTask(*task);
+  if (!tracedTask)
+    return nullptr;
+
+  TracedNode*& traced = tracedTask->byAddress[node.get()];
+  if (!traced) {
+    traced = &nodes_.emplace_back(TracedNode{.name = node->name(),
+                                             .start = now(),
+                                             .thread = node->thread_id(),
+                                             .sequence = node->sequence_nr(),
+                                             .accumulates = engine::accumulatedLeaf(node.get())});
+    for (const torch::autograd::Edge& edge : node->next_edges()) {
+      if (const Leaf leaf = engine::accumulatedLeaf(edge.function.get()))
+        traced->feeds.push_back(leaf);
+    }
+    tracedTask->nodes.push_back(traced);
+  }
+  const size_t depth = task->reentrant_depth_;
+  latestAtDepth_.resize(std::max(latestAtDepth_.size(), depth + 1));
+  return latestAtDepth_[depth] = traced;
+}
+
+BackwardTracer::TracedTask* BackwardTracer::enterTask(const engine::GraphTask& task) {
+  if (const auto known = tasks_.find(task.id_); known != tasks_.end())
+    return &known->second;
+  const size_t depth = task.reentrant_depth_;
+  const bool isUnrelated = depth == 0
+                               ? !tasks_.empty()
+                               : depth > latestAtDepth_.size() || task.id_ < tasks_.begin()->first;
+  if (isUnrelated)
+    return nullptr;
+  TracedTask& traced = tasks_[task.id_];
+  traced.start = now();
+  if (depth > 0)
+    latestAtDepth_[depth - 1]->tasks.push_back(&traced);
+  return &traced;
+}
+
+Microseconds BackwardTracer::now() const {
+  const auto elapsed = std::chrono::steady_clock::now() - begin_;
+  return std::chrono::duration_cast<std::chrono::microseconds>(elapsed).count();
+}
+
+/// Turns the records into ops, as one model sees them.
+class BackwardTracer::Builder {
+public:
+  Builder(const Model& model, llvm::ArrayRef<engine::NodeRange> forwards)
+      : model_(model), forwards_(forwards) {}
+
+  std::vector<Op> build(const TracedTask& task) const {
+    std::vector<Op> ops;
+    for (const TracedNode* node : task.nodes) {
+      std::vector<Op> body = buildBody(*node);
+      const auto parameter = model_.find(node->accumulates);
+      // A hook on a parameter can issue collectives, which need a node to stand in.
+      if (!parameter || !body.empty())
+        ops.push_back({Node{node->name, forwardOf(*node), model_.findAll(node->feeds)}, node->start,
+                       std::move(body)});
+      if (parameter) {
+        const at::Tensor& gradient = model_.tensor(*parameter).grad();
+        ops.push_back(
+            {Accumulate{*parameter, gradient.defined() && gradient.is_sparse()}, node->start});
+      }
+    }
+    return ops;
+  }
+
+private:
+  std::vector<Op> buildBody(const TracedNode& node) const {
+    std::vector<Op> body;
+    if (node.recomputedOperators > 0)
+      body.push_back({Recompute{node.recomputedOperators, node.recomputeTime,
+                                model_.findAll(node.recomputeReads.getArrayRef())},
+                      node.recomputeStart});
+    for (const auto& [start, name] : node.collectives)
+      body.push_back({Collective{name}, start});
+    for (const TracedTask* task : node.tasks)
+      body.push_back({Task{}, task->start, build(*task)});
+    llvm::stable_sort(body, [](const Op& a, const Op& b) { return a.start < b.start; });
+    return body;
+  }
+
+  std::optional<uint32_t> forwardOf(const TracedNode& node) const {
+    for (uint32_t i = 0; i < forwards_.size(); ++i) {
+      if (forwards_[i].holds(node.thread, node.sequence))
+        return i;
+    }
+    return std::nullopt;
+  }
+
+  const Model& model_;
+  llvm::ArrayRef<engine::NodeRange> forwards_;
+};
+
+void BackwardTracer::build(const Model& model, llvm::ArrayRef<engine::NodeRange> forwards,
+                           Graph& graph) const {
+  if (!tasks_.empty())
+    graph.backward = Builder(model, forwards).build(tasks_.begin()->second);
+  graph.duration = duration_;
+}
+
+} // namespace gradplan

@@ -1,0 +1,79 @@
+#pragma once
+
+#include "planner/ir/graph.h"
+#include "planner/trace/engine.h"
+#include "planner/trace/model.h"
+
+#include <chrono>
+#include <deque>
+#include <map>
+
+namespace gradplan {
+
+/// Records one outermost backward pass, with every task nested in it, on any thread.
+///
+/// Create it inside the pass's first node. At most one may be recording at a time.
+class BackwardTracer {
+public:
+  BackwardTracer();
+  ~BackwardTracer() { stop(); }
+  BackwardTracer(const BackwardTracer&) = delete;
+  BackwardTracer& operator=(const BackwardTracer&) = delete;
+
+  /// Call from the thread that is about to issue the model's collective.
+  void noteCollective(std::string name);
+
+  void stop();
+
+  /// Sets the graph's backward and duration. `forwards` has the nodes of each of its forwards.
+  void build(const Model& model, llvm::ArrayRef<engine::NodeRange> forwards, Graph& graph) const;
+
+private:
+  struct TracedNode;
+
+  struct TracedTask {
+    Microseconds start = 0;
+    std::vector<TracedNode*> nodes;
+    llvm::DenseMap<const engine::Node*, TracedNode*> byAddress;
+  };
+
+  struct TracedNode {
+    std::string name;
+    Microseconds start = 0;
+    uint64_t thread = 0;
+    uint64_t sequence = 0;
+    Leaf accumulates = nullptr;
+    llvm::SmallVector<Leaf, 2> feeds;
+
+    uint32_t recomputedOperators = 0;
+    Microseconds recomputeStart = 0;
+    Microseconds recomputeTime = 0;
+    Leaves recomputeReads;
+
+    std::vector<std::pair<Microseconds, std::string>> collectives;
+    std::vector<const TracedTask*> tasks;
+  };
+
+  class Builder;
+  struct RecomputedOperator;
+
+  static std::unique_ptr<at::ObserverContext> onStart(const at::RecordFunction& call);
+  static void onEnd(const at::RecordFunction& call, at::ObserverContext* context);
+  std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call);
+
+  /// The record of the node that this thread is running, or null if that is not part of the pass.
+  TracedNode* currentNode();
+  TracedTask* enterTask(const engine::GraphTask& task);
+  Microseconds now() const;
+
+  std::chrono::steady_clock::time_point begin_ = std::chrono::steady_clock::now();
+  Microseconds duration_ = 0;
+  at::CallbackHandle callback_ = at::INVALID_CALLBACK_HANDLE;
+  /// By the engine's task id, so the outermost is first.
+  std::map<uint64_t, TracedTask> tasks_;
+  std::deque<TracedNode> nodes_;
+  /// The latest node at each depth. A new task hangs from the one above it, even on another thread.
+  std::vector<TracedNode*> latestAtDepth_;
+};
+
+} // namespace gradplan

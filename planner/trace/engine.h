@@ -1,0 +1,99 @@
+#pragma once
+
+// The autograd engine's internals move between torch releases. This header holds all that differs,
+// and all that reaches past the engine's exported functions.
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <cstddef>
+
+namespace gradplan::engine {
+
+using torch::autograd::GraphTask;
+using torch::autograd::Node;
+
+/// A `shared_ptr` in older releases, and an `intrusive_ptr` in newer ones.
+using NodePtr = decltype(torch::autograd::Edge::function);
+
+/// The task that this thread is working on, or null outside backward.
+///
+/// The engine exports a pointer to one member of the task, but not the task. Only the task knows
+/// whether it is the outermost, and whether it failed. The layout comes from the headers of the
+/// torch that we were built for, and the id confirms it.
+inline GraphTask* currentTask() {
+  const auto* member = torch::autograd::get_current_graph_task_nodes_in_graph();
+  if (!member)
+    return nullptr;
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  const auto* start = reinterpret_cast<const char*>(member) - offsetof(GraphTask, nodes_in_graph_);
+#pragma GCC diagnostic pop
+  auto* task = reinterpret_cast<GraphTask*>(const_cast<char*>(start));
+  TORCH_INTERNAL_ASSERT(static_cast<int>(task->id_) == torch::autograd::get_current_graph_task_id(),
+                        "gradplan was built for another torch");
+  return task;
+}
+
+inline bool isOutermost(const GraphTask& task) {
+  return task.reentrant_depth_ == 0;
+}
+
+/// Whether it has finished or failed. Its final callbacks run after this turns true.
+inline bool isOver(const GraphTask& task) {
+  return task.future_completed_ || task.has_error_;
+}
+
+/// False for `autograd.grad` and `backward(inputs=...)`.
+inline bool runsWholeGraph(const GraphTask& task) {
+  return task.exec_info_.empty();
+}
+
+/// For a task that does not run its whole graph: whether `inputs=` names this accumulator.
+inline bool accumulatesInto(const GraphTask& task, Node* accumulator) {
+  const auto found = task.exec_info_.find(accumulator);
+  return found != task.exec_info_.end() && found->second.needed_;
+}
+
+/// Compares addresses only, so `node` may be dead. Nodes of nested tasks do not count.
+inline bool contains(const GraphTask& task, Node* node) {
+  return task.nodes_in_graph_.contains(node) ||
+         std::ranges::find(task.graph_roots_, node) != task.graph_roots_.end();
+}
+
+template <typename Visit>
+void forEachNode(const GraphTask& task, Visit visit) {
+  for (Node* root : task.graph_roots_)
+    visit(*root);
+  for (Node* node : task.nodes_in_graph_)
+    visit(*node);
+}
+
+/// The leaf tensor whose `.grad` this node adds to, or null for any other node.
+inline const c10::TensorImpl* accumulatedLeaf(const Node* node) {
+  const auto* accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
+  return accumulator ? accumulator->variable.unsafeGetTensorImpl() : nullptr;
+}
+
+/// The nodes that one thread created between two moments.
+struct NodeRange {
+  uint64_t thread = 0;
+  uint64_t begin = 0;
+  uint64_t end = 0;
+
+  static NodeRange startingNow() {
+    const uint64_t next = at::sequence_number::peek();
+    return {at::RecordFunction::currentThreadId(), next, next};
+  }
+  void endNow() { end = at::sequence_number::peek(); }
+
+  bool holds(uint64_t nodeThread, uint64_t sequence) const {
+    return nodeThread == thread && begin <= sequence && sequence < end;
+  }
+  bool holds(const Node& node) const { return holds(node.thread_id(), node.sequence_nr()); }
+};
+
+} // namespace gradplan::engine

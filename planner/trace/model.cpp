@@ -1,0 +1,98 @@
+#include "planner/trace/model.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace gradplan {
+namespace {
+
+void collectLeaves(const c10::IValue& value, Leaves& leaves) {
+  if (value.isTensor()) {
+    const at::Tensor& tensor = value.toTensor();
+    if (tensor.defined() && tensor.requires_grad() && tensor.is_leaf())
+      leaves.insert(tensor.unsafeGetTensorImpl());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef())
+      collectLeaves(item, leaves);
+  }
+}
+
+} // namespace
+
+void collectLeaves(const at::RecordFunction& call, Leaves& leaves) {
+  for (const c10::IValue& input : call.inputs())
+    collectLeaves(input, leaves);
+}
+
+at::ScalarType gradientType(const at::Tensor& parameter) {
+  if (!parameter.requires_grad())
+    return parameter.scalar_type();
+  return parameter.grad_dtype().value_or(parameter.scalar_type());
+}
+
+DType dtypeOf(const at::Tensor& parameter) {
+  if (parameter.layout() != at::kStrided || parameter.is_nested())
+    return DType::Opaque;
+  switch (gradientType(parameter)) {
+  case at::kHalf:
+    return DType::F16;
+  case at::kBFloat16:
+    return DType::BF16;
+  case at::kFloat:
+    return DType::F32;
+  case at::kDouble:
+    return DType::F64;
+  case at::kComplexHalf:
+    return DType::C32;
+  case at::kComplexFloat:
+    return DType::C64;
+  case at::kComplexDouble:
+    return DType::C128;
+  default:
+    return DType::Opaque;
+  }
+}
+
+void Model::add(const std::string& name, const at::Tensor& tensor) {
+  const auto [entry, isNew] = ids_.try_emplace(tensor.unsafeGetTensorImpl(), tensors_.size());
+  if (isNew) {
+    tensors_.push_back(tensor);
+    names_.emplace_back();
+  }
+  names_[entry->second].push_back(name);
+}
+
+std::optional<ParameterId> Model::find(Leaf leaf) const {
+  const auto found = ids_.find(leaf);
+  return found == ids_.end() ? std::nullopt : std::optional(found->second);
+}
+
+ParameterIds Model::findAll(llvm::ArrayRef<Leaf> leaves) const {
+  ParameterIds ids;
+  for (const Leaf leaf : leaves) {
+    if (const auto id = find(leaf))
+      ids.push_back(*id);
+  }
+  return ids;
+}
+
+std::vector<Parameter> Model::describe() const {
+  std::vector<Parameter> parameters;
+  llvm::SmallVector<c10::Device> devices;
+  for (ParameterId id = 0; id < size(); ++id) {
+    const at::Tensor& tensor = tensors_[id];
+    if (!llvm::is_contained(devices, tensor.device()))
+      devices.push_back(tensor.device());
+    const DType dtype = dtypeOf(tensor);
+    parameters.push_back({
+        .name = name(id),
+        .dtype = dtype,
+        .shape = {tensor.sizes().begin(), tensor.sizes().end()},
+        .device = static_cast<uint32_t>(llvm::find(devices, tensor.device()) - devices.begin()),
+        .frozen = !tensor.requires_grad() || dtype == DType::Opaque,
+        .aliases = {std::next(names_[id].begin()), names_[id].end()},
+    });
+  }
+  return parameters;
+}
+
+} // namespace gradplan

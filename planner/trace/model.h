@@ -1,0 +1,51 @@
+#pragma once
+
+#include "planner/ir/parameter.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/record_function.h>
+#include <llvm/ADT/DenseMap.h>
+#include <llvm/ADT/SetVector.h>
+
+#include <string>
+#include <vector>
+
+namespace gradplan {
+
+/// Tracers record leaf tensors by address, so that one trace can serve several models.
+using Leaf = const c10::TensorImpl*;
+using Leaves = llvm::SetVector<Leaf>;
+
+/// Adds the trainable leaves among an operator's inputs.
+void collectLeaves(const at::RecordFunction& call, Leaves& leaves);
+
+/// The type that autograd gives this parameter's gradient.
+at::ScalarType gradientType(const at::Tensor& parameter);
+
+/// `Opaque` where a plain all-reduce cannot average the gradient.
+DType dtypeOf(const at::Tensor& parameter);
+
+/// The live parameters that a Graph is about.
+class Model {
+public:
+  /// A tensor that is added again gets an alias.
+  void add(const std::string& name, const at::Tensor& tensor);
+
+  size_t size() const { return tensors_.size(); }
+  const at::Tensor& tensor(ParameterId id) const { return tensors_[id]; }
+  const std::string& name(ParameterId id) const { return names_[id].front(); }
+
+  std::optional<ParameterId> find(Leaf leaf) const;
+  /// Leaves out those of other models.
+  ParameterIds findAll(llvm::ArrayRef<Leaf> leaves) const;
+
+  /// The parameters as they are now.
+  std::vector<Parameter> describe() const;
+
+private:
+  std::vector<at::Tensor> tensors_;
+  std::vector<std::vector<std::string>> names_;
+  llvm::DenseMap<Leaf, ParameterId> ids_;
+};
+
+} // namespace gradplan

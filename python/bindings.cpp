@@ -1,0 +1,97 @@
+// Converts and forwards. Calls release the GIL: the engine's threads need it while they hold the
+// runtime's lock.
+
+#include "runtime/torch/data_parallel.h"
+
+#include <pybind11/chrono.h>
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace gradplan {
+namespace {
+
+namespace py = pybind11;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+/// Lets Python end a forward at a known moment, on the thread that began it.
+class ForwardScope {
+public:
+  explicit ForwardScope(DataParallel& owner) : forward_(std::in_place, owner) {}
+
+  void finish(const std::vector<at::Tensor>& outputs) {
+    if (forward_)
+      forward_->finish(outputs);
+  }
+  void close() { forward_.reset(); }
+
+private:
+  std::optional<DataParallel::Forward> forward_;
+};
+
+void bindDataParallel(py::module_& module) {
+  py::class_<DataParallel>(module, "DataParallel")
+      .def(py::init([](const NamedTensors& parameters, Group group,
+                       std::optional<int64_t> bucketCapBytes, std::optional<std::string> plan,
+                       bool strict, bool syncUnwrapped) {
+             return std::make_unique<DataParallel>(
+                 parameters, std::move(group),
+                 Options{bucketCapBytes, std::move(plan), strict, syncUnwrapped});
+           }),
+           py::arg("parameters"), py::arg("group"), py::arg("bucket_cap_bytes"), py::arg("plan"),
+           py::arg("strict"), py::arg("sync_unwrapped"))
+      .def("connect", &DataParallel::connect, WithoutGil())
+      .def_property("syncs_gradients", &DataParallel::syncsGradients,
+                    &DataParallel::setSyncsGradients)
+      .def("sync_next_backward", &DataParallel::syncNextBackward, WithoutGil())
+      .def("counts", &DataParallel::counts, WithoutGil())
+      .def("plan", &DataParallel::plan, WithoutGil())
+      .def("trace", &DataParallel::trace, WithoutGil())
+      .def("explain", &DataParallel::explain, WithoutGil());
+
+  py::class_<ForwardScope>(module, "Forward")
+      .def(py::init([](DataParallel& owner) {
+        const py::gil_scoped_release released;
+        return std::make_unique<ForwardScope>(owner);
+      }))
+      .def("finish", &ForwardScope::finish, WithoutGil())
+      .def("close", &ForwardScope::close, WithoutGil());
+
+  py::class_<Counts>(module, "Counts")
+      .def_readonly("rounds", &Counts::rounds)
+      .def_readonly("buckets_launched", &Counts::bucketsLaunched)
+      .def_readonly("buckets_overlapped", &Counts::bucketsOverlapped)
+      .def_readonly("repairs", &Counts::repairs)
+      .def_readonly("bytes", &Counts::bytes);
+}
+
+void bindErrors(py::module_& module) {
+  // Without this, a c10::Error would lose its type and print a C++ backtrace.
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(std::current_exception());
+    }
+  });
+  // A ValueError by nature, and a RuntimeError for code that expects DDP's.
+  const py::tuple bases =
+      py::make_tuple(py::handle(PyExc_ValueError), py::handle(PyExc_RuntimeError));
+  py::register_local_exception<MismatchError>(module, "MismatchError", bases).doc() =
+      "A plan that is damaged or is for another model, or ranks that differ from one another.";
+}
+
+} // namespace
+} // namespace gradplan
+
+PYBIND11_MODULE(_native, module) {
+  gradplan::bindErrors(module);
+  gradplan::bindDataParallel(module);
+  module.def(
+      "copy_from_rank_zero",
+      [](const gradplan::Group& group, const std::vector<at::Tensor>& tensors) {
+        gradplan::copyFromRankZero(group, tensors);
+      },
+      gradplan::WithoutGil());
+}

@@ -1,0 +1,102 @@
+"""Lists a module's parameters and buffers, and notices when that list goes out of date."""
+
+import functools
+import sys
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import nn
+
+NamedTensors = list[tuple[str, torch.Tensor]]
+
+# Walking a large module at every step is slow, so it is walked again only after this has moved.
+_registrations = 0
+
+
+def _count_registration(*_: object) -> None:
+    global _registrations
+    _registrations += 1
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_count_registration)
+    nn.modules.module.register_module_buffer_registration_hook(_count_registration)
+    nn.modules.module.register_module_module_registration_hook(_count_registration)
+
+
+def _owners(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, owner in module.named_modules():
+        yield (f"{name}." if name else ""), owner
+
+
+def _all_parameters(module: nn.Module) -> NamedTensors:
+    """A tensor that several modules hold comes once for each; a reused module comes once."""
+    return [
+        (prefix + name, parameter)
+        for prefix, owner in _owners(module)
+        for name, parameter in owner.named_parameters(recurse=False)
+    ]
+
+
+def _check_supported(name: str, parameter: torch.Tensor) -> None:
+    if isinstance(parameter, nn.UninitializedParameter):
+        raise RuntimeError(
+            f"gradplan: parameter '{name}' is not initialized; run one forward before wrapping"
+        )
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    if isinstance(parameter, dtensor):
+        raise NotImplementedError(
+            f"gradplan: parameter '{name}' is a DTensor; sharded parameters are not supported"
+        )
+
+
+class Inventory:
+    """What a wrapper answers for in its module: all but the ignored names."""
+
+    def __init__(self, module: nn.Module, ignored: Collection[str]) -> None:
+        _watch_registrations()
+        self._everything = _all_parameters(module)
+        left_out = {id(tensor) for name, tensor in self._everything if name in ignored}
+        self.parameters = [entry for entry in self._everything if id(entry[1]) not in left_out]
+        for name, parameter in self.parameters:
+            _check_supported(name, parameter)
+        self._ignored = ignored
+        self._walk(module)
+
+    def _walk(self, module: nn.Module) -> None:
+        self._walked_at = _registrations
+        known = {id(tensor) for _, tensor in self._everything}
+        self._newcomers = [
+            (name, tensor)
+            for name, tensor in _all_parameters(module)
+            if id(tensor) not in known
+            and name not in self._ignored
+            and isinstance(tensor, nn.Parameter)
+        ]
+        # By place, not by tensor: a module may assign a new tensor to a buffer at any time.
+        self._buffer_places = [
+            (prefix + name, owner._buffers, name)
+            for prefix, owner in _owners(module)
+            for name in owner._buffers
+            if prefix + name not in self._ignored
+        ]
+
+    def refresh(self, module: nn.Module) -> None:
+        if self._walked_at != _registrations:
+            self._walk(module)
+
+    def require_no_trainable_newcomer(self) -> None:
+        for name, parameter in self._newcomers:
+            if parameter.requires_grad:
+                raise RuntimeError(
+                    f"gradplan: parameter '{name}' was added or replaced after wrapping, so its "
+                    "gradient would not be averaged. Wrap the module again on all ranks."
+                )
+
+    def buffers(self) -> NamedTensors:
+        return [
+            (name, buffer)
+            for name, place, key in self._buffer_places
+            if (buffer := place.get(key)) is not None
+        ]

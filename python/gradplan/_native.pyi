@@ -1,0 +1,44 @@
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+from torch import Tensor
+from torch.distributed import ProcessGroup, Store
+
+class MismatchError(ValueError, RuntimeError): ...
+
+class Counts:
+    rounds: int
+    buckets_launched: int
+    buckets_overlapped: int
+    repairs: int
+    bytes: int
+
+class DataParallel:
+    syncs_gradients: bool
+    def __init__(
+        self,
+        parameters: Sequence[tuple[str, Tensor]],
+        group: ProcessGroup,
+        bucket_cap_bytes: int | None,
+        plan: str | None,
+        strict: bool,
+        sync_unwrapped: bool,
+    ) -> None: ...
+    def connect(
+        self,
+        make_host_backend: Callable[[Store, int, int, timedelta], object],
+        buffers: Sequence[tuple[str, Tensor]],
+        /,
+    ) -> None: ...
+    def sync_next_backward(self) -> None: ...
+    def counts(self) -> Counts: ...
+    def plan(self) -> str | None: ...
+    def trace(self) -> str | None: ...
+    def explain(self) -> str | None: ...
+
+class Forward:
+    def __init__(self, owner: DataParallel, /) -> None: ...
+    def finish(self, outputs: Sequence[Tensor], /) -> None: ...
+    def close(self) -> None: ...
+
+def copy_from_rank_zero(group: ProcessGroup, tensors: Sequence[Tensor], /) -> None: ...

@@ -1,0 +1,38 @@
+"""Finds the tensors in whatever a model returns."""
+
+from collections.abc import Mapping
+from types import FunctionType, ModuleType
+
+import torch
+
+# Deep enough for a dataclass of tuples of dicts. A tensor that is missed costs only time: the
+# runtime then recognises the forward by the autograd nodes that it created.
+_MAX_DEPTH = 6
+_NOT_CONTAINERS = (torch.nn.Module, type, ModuleType, FunctionType)
+
+
+def find_tensors(output: object) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    seen: set[int] = set()
+    level = [output]
+    for _ in range(_MAX_DEPTH):
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, torch.Tensor):
+                if value.requires_grad:
+                    found.append(value)
+            elif id(value) not in seen:
+                seen.add(id(value))
+                below += _children(value)
+        level = below
+    return found
+
+
+def _children(value: object) -> list[object]:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, _NOT_CONTAINERS):
+        return []
+    return list(getattr(value, "__dict__", {}).values())

@@ -1,0 +1,256 @@
+"""The wrapper that takes the place of DistributedDataParallel."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._utils import _get_device_index
+from torch.distributed.algorithms.join import Joinable
+from torch.distributed.utils import _to_kwargs
+
+from gradplan import _files, _native
+from gradplan._ddp_surface import DdpSurface, refuse
+from gradplan._inventory import Inventory
+from gradplan._outputs import find_tensors
+from gradplan._runtime import Runtime, Settings, default_group
+
+_MIB = 1024 * 1024
+# With no cap given, torch.compile splits its graph at this size, as it does for DDP.
+_DDP_BUCKET_BYTES = 25 * _MIB
+
+Device = int | str | torch.device
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A wrapper's totals on this rank."""
+
+    rounds: int = 0
+    """Backward passes that averaged gradients."""
+    buckets_launched: int = 0
+    buckets_overlapped: int = 0
+    """Buckets launched before backward ended."""
+    repairs: int = 0
+    """Planned rounds that had to reduce a late or unplanned gradient afterwards."""
+    bytes: int = 0
+    """Gradient bytes handed to collectives."""
+
+
+class PlannedDataParallel(DdpSurface):
+    """Averages a module's gradients over ranks, on a schedule planned from its first backward.
+
+    It takes the arguments of `DistributedDataParallel` and needs none of them. Those that tell DDP
+    about the graph (`find_unused_parameters`, `static_graph` and the like) have no effect.
+
+    Args:
+        bucket_cap_mb: No all-reduce of gradients is larger than this many MiB.
+        plan: The path of a schedule from `save_plan`, to follow from the first round.
+        strict: Raise on all ranks when a step leaves the plan, instead of going on.
+        sync_unwrapped: Also average after a backward pass that no forward of this wrapper feeds:
+            a call to the inner module, or a second backward of one graph. DDP skips those.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[Device] | None = None,
+        output_device: Device | None = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        delay_all_reduce_named_params: object = None,
+        param_to_hook_all_reduce: object = None,
+        mixed_precision: object = None,
+        device_mesh: Any = None,
+        skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: Sequence[float] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
+        *,
+        plan: _files.PathLike | None = None,
+        strict: bool = False,
+        sync_unwrapped: bool = True,
+    ) -> None:
+        nn.Module.__init__(self)
+        Joinable.__init__(self)
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"gradplan: expected an nn.Module, not {type(module).__name__}")
+        if mixed_precision is not None:
+            refuse("mixed_precision=", "Use torch.autocast.")
+        cap = _cap_bytes(bucket_cap_mb_list or [bucket_cap_mb])
+        text = None if plan is None else _files.read_text(plan)
+        settings = Settings(cap, text, bool(strict), bool(sync_unwrapped))
+        self._runtime = Runtime(_choose_group(process_group, device_mesh), settings)
+
+        self.module = module
+        self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        self.dim = dim
+        self.find_unused_parameters = find_unused_parameters
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        self.static_graph = static_graph
+        self.bucket_bytes_cap = cap or _DDP_BUCKET_BYTES
+        self.use_side_stream_for_tensor_copies = True
+        self.require_forward_param_sync = True
+        # As in DDP, the older flag also turns off the sync at construction, and the newer does not.
+        starts_with_buffers = forward_sync_buffers is not None or broadcast_buffers in (None, True)
+        self.forward_sync_buffers = (
+            starts_with_buffers if forward_sync_buffers is None else forward_sync_buffers
+        )
+
+        inventory = self._inventory()
+        parameters = list(dict.fromkeys(tensor for _, tensor in inventory.parameters))
+        _check_trainable(parameters)
+        self._place(parameters, device_ids, output_device)
+        try:
+            self._runtime.connect(inventory, starts_with_buffers)
+        except _native.MismatchError as error:
+            where = "" if plan is None else f"{plan}: "
+            raise _native.MismatchError(f"gradplan: {where}{error}") from None
+        if init_sync:
+            buffers = self.modules_buffers if starts_with_buffers else []
+            _native.copy_from_rank_zero(self.process_group, parameters + buffers)
+
+    def _place(
+        self,
+        parameters: list[torch.Tensor],
+        device_ids: Sequence[Device] | None,
+        output_device: Device | None,
+    ) -> None:
+        devices = {parameter.device for parameter in parameters}
+        if len({device.type for device in devices}) > 1:
+            raise ValueError(f"gradplan: the parameters are on several kinds of device: {devices}")
+        self.device = parameters[0].device
+        self.device_type = self.device.type
+        self.is_multi_device_module = len(devices) > 1
+        self.device_ids = self.output_device = None
+        if not device_ids:
+            return
+        if len(device_ids) > 1 or self.device_type == "cpu" or self.is_multi_device_module:
+            raise ValueError(
+                f"gradplan: device_ids={device_ids} must name the one accelerator that holds the "
+                f"module, or be None; the parameters are on {devices}"
+            )
+        self.device_ids = [_get_device_index(device_ids[0], optional=True)]
+        output = device_ids[0] if output_device is None else output_device
+        self.output_device = _get_device_index(output, optional=True)
+
+    def _inventory(self) -> Inventory:
+        return self._runtime.inventory(self.module, self.parameters_to_ignore)
+
+    @property
+    def modules_buffers(self) -> list[torch.Tensor]:  # type: ignore[override]
+        return list(dict.fromkeys(tensor for _, tensor in self._inventory().buffers()))
+
+    # torch.compile must leave the wrapper's own frames alone, and still compile the module.
+    @torch._disable_dynamo(recursive=False)
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        with torch.autograd.profiler.record_function("PlannedDataParallel.forward"):
+            scope = self._begin_forward()
+            try:
+                inputs, kwargs = self._prepare(inputs, kwargs)
+                with self._inside_ddp_forward():
+                    output = self.module(*inputs, **kwargs)
+                self._end_forward(scope, output)
+                return output
+            finally:
+                if scope:
+                    scope.close()
+
+    @torch._disable_dynamo
+    def _begin_forward(self) -> _native.Forward | None:
+        if not torch.is_grad_enabled():
+            return None
+        inventory = self._inventory()
+        inventory.require_no_trainable_newcomer()
+        if self.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
+            refuse("CUDA graph capture", "A replay would skip the hooks that guard the plan.")
+        if self._runtime.native is None and any(p.requires_grad for _, p in inventory.parameters):
+            self._runtime.connect(inventory, self.forward_sync_buffers)
+        return _native.Forward(self._runtime.native) if self._runtime.native else None
+
+    @torch._disable_dynamo
+    def _prepare(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if self.will_sync_module_buffers():
+            _native.copy_from_rank_zero(self.process_group, self.modules_buffers)
+        if not self.device_ids or not (inputs or kwargs):
+            return inputs, kwargs
+        device = torch.device(self.device_type, self.device_ids[0])
+        moved = _to_kwargs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
+        return moved[0][0], moved[1][0]
+
+    @torch._disable_dynamo
+    def _end_forward(self, scope: _native.Forward | None, output: object) -> None:
+        self.require_forward_param_sync = torch.is_grad_enabled() and self._runtime.syncs
+        if scope:
+            scope.finish(find_tensors(output))
+
+    def counts(self) -> Counts:
+        """Totals on this rank since wrapping."""
+        if self._runtime.native is None:
+            return Counts()
+        totals = self._runtime.native.counts()
+        return Counts(*(getattr(totals, field.name) for field in fields(Counts)))
+
+    def explain(self) -> str:
+        """What the planner found and decided, in words."""
+        native = self._runtime.native
+        return _require(native.explain() if native else None, "plan")
+
+    def save_plan(self, path: _files.PathLike) -> None:
+        """Writes the schedule, which is the same on all ranks and is what `plan=` loads."""
+        native = self._runtime.native
+        _files.write_text(path, _require(native.plan() if native else None, "plan"))
+
+    def save_trace(self, path: _files.PathLike) -> None:
+        """Writes the graph of this rank's traced round, which is what `gradplan-opt` reads."""
+        native = self._runtime.native
+        trace = native.trace() if native else None
+        if trace is None and self._runtime.settings.plan is not None:
+            raise RuntimeError("gradplan: there is no trace, because the plan came from a file")
+        _files.write_text(path, _require(trace, "trace"))
+
+
+def _require(text: str | None, what: str) -> str:
+    if text is None:
+        raise RuntimeError(f"gradplan: there is no {what} until a backward pass has synced")
+    return text
+
+
+def _cap_bytes(caps_mb: Sequence[float | None]) -> int | None:
+    caps = [cap for cap in caps_mb if cap is not None]
+    for cap in caps:
+        if not isinstance(cap, int | float) or not 0 < cap < math.inf:
+            raise ValueError(f"gradplan: bucket_cap_mb must be a positive number, not {cap!r}")
+    return min(max(1, int(max(caps) * _MIB)), 2**62) if caps else None
+
+
+def _choose_group(group: dist.ProcessGroup | None, mesh: Any) -> dist.ProcessGroup:
+    if mesh is not None:
+        if group is not None or mesh.ndim != 1:
+            raise ValueError("gradplan: pass either process_group or a one-dimensional device_mesh")
+        group = mesh.get_group(mesh_dim=0)
+    if group is None:
+        return default_group()
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError("gradplan: process_group must be a group that this rank belongs to")
+    return group
+
+
+def _check_trainable(parameters: list[torch.Tensor]) -> None:
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise RuntimeError(
+            "gradplan: the module has no trainable parameter, so it needs no wrapper"
+        )
+    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in parameters):
+        refuse("optimizers that step inside backward", "Step after backward() returns.")

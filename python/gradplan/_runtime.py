@@ -1,0 +1,76 @@
+"""Holds a wrapper's native runtime, and stands in for it across deepcopy and pickle."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from gradplan import _native
+from gradplan._inventory import Inventory
+
+
+@dataclass(frozen=True)
+class Settings:
+    bucket_cap_bytes: int | None
+    plan: str | None
+    strict: bool
+    sync_unwrapped: bool
+
+
+def default_group() -> dist.ProcessGroup:
+    return dist.distributed_c10d._get_default_group()
+
+
+class Runtime:
+    """A shallow clone of a wrapper shares this object; a deep copy gets one that is not connected.
+
+    Connecting takes all ranks, and a copy, such as an averaged model, may exist on just one.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, settings: Settings, syncs: bool = True) -> None:
+        self.group = group
+        self.settings = settings
+        self.native: _native.DataParallel | None = None
+        self._inventory: Inventory | None = None
+        self._syncs_once_connected = syncs
+
+    @property
+    def syncs(self) -> bool:
+        return self.native.syncs_gradients if self.native else self._syncs_once_connected
+
+    @syncs.setter
+    def syncs(self, on: bool) -> None:
+        self._syncs_once_connected = on
+        if self.native:
+            self.native.syncs_gradients = on
+
+    def inventory(self, module: nn.Module, ignored: Collection[str]) -> Inventory:
+        if self._inventory is None:
+            self._inventory = Inventory(module, ignored)
+        self._inventory.refresh(module)
+        return self._inventory
+
+    def connect(self, inventory: Inventory, with_buffers: bool) -> None:
+        native = _native.DataParallel(inventory.parameters, self.group, **asdict(self.settings))
+        native.syncs_gradients = self._syncs_once_connected
+        native.connect(dist.ProcessGroupGloo, inventory.buffers() if with_buffers else [])
+        self.native = native
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Runtime:
+        return Runtime(self.group, self.settings, self.syncs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.group is not default_group():
+            raise RuntimeError(
+                "gradplan: only a wrapper on the default process group can be pickled; "
+                "save its state_dict() instead"
+            )
+        return _on_default_group, (self.settings, self.syncs)
+
+
+def _on_default_group(settings: Settings, syncs: bool) -> Runtime:
+    return Runtime(default_group(), settings, syncs)

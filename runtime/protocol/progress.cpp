@@ -1,0 +1,79 @@
+#include "runtime/protocol/progress.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <cassert>
+
+namespace gradplan {
+
+void Progress::follow(const Schedule& schedule) {
+  assert(schedule.parameters.size() == gradients_.size());
+  for (GradientState& gradient : gradients_)
+    gradient = {.received = gradient.received, .completedAt = gradient.completedAt};
+  for (const Completion& completion : schedule.completions) {
+    gradients_[completion.parameter].planned = true;
+    gradients_[completion.parameter].expected = completion.contributions;
+  }
+  buckets_.clear();
+  for (const Bucket& bucket : schedule.buckets) {
+    for (const ParameterId id : bucket.parameters)
+      gradients_[id].bucket = buckets_.size();
+    buckets_.push_back({.after = bucket.after, .members = bucket.parameters});
+  }
+  launched_ = 0;
+}
+
+void Progress::beginRound() {
+  noteStragglers();
+  for (BucketState& bucket : buckets_)
+    bucket.missing = bucket.missingStragglers = 0;
+  for (GradientState& gradient : gradients_) {
+    gradient.received = 0;
+    gradient.completedAt = 0;
+    gradient.late = false;
+    if (gradient.bucket != kNoBucket && gradient.expected > 0) {
+      buckets_[gradient.bucket].missing += 1;
+      buckets_[gradient.bucket].missingStragglers += gradient.straggles ? 1 : 0;
+    }
+  }
+  clock_ = launched_ = lastComplete_ = 0;
+}
+
+void Progress::contribute(ParameterId id) {
+  GradientState& gradient = gradients_[id];
+  gradient.late |= wasLaunched(id);
+  ++gradient.received;
+  if (gradient.received <= gradient.expected || !gradient.planned)
+    gradient.completedAt = ++clock_;
+  if (gradient.received != gradient.expected || gradient.bucket == kNoBucket)
+    return;
+  BucketState& bucket = buckets_[gradient.bucket];
+  bucket.missingStragglers -= gradient.straggles ? 1 : 0;
+  if (--bucket.missing == 0)
+    lastComplete_ = std::max(lastComplete_, gradient.bucket);
+}
+
+bool Progress::isDue(size_t bucket) const {
+  const BucketState& state = buckets_[bucket];
+  return state.missing == 0 || (bucket < lastComplete_ && state.missingStragglers == 0);
+}
+
+// Replays the previous round's order against the buckets. Without this, a rank whose order steadily
+// differs from the plan would launch too early, and need a repair, in every round.
+void Progress::noteStragglers() {
+  uint64_t firstOvertake = std::numeric_limits<uint64_t>::max();
+  for (const BucketState& bucket : llvm::reverse(buckets_)) {
+    bool completed = true;
+    uint64_t completedAt = 0;
+    for (const ParameterId id : bucket.members) {
+      GradientState& gradient = gradients_[id];
+      gradient.straggles |= gradient.completedAt > firstOvertake;
+      completed &= gradient.received >= gradient.expected;
+      completedAt = std::max(completedAt, gradient.completedAt);
+    }
+    if (completed && completedAt != 0)
+      firstOvertake = std::min(firstOvertake, completedAt);
+  }
+}
+
+} // namespace gradplan

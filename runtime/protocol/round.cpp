@@ -1,0 +1,38 @@
+#include "runtime/protocol/round.h"
+
+namespace gradplan {
+
+void Round::advance(Launch launch) {
+  launchWhile(
+      [&](const Progress& progress, size_t bucket) {
+        return progress.collectivesBefore(bucket) <= modelCollectives_ && progress.isDue(bucket);
+      },
+      launch);
+}
+
+void Round::yieldToModel(Launch launch) {
+  launchWhile(
+      [&](const Progress& progress, size_t bucket) {
+        return progress.collectivesBefore(bucket) <= modelCollectives_;
+      },
+      launch);
+  ++modelCollectives_;
+}
+
+void Round::finish(Launch launch) {
+  launchWhile([](const Progress&, size_t) { return true; }, launch);
+}
+
+void Round::launchWhile(llvm::function_ref<bool(const Progress&, size_t)> mayGo, Launch launch) {
+  for (; current_ < wrappers_.size(); ++current_) {
+    Progress& progress = *wrappers_[current_];
+    while (progress.launched() < progress.buckets()) {
+      if (!mayGo(progress, progress.launched()))
+        return;
+      launch(current_, progress.launched());
+      progress.markNextLaunched();
+    }
+  }
+}
+
+} // namespace gradplan

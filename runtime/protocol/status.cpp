@@ -1,0 +1,63 @@
+#include "runtime/protocol/status.h"
+
+#include <llvm/Support/Endian.h>
+
+namespace gradplan {
+namespace {
+
+namespace endian = llvm::support::endian;
+
+// The round is sent with its complement: after an OR the two overlap exactly if ranks differ.
+constexpr size_t kRoundBytes = sizeof(uint64_t);
+constexpr size_t kHeaderBytes = 2 * kRoundBytes;
+constexpr size_t kRankFacts = 2;
+
+size_t bitmapBytes(int ranks) {
+  return (ranks + 7) / 8;
+}
+
+} // namespace
+
+Route chooseRoute(uint8_t facts, bool launchedInBucket) {
+  if (!(facts & (kDense | kSparse)) || !(facts & kChanged))
+    return Route::Untouched;
+  if (!(facts & kDense))
+    return Route::Gather;
+  return launchedInBucket && !(facts & kLate) ? Route::Bucket : Route::Repair;
+}
+
+Status::Status(uint64_t round, int ranks, llvm::ArrayRef<size_t> parametersPerWrapper)
+    : ranks_(ranks), sections_{kHeaderBytes + (kRankFacts * bitmapBytes(ranks))} {
+  for (const size_t parameters : parametersPerWrapper)
+    sections_.push_back(sections_.back() + 1 + parameters);
+  bytes_.resize(sections_.back());
+  endian::write64le(bytes_.data(), round);
+  endian::write64le(&bytes_[kRoundBytes], ~round);
+}
+
+bool Status::roundsAgree() const {
+  return (endian::read64le(bytes_.data()) & endian::read64le(&bytes_[kRoundBytes])) == 0;
+}
+
+size_t Status::byteOf(RankFact fact, int rank) const {
+  return kHeaderBytes + (static_cast<size_t>(fact) * bitmapBytes(ranks_)) + (rank / 8);
+}
+
+void Status::add(RankFact fact, int rank) {
+  bytes_[byteOf(fact, rank)] |= 1 << (rank % 8);
+}
+
+llvm::SmallVector<int> Status::ranksThat(RankFact fact) const {
+  llvm::SmallVector<int> found;
+  for (int rank = 0; rank < ranks_; ++rank) {
+    if (bytes_[byteOf(fact, rank)] & (1 << (rank % 8)))
+      found.push_back(rank);
+  }
+  return found;
+}
+
+llvm::MutableArrayRef<uint8_t> Status::gradients(size_t index) {
+  return bytes().slice(sections_[index] + 1, sections_[index + 1] - sections_[index] - 1);
+}
+
+} // namespace gradplan

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <llvm/ADT/ArrayRef.h>
+#include <llvm/ADT/SmallVector.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace gradplan {
+
+/// What a rank says of one gradient when a round ends. Once merged, what any rank said.
+enum GradientFact : uint8_t {
+  kDense = 1 << 0,
+  kSparse = 1 << 1,
+  /// It is not what the last round left there.
+  kChanged = 1 << 2,
+  /// Its bucket did not carry its final value.
+  kLate = 1 << 3,
+  kOffPlan = 1 << 4,
+  kTrainable = 1 << 5,
+};
+
+/// The same for a wrapper.
+enum WrapperFact : uint8_t {
+  kSyncs = 1 << 0,
+  kDropped = 1 << 1,
+  kTraced = 1 << 2,
+  /// A parameter's type, shape, strides or device is not what its bucket was built for.
+  kReshaped = 1 << 3,
+};
+
+/// The same for a rank, which speaks only of itself.
+enum class RankFact : uint8_t { Threw, LeftPlan };
+
+/// How a gradient becomes the mean.
+enum class Route : uint8_t { Untouched, Bucket, Repair, Gather };
+
+/// Takes the merged facts, so that all ranks choose alike.
+Route chooseRoute(uint8_t facts, bool launchedInBucket);
+
+/// The one message that ends a round. Ranks merge theirs by a bitwise OR of `bytes()`.
+class Status {
+public:
+  Status(uint64_t round, int ranks, llvm::ArrayRef<size_t> parametersPerWrapper);
+
+  llvm::MutableArrayRef<uint8_t> bytes() { return bytes_; }
+
+  /// False once merged with the status of another round.
+  bool roundsAgree() const;
+
+  void add(RankFact fact, int rank);
+  llvm::SmallVector<int> ranksThat(RankFact fact) const;
+
+  uint8_t& wrapper(size_t index) { return bytes_[sections_[index]]; }
+  llvm::MutableArrayRef<uint8_t> gradients(size_t index);
+
+private:
+  size_t byteOf(RankFact fact, int rank) const;
+
+  int ranks_;
+  /// Where each wrapper's part starts, and where the last one ends.
+  llvm::SmallVector<size_t> sections_;
+  std::vector<uint8_t> bytes_;
+};
+
+} // namespace gradplan

@@ -1,0 +1,99 @@
+#include "runtime/torch/agreement.h"
+
+#include "passes/pipeline.h"
+#include "planner/ir/error.h"
+#include "planner/schedule/schedule_text.h"
+
+#include <llvm/Support/MD5.h>
+
+#include <set>
+
+namespace gradplan {
+namespace {
+
+/// With routed experts, each of a thousand ranks can have its own trace. Repairs cover the rest.
+constexpr size_t kMaxTraces = 16;
+
+struct RankText {
+  int rank;
+  std::string text;
+};
+
+/// The text of the lowest rank with each distinct `identity`, up to `limit` of them. No text moves
+/// if there are fewer than `atLeast`.
+std::vector<RankText> distinctTexts(const Channel& channel, llvm::StringRef text,
+                                    llvm::StringRef identity, size_t atLeast, size_t limit) {
+  llvm::MD5 hasher;
+  hasher.update(identity);
+  llvm::MD5::MD5Result digest;
+  hasher.final(digest);
+  const auto ranks = channel.gatherNumbers(
+      {static_cast<int64_t>(digest.low()), static_cast<int64_t>(text.size())});
+
+  std::set<int64_t> seen;
+  std::vector<RankText> texts;
+  for (int rank = 0; rank < channel.size() && texts.size() < limit; ++rank) {
+    if (seen.insert(ranks[rank][0]).second)
+      texts.push_back({rank, {}});
+  }
+  if (texts.size() < atLeast)
+    return {};
+  for (auto& [rank, received] : texts)
+    received = channel.broadcastText(text, ranks[rank][1], rank);
+  return texts;
+}
+
+std::string withoutTimes(Schedule analysis) {
+  analysis.duration = 0;
+  for (Segment& segment : analysis.segments)
+    segment.recompute = 0;
+  for (Completion& completion : analysis.completions)
+    completion.at = 0;
+  return print(analysis);
+}
+
+template <typename T>
+T orThrow(llvm::Expected<T> value) {
+  if (!value)
+    throw std::runtime_error("planning failed: " + llvm::toString(value.takeError()));
+  return std::move(*value);
+}
+
+} // namespace
+
+void requireSameOnAllRanks(const Channel& channel, const std::string& description) {
+  const auto texts = distinctTexts(channel, description, description, 2, 2);
+  if (texts.empty())
+    return;
+  auto first = llvm::StringRef(texts[0].text).split('\n');
+  auto second = llvm::StringRef(texts[1].text).split('\n');
+  while (first.first == second.first && !(first.second.empty() && second.second.empty())) {
+    first = first.second.split('\n');
+    second = second.second.split('\n');
+  }
+  const auto orNothing = [](llvm::StringRef line) {
+    return line.empty() ? "nothing" : line.trim();
+  };
+  throw MismatchError(compose("the ranks differ: rank {0} has {1}, but rank {2} has {3}",
+                              texts[0].rank, orNothing(first.first), texts[1].rank,
+                              orNothing(second.first)));
+}
+
+Schedule planTogether(const Channel& channel, const Graph* trace, const PlanOptions& options) {
+  const Pipeline pipeline = Pipeline::standard();
+  std::string text;
+  std::string identity;
+  if (trace) {
+    const Schedule analysis = orThrow(pipeline.analyze(*trace));
+    text = print(analysis);
+    identity = withoutTimes(analysis);
+  }
+  std::vector<Schedule> analyses;
+  for (const RankText& shared : distinctTexts(channel, text, identity, 1, kMaxTraces)) {
+    if (!shared.text.empty())
+      analyses.push_back(orThrow(parseSchedule(shared.text)));
+  }
+  return orThrow(pipeline.decide(analyses, options));
+}
+
+} // namespace gradplan

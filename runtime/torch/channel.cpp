@@ -1,0 +1,114 @@
+#include "runtime/torch/channel.h"
+
+#include "runtime/torch/collective_tap.h"
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include <cstring>
+
+namespace gradplan {
+namespace {
+
+std::chrono::milliseconds timeoutOf(c10d::ProcessGroup& group) {
+  try {
+    return group.getBackend(group.getDeviceTypes().at(0).type())->getBackendOptions()->timeout;
+  } catch (const std::exception&) {
+    return kProcessGroupDefaultTimeout; // Third-party backends need not have options.
+  }
+}
+
+/// `new_group` would need every rank of the world, so the host backend meets in the group's store.
+c10::intrusive_ptr<c10d::Store> privateStore(c10d::ProcessGroup& group) {
+  const auto store = group.getStore();
+  TORCH_CHECK(store, "gradplan: the process group has no store");
+  // A store can outlive its group and serve the next one, which must not read the old keys.
+  const int64_t generation = (store->add("gradplan/arrivals", 1) - 1) / group.getSize();
+  return c10::make_intrusive<c10d::PrefixStore>("gradplan/" + std::to_string(generation), store);
+}
+
+/// c10d moves complex numbers as pairs of reals.
+at::Tensor asReal(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
+template <typename T>
+at::Tensor hostTensor(llvm::ArrayRef<T> values) {
+  at::Tensor tensor = at::empty({static_cast<int64_t>(values.size())},
+                                at::dtype(c10::CppTypeToScalarType<T>::value).device(at::kCPU));
+  std::ranges::copy(values, tensor.mutable_data_ptr<T>());
+  return tensor;
+}
+
+std::vector<at::Tensor> emptyLike(const at::Tensor& tensor, int count) {
+  std::vector<at::Tensor> tensors(count);
+  std::ranges::generate(tensors, [&] { return at::empty_like(tensor); });
+  return tensors;
+}
+
+} // namespace
+
+Channel::Channel(const Group& group, const HostBackendFactory& makeHostBackend)
+    : group_(group), timeout_(timeoutOf(*group)), store_(privateStore(*group)),
+      host_(makeHostBackend(store_, group->getRank(), group->getSize(), timeout_)) {}
+
+Group Channel::group() const {
+  Group group = group_.lock();
+  TORCH_CHECK(group, "gradplan: the process group has been destroyed");
+  return group;
+}
+
+Work Channel::sum(const at::Tensor& tensor) const {
+  const OwnCollectives own;
+  std::vector tensors{asReal(tensor)};
+  return group()->allreduce(tensors);
+}
+
+std::vector<at::Tensor> Channel::gather(const at::Tensor& tensor) const {
+  const OwnCollectives own;
+  std::vector<at::Tensor> gathered = emptyLike(tensor.contiguous(), size());
+  std::vector inputs{asReal(tensor.contiguous())};
+  std::vector<std::vector<at::Tensor>> outputs(1);
+  std::ranges::transform(gathered, std::back_inserter(outputs[0]), asReal);
+  group()->allgather(outputs, inputs)->wait();
+  return gathered;
+}
+
+Channel::Merge Channel::merge(llvm::ArrayRef<uint8_t> bytes, c10d::ReduceOp::RedOpType op) const {
+  Merge merge;
+  merge.message_ = hostTensor(bytes);
+  std::vector tensors{merge.message_};
+  c10d::AllreduceOptions options;
+  options.reduceOp = op;
+  merge.work_ = host_->allreduce(tensors, options);
+  return merge;
+}
+
+void Channel::Merge::receive(llvm::MutableArrayRef<uint8_t> bytes) const {
+  work_->wait();
+  std::copy_n(message_.const_data_ptr<uint8_t>(), bytes.size(), bytes.begin());
+}
+
+std::vector<std::vector<int64_t>> Channel::gatherNumbers(llvm::ArrayRef<int64_t> numbers) const {
+  std::vector inputs{hostTensor(numbers)};
+  std::vector<std::vector<at::Tensor>> outputs{emptyLike(inputs[0], size())};
+  host_->allgather(outputs, inputs)->wait();
+  std::vector<std::vector<int64_t>> gathered;
+  for (const at::Tensor& output : outputs[0])
+    gathered.push_back(llvm::ArrayRef<int64_t>(output.const_data_ptr<int64_t>(), numbers.size()));
+  return gathered;
+}
+
+std::string Channel::broadcastText(llvm::StringRef text, int64_t size, int root) const {
+  if (size == 0)
+    return {};
+  std::vector<uint8_t> bytes(text.bytes_begin(), text.bytes_end());
+  bytes.resize(size);
+  std::vector tensors{hostTensor<uint8_t>(bytes)};
+  c10d::BroadcastOptions options;
+  options.rootRank = root;
+  host_->broadcast(tensors, options)->wait();
+  const auto* received = tensors[0].const_data_ptr<uint8_t>();
+  return {received, received + size};
+}
+
+} // namespace gradplan

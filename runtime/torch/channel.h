@@ -1,0 +1,59 @@
+#pragma once
+
+#include "runtime/torch/data_parallel.h"
+
+#include <llvm/ADT/ArrayRef.h>
+
+namespace gradplan {
+
+using Work = c10::intrusive_ptr<c10d::Work>;
+
+/// The one seam to c10d. Gradients travel over the caller's group, and the runtime's own messages
+/// over a host backend beside it. All ranks must make the same calls in the same order.
+class Channel {
+public:
+  /// A small message that is being merged with those of the other ranks.
+  class Merge {
+  public:
+    bool isDone() const { return work_->isCompleted(); }
+    /// Waits, and overwrites `bytes` with the result.
+    void receive(llvm::MutableArrayRef<uint8_t> bytes) const;
+
+  private:
+    friend Channel;
+    at::Tensor message_;
+    Work work_;
+  };
+
+  Channel(const Group& group, const HostBackendFactory& makeHostBackend);
+
+  bool serves(const Group& group) const { return group_.lock() == group; }
+  bool outlivedGroup() const { return group_.expired(); }
+
+  int rank() const { return host_->getRank(); }
+  int size() const { return host_->getSize(); }
+  std::chrono::milliseconds timeout() const { return timeout_; }
+  c10d::Store& store() const { return *store_; }
+
+  /// Starts an in-place sum on the tensor's device.
+  Work sum(const at::Tensor& tensor) const;
+  /// Each rank's tensor, all of one shape, on that tensor's device.
+  std::vector<at::Tensor> gather(const at::Tensor& tensor) const;
+
+  Merge merge(llvm::ArrayRef<uint8_t> bytes, c10d::ReduceOp::RedOpType op) const;
+  /// Each rank's numbers, of which all give the same count.
+  std::vector<std::vector<int64_t>> gatherNumbers(llvm::ArrayRef<int64_t> numbers) const;
+  /// The text of `root`, whose size all ranks know.
+  std::string broadcastText(llvm::StringRef text, int64_t size, int root) const;
+
+private:
+  Group group() const;
+
+  /// Weak, so that a group goes away with its wrappers, as under DDP.
+  c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
+  std::chrono::milliseconds timeout_;
+  c10::intrusive_ptr<c10d::Store> store_;
+  c10::intrusive_ptr<c10d::Backend> host_;
+};
+
+} // namespace gradplan

@@ -1,0 +1,253 @@
+// A pass is caught at its first node, by a RecordFunction callback that is on only between passes.
+// From there the outermost task itself says when it ends or fails. Hooks on parameters alone could
+// not find that task, as they may all fire inside nested ones, on other threads.
+
+#include "runtime/torch/coordinator.h"
+
+#include "runtime/torch/collective_tap.h"
+
+namespace gradplan {
+
+bool Coordinator::Pass::involvesUs() const {
+  return llvm::any_of(replicas, std::mem_fn(&Replica::isInvolved));
+}
+
+Coordinator& Coordinator::get() {
+  // Never destroyed: the engine's threads outlive static destructors.
+  static auto* const coordinator = new Coordinator;
+  return *coordinator;
+}
+
+Coordinator::Coordinator()
+    : watch_(at::addGlobalCallback(at::RecordFunctionCallback(onBackwardNode)
+                                       .scopes({at::RecordScope::BACKWARD_FUNCTION}))) {
+  tapCollectives(onModelCollective);
+}
+
+void Coordinator::watchForPasses(bool on) {
+  if (std::exchange(watching_, on) != on)
+    on ? at::reenableCallback(watch_) : at::disableCallback(watch_);
+}
+
+void Coordinator::admit(const std::shared_ptr<Replica>& replica,
+                        const HostBackendFactory& makeHostBackend, const NamedTensors& buffers) {
+  TORCH_CHECK(!replica->isConnected(), "gradplan: this wrapper is connected already");
+  TORCH_CHECK(!engine::currentTask(), "gradplan: cannot wrap a model during a backward pass");
+  abandonIfFailed();
+  if (!pass_)
+    sessions_.remove_if([](const Session& session) { return session.channel().outlivedGroup(); });
+
+  Session* session = findSession(replica->group());
+  if (!session)
+    session = &sessions_.emplace_back(replica->group(), makeHostBackend);
+  std::string description = replica->describe();
+  for (const auto& [name, buffer] : buffers)
+    description +=
+        c10::str("buffer '", name, "' (", buffer.scalar_type(), ", shape ", buffer.sizes(), ")\n");
+  session->admit(replica, description);
+  replica->connect(++admitted_);
+  watchForPasses(true);
+}
+
+Session* Coordinator::findSession(const Group& group) {
+  const auto found = llvm::find_if(
+      sessions_, [&](const Session& session) { return session.channel().serves(group); });
+  return found == sessions_.end() ? nullptr : &*found;
+}
+
+void Coordinator::beforeForward(const Replica& replica) {
+  TORCH_CHECK(replica.isConnected(), "gradplan: call connect() before the first forward");
+  abandonIfFailed();
+  findSession(replica.group())->requireInStep();
+}
+
+void Coordinator::afterForward(Replica& replica, LoggedForward forward) {
+  if (engine::currentTask()) {
+    replica.noteRecomputedForward();
+    return;
+  }
+  replica.logForward(std::move(forward));
+  watchForPasses(true); // It is off if another thread is in a backward pass.
+}
+
+std::unique_ptr<at::ObserverContext>
+Coordinator::onBackwardNode(const at::RecordFunction& /*call*/) {
+  thread_local std::optional<uint64_t> lastNoticed;
+  engine::GraphTask* task = engine::currentTask();
+  if (task && engine::isOutermost(*task) && std::exchange(lastNoticed, task->id_) != task->id_) {
+    const auto lock = get().lock();
+    get().notice(*task);
+  }
+  return nullptr;
+}
+
+// Of passes that run at once on different threads, the first to involve us keeps our attention.
+void Coordinator::notice(engine::GraphTask& task) {
+  if (pass_ && pass_->id == task.id_)
+    return;
+  abandonIfFailed();
+  if (engine::isOver(task) || (pass_ && pass_->involvesUs()))
+    return;
+  release();
+  begin(task);
+}
+
+void Coordinator::begin(engine::GraphTask& task) {
+  pass_ = std::make_unique<Pass>(Pass{
+      .id = task.id_, .task = task.weak_from_this(), .createsGraph = c10::GradMode::is_enabled()});
+  Pass& pass = *pass_;
+  for (Session& session : sessions_) {
+    const size_t before = pass.replicas.size();
+    session.pin(pass.replicas);
+    if (pass.replicas.size() > before)
+      pass.sessions.push_back(&session);
+  }
+  if (pass.replicas.empty()) {
+    pass_.reset();
+    watchForPasses(false);
+    return;
+  }
+
+  torch::autograd::Engine::get_default_engine().queue_callback([this, id = pass.id] {
+    const auto held = lock();
+    finish(id);
+  });
+  task.future_result_->addCallback([this](c10::ivalue::Future& /*result*/) {
+    const auto held = lock();
+    abandonIfFailed();
+  });
+
+  try {
+    for (Replica* replica : pass.replicas)
+      replica->beginPass(task);
+    watchForPasses(!pass.involvesUs() &&
+                   llvm::any_of(pass.replicas, std::mem_fn(&Replica::expectsBackward)));
+    startTraceIfWanted(pass);
+    for (Session* session : pass.sessions)
+      session->begin();
+    pass.sessions.front()->advance();
+  } catch (const std::exception&) {
+    pass.error = std::current_exception();
+  }
+}
+
+void Coordinator::startTraceIfWanted(Pass& pass) {
+  for (Replica* replica : pass.replicas) {
+    // An unfed replica may yet be reached. One that never has been, beside one that is being
+    // trained, is a bystander, and must not have every pass traced for it.
+    const bool mayBeReached = replica->role() == Replica::Role::Unfed && replica->syncFlag &&
+                              (!pass.involvesUs() || replica->counts().rounds > 0);
+    if (!replica->wantsTrace() || !(replica->syncs() || mayBeReached))
+      continue;
+    replica->prepareTrace();
+    if (!pass.tracer)
+      pass.tracer = std::make_unique<BackwardTracer>();
+  }
+}
+
+void Coordinator::beforeContribution(Replica& replica, ParameterId id) {
+  engine::GraphTask* task = engine::currentTask();
+  if (task && engine::isOutermost(*task) && !engine::isOver(*task)) {
+    notice(*task);
+    TORCH_CHECK(pass_ && pass_->id == task->id_,
+                "gradplan: two threads ran backward passes through wrapped models at once, so the "
+                "ranks cannot agree on an order. Run them one after the other.");
+  }
+  replica.beforeContribution(id);
+}
+
+// Only the first group launches as its gradients complete. The others wait for a point that all
+// ranks share, the model's next collective or the end, so that the groups keep one order.
+void Coordinator::afterContribution(Replica& replica, ParameterId id, bool isDefined) {
+  replica.afterContribution(id, isDefined);
+  if (pass_ && !pass_->error)
+    pass_->sessions.front()->advance();
+}
+
+void Coordinator::onModelCollective(std::string_view name) {
+  Coordinator& self = get();
+  // Other threads' collectives have no place in the order, and must not wait for a round to end.
+  const bool inBackward = engine::currentTask() != nullptr;
+  std::unique_lock lock(self.mutex_, std::defer_lock);
+  if (inBackward)
+    lock.lock();
+  else if (!lock.try_lock())
+    return;
+
+  self.abandonIfFailed();
+  if (!self.pass_ || !inBackward)
+    return;
+  if (self.pass_->tracer)
+    self.pass_->tracer->noteCollective(std::string(name));
+  for (Session* session : self.pass_->sessions)
+    session->yieldToModel();
+}
+
+void Coordinator::refuseIfUnsupported(const Pass& pass) {
+  for (const Replica* replica : pass.replicas) {
+    if (!replica->syncs())
+      continue;
+    TORCH_CHECK(!pass.createsGraph,
+                "gradplan: backward(create_graph=True) is not supported, because the average over "
+                "ranks would not be part of the graph. Use torch.autograd.grad, or no_sync().");
+    if (const auto refusal = replica->refusal())
+      throw std::runtime_error("gradplan: " + *refusal);
+  }
+}
+
+void Coordinator::finish(uint64_t id) {
+  if (!pass_ || pass_->id != id)
+    return;
+  Pass& pass = *pass_;
+  if (pass.tracer)
+    pass.tracer->stop();
+  for (Replica* replica : pass.replicas)
+    replica->claimUnwrapped(pass.replicas);
+  // A throw from here fails the task, which abandons the round like any other error.
+  if (pass.error)
+    std::rethrow_exception(pass.error);
+  refuseIfUnsupported(pass);
+
+  // On a device's thread, only the task can carry a warning back to Python.
+  const auto task = pass.task.lock();
+  const c10::WarningUtils::WarningHandlerGuard warnings(&task->warning_handler_);
+  std::exception_ptr firstError;
+  for (Session* session : pass.sessions) {
+    try {
+      session->finish(pass.tracer.get());
+    } catch (const std::exception&) {
+      firstError = firstError ? firstError : std::current_exception();
+    }
+  }
+  release();
+  if (firstError)
+    std::rethrow_exception(firstError);
+}
+
+// The failed task calls this, but the trainer's thread wakes first and may get here sooner.
+void Coordinator::abandonIfFailed() {
+  if (!pass_)
+    return;
+  const auto task = pass_->task.lock();
+  if (task && !task->has_error_ && !task->future_result_->completed())
+    return;
+  if (pass_->tracer)
+    pass_->tracer->stop();
+  for (Replica* replica : pass_->replicas)
+    replica->claimUnwrapped(pass_->replicas);
+  for (Session* session : pass_->sessions)
+    session->abandon();
+  release();
+}
+
+void Coordinator::release() {
+  if (const std::unique_ptr<Pass> pass = std::move(pass_)) {
+    for (Replica* replica : pass->replicas)
+      replica->endPass();
+    for (Session* session : pass->sessions)
+      session->unpin();
+  }
+  watchForPasses(true);
+}
+
+} // namespace gradplan

@@ -1,0 +1,107 @@
+#include "runtime/torch/data_parallel.h"
+
+#include "planner/ir/graph_text.h"
+#include "planner/schedule/explain.h"
+#include "planner/schedule/schedule_text.h"
+#include "planner/trace/forward_tracer.h"
+#include "runtime/torch/coordinator.h"
+
+#include <torch/csrc/distributed/c10d/comm.hpp>
+
+namespace gradplan {
+namespace {
+
+/// Bounds the temporary memory of a broadcast.
+constexpr size_t kBroadcastBytes = size_t{250} << 20;
+
+} // namespace
+
+struct DataParallel::Forward::State {
+  std::shared_ptr<Replica> replica;
+  engine::NodeRange nodes = engine::NodeRange::startingNow();
+  std::optional<ForwardTracer> tracer;
+};
+
+DataParallel::Forward::Forward(DataParallel& owner) {
+  if (!c10::GradMode::is_enabled())
+    return;
+  const auto lock = Coordinator::get().lock();
+  Coordinator::get().beforeForward(*owner.replica_);
+  state_ = std::make_unique<State>();
+  state_->replica = owner.replica_;
+  if (owner.replica_->wantsTrace() && !engine::currentTask())
+    state_->tracer.emplace();
+}
+
+DataParallel::Forward::~Forward() = default;
+
+void DataParallel::Forward::finish(at::TensorList outputs) {
+  const std::unique_ptr<State> state = std::move(state_);
+  if (!state)
+    return;
+  state->nodes.endNow();
+  const auto lock = Coordinator::get().lock();
+  Replica& replica = *state->replica;
+  LoggedForward forward(state->nodes, outputs, replica.syncFlag);
+  if (state->tracer)
+    forward.trace = state->tracer->build(replica.model());
+  Coordinator::get().afterForward(replica, std::move(forward));
+}
+
+DataParallel::DataParallel(const NamedTensors& parameters, Group group, Options options)
+    : replica_(std::make_shared<Replica>(parameters, std::move(group), std::move(options))) {}
+
+void DataParallel::connect(const HostBackendFactory& makeHostBackend, const NamedTensors& buffers) {
+  const auto lock = Coordinator::get().lock();
+  Coordinator::get().admit(replica_, makeHostBackend, buffers);
+}
+
+bool DataParallel::syncsGradients() const {
+  return replica_->syncFlag;
+}
+
+void DataParallel::setSyncsGradients(bool on) {
+  replica_->syncFlag = on;
+}
+
+void DataParallel::syncNextBackward() {
+  const auto lock = Coordinator::get().lock();
+  replica_->armNextPass();
+}
+
+Counts DataParallel::counts() const {
+  const auto lock = Coordinator::get().lock();
+  return replica_->counts();
+}
+
+std::optional<std::string> DataParallel::plan() const {
+  const auto lock = Coordinator::get().lock();
+  const auto& schedule = replica_->schedule();
+  return schedule ? std::optional(print(*schedule)) : std::nullopt;
+}
+
+std::optional<std::string> DataParallel::trace() const {
+  const auto lock = Coordinator::get().lock();
+  const auto& graph = replica_->trace();
+  return graph ? std::optional(print(*graph)) : std::nullopt;
+}
+
+std::optional<std::string> DataParallel::explain() const {
+  const auto lock = Coordinator::get().lock();
+  const auto& schedule = replica_->schedule();
+  return schedule ? std::optional(gradplan::explain(*schedule)) : std::nullopt;
+}
+
+void copyFromRankZero(const Group& group, at::TensorList tensors) {
+  // An alias with its own version counter hides the write from autograd's check of saved tensors.
+  std::vector<at::Tensor> aliases;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.numel() > 0)
+      aliases.push_back(tensor.variable_data());
+  }
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  if (!aliases.empty())
+    c10d::broadcast_coalesced(group, aliases, kBroadcastBytes);
+}
+
+} // namespace gradplan

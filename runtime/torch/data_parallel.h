@@ -1,0 +1,104 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace gradplan {
+
+class Replica;
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
+
+/// Makes a backend that moves CPU tensors among the ranks of a group; Gloo in practice. The
+/// runtime's own small messages use it, so that they never wait for a device.
+using HostBackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
+    const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+    std::chrono::milliseconds timeout)>;
+
+struct Options {
+  /// No all-reduce of gradients is larger.
+  std::optional<int64_t> bucketCapBytes;
+  /// The text of a schedule. Without one, the first round is traced and planned from.
+  std::optional<std::string> plan;
+  /// Throw on all ranks, once the gradients are right, if a round left the plan.
+  bool strict = false;
+  /// Whether a backward pass that no `Forward` feeds is a round.
+  bool syncUnwrapped = true;
+};
+
+/// Totals on this rank.
+struct Counts {
+  int64_t rounds = 0;
+  int64_t bucketsLaunched = 0;
+  /// Those launched before backward ended.
+  int64_t bucketsOverlapped = 0;
+  /// Planned rounds that had to reduce a late or unplanned gradient afterwards.
+  int64_t repairs = 0;
+  /// Gradient bytes handed to collectives.
+  int64_t bytes = 0;
+};
+
+/// A plan that is damaged or does not fit the model, or ranks that do not fit one another.
+struct MismatchError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// Averages the gradients of some parameters over a process group, during their backward passes.
+///
+/// Any thread may call any method, but only one backward pass at a time may reach the parameters
+/// of a process's wrappers. A Python caller must release the GIL.
+class DataParallel {
+public:
+  /// Marks the autograd nodes that this thread creates until `finish` as the model's. One that is
+  /// destroyed unfinished, as when the model throws, leaves no mark.
+  class Forward {
+  public:
+    explicit Forward(DataParallel& owner);
+    ~Forward();
+    Forward(const Forward&) = delete;
+    Forward& operator=(const Forward&) = delete;
+
+    /// A backward pass through these nodes or outputs is a round if syncing is on now.
+    void finish(at::TensorList outputs);
+
+  private:
+    struct State;
+    std::unique_ptr<State> state_;
+  };
+
+  /// Communicates nothing. A tensor that is listed under several names is tied.
+  DataParallel(const NamedTensors& parameters, Group group, Options options);
+
+  /// Call once, on all ranks, before the first forward. Checks that they have the same parameters,
+  /// options and `buffers`.
+  void connect(const HostBackendFactory& makeHostBackend, const NamedTensors& buffers = {});
+
+  bool syncsGradients() const;
+  void setSyncsGradients(bool on);
+
+  /// Makes the next backward pass a round, whatever feeds it.
+  void syncNextBackward();
+
+  Counts counts() const;
+  /// These are empty until there is a plan or a trace. A loaded plan comes with no trace.
+  std::optional<std::string> plan() const;
+  std::optional<std::string> trace() const;
+  std::optional<std::string> explain() const;
+
+private:
+  std::shared_ptr<Replica> replica_;
+};
+
+/// Copies rank 0's tensors to the other ranks. Graphs that have saved them stay valid.
+void copyFromRankZero(const Group& group, at::TensorList tensors);
+
+} // namespace gradplan

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "planner/ir/graph.h"
+#include "planner/trace/engine.h"
+
+#include <deque>
+
+namespace gradplan {
+
+/// A finished forward of the wrapper.
+class LoggedForward {
+public:
+  LoggedForward(engine::NodeRange nodes, at::TensorList outputs, bool syncs);
+
+  engine::NodeRange nodes;
+  bool syncs;
+  /// Empty unless it was traced.
+  Forward trace;
+
+private:
+  friend class ForwardLog;
+
+  /// The graph of a forward may be freed at any time, so a node is known by address and number.
+  struct Output {
+    engine::Node* node;
+    uint64_t sequence;
+    /// Set for a leaf, whose node would otherwise not last until the loss is built.
+    engine::NodePtr accumulator;
+  };
+
+  bool hasOutputIn(const engine::GraphTask& task) const;
+
+  std::vector<Output> outputs_;
+};
+
+/// The forwards that no backward pass has used yet.
+class ForwardLog {
+public:
+  bool empty() const { return forwards_.empty(); }
+  void add(LoggedForward forward);
+
+  /// Removes and returns those that feed this task, oldest first. A `thorough` search finds them
+  /// all; another may stop once it has one that syncs.
+  std::vector<LoggedForward> claim(const engine::GraphTask& task, bool thorough);
+
+private:
+  std::deque<LoggedForward> forwards_;
+};
+
+} // namespace gradplan

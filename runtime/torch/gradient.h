@@ -1,0 +1,64 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Stream.h>
+
+#include <optional>
+
+namespace gradplan {
+
+/// One parameter's `.grad`, and what has happened to it since the last round.
+///
+/// No collective ever runs on the memory of a live `.grad`. So a late contribution cannot race
+/// with one, the trainer's hooks see local values, and an abandoned round changes nothing.
+class Gradient {
+public:
+  explicit Gradient(at::Tensor parameter) : parameter_(std::move(parameter)) {}
+
+  const at::Tensor& parameter() const { return parameter_; }
+  const at::Tensor& value() const { return parameter_.grad(); }
+  bool isDense() const { return value().defined() && value().layout() == at::kStrided; }
+  bool isSparse() const { return value().defined() && value().is_sparse(); }
+
+  /// Called around autograd's accumulation, on its thread and stream. The second returns whether
+  /// a hook in between stepped the parameter or cleared its gradient.
+  void beforeContribution();
+  bool afterContribution();
+  /// The stream of the latest contribution.
+  std::optional<c10::Stream> stream() const { return stream_; }
+
+  /// Whether autograd or the trainer has touched it since `settle`.
+  bool hasChanged() const { return contributed_ || !settled_.matches(value()); }
+
+  void markPacked() { packed_ = Stamp(value()); }
+  bool hasChangedSincePacked() const { return !packed_.matches(value()); }
+
+  /// Makes `.grad` equal to `mean`, whose memory it may keep.
+  void publish(const at::Tensor& mean);
+  void settle();
+
+private:
+  /// Identifies a tensor and its contents without keeping them alive.
+  class Stamp {
+  public:
+    explicit Stamp(const at::Tensor& tensor = {});
+    bool isOf(const at::Tensor& tensor) const;
+    bool matches(const at::Tensor& tensor) const;
+
+  private:
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl_;
+    int64_t version_;
+  };
+
+  at::Tensor parameter_;
+  Stamp settled_;
+  Stamp packed_;
+  /// The `.grad` that autograd allocated since the last round, if it did.
+  Stamp fresh_;
+  std::optional<c10::Stream> stream_;
+  int64_t parameterVersion_ = 0;
+  bool wasEmpty_ = false;
+  bool contributed_ = false;
+};
+
+} // namespace gradplan

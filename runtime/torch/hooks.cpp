@@ -1,0 +1,88 @@
+#include "runtime/torch/hooks.h"
+
+#include "runtime/torch/coordinator.h"
+
+namespace gradplan {
+namespace {
+
+using torch::autograd::variable_list;
+
+template <typename Base>
+class Hook : public Base {
+public:
+  Hook(const std::shared_ptr<Replica>& replica, ParameterId id) : replica_(replica), id_(id) {}
+
+  static bool isOrphan(const std::unique_ptr<Base>& hook) {
+    const auto* ours = dynamic_cast<const Hook*>(hook.get());
+    return ours && ours->replica_.expired();
+  }
+
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {
+    TORCH_CHECK(replica_.expired(), "gradplan does not support compiled autograd; "
+                                    "set torch._dynamo.config.compiled_autograd = False");
+  }
+
+protected:
+  template <typename Act>
+  void withReplica(Act act) const {
+    if (const auto replica = replica_.lock()) {
+      const auto lock = Coordinator::get().lock();
+      act(*replica, id_);
+    }
+  }
+
+private:
+  std::weak_ptr<Replica> replica_;
+  ParameterId id_;
+};
+
+struct BeforeAccumulating : Hook<torch::autograd::FunctionPreHook> {
+  using Hook::Hook;
+
+  variable_list operator()(const variable_list& gradients) override {
+    withReplica([](Replica& replica, ParameterId id) {
+      Coordinator::get().beforeContribution(replica, id);
+    });
+    return gradients;
+  }
+};
+
+/// Runs after the trainer's `register_post_accumulate_grad_hook` hooks.
+struct AfterAccumulating : Hook<torch::autograd::FunctionPostHook> {
+  using Hook::Hook;
+
+  variable_list operator()(const variable_list& outputs, const variable_list& gradients) override {
+    const bool isDefined = !gradients.empty() && gradients.front().defined();
+    withReplica([&](Replica& replica, ParameterId id) {
+      Coordinator::get().afterContribution(replica, id, isDefined);
+    });
+    return outputs;
+  }
+};
+
+} // namespace
+
+void AccumulatorHooks::refresh(const std::shared_ptr<Replica>& replica) {
+  const Model& model = replica->model();
+  accumulators_.resize(model.size());
+  for (ParameterId id = 0; id < model.size(); ++id) {
+    if (!model.tensor(id).requires_grad())
+      continue;
+    engine::NodePtr accumulator = torch::autograd::impl::grad_accumulator(model.tensor(id));
+    if (accumulator == accumulators_[id])
+      continue;
+    std::erase_if(accumulator->pre_hooks(), BeforeAccumulating::isOrphan);
+    std::erase_if(accumulator->post_hooks(), AfterAccumulating::isOrphan);
+    accumulator->add_pre_hook(std::make_unique<BeforeAccumulating>(replica, id));
+    accumulator->add_post_hook(std::make_unique<AfterAccumulating>(replica, id));
+    accumulators_[id] = std::move(accumulator);
+  }
+}
+
+bool AccumulatorHooks::mayRunIn(const engine::GraphTask& task) const {
+  return engine::runsWholeGraph(task) || llvm::any_of(accumulators_, [&](const auto& accumulator) {
+           return accumulator && engine::accumulatesInto(task, accumulator.get());
+         });
+}
+
+} // namespace gradplan

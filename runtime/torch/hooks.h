@@ -1,0 +1,27 @@
+#pragma once
+
+#include "planner/trace/engine.h"
+#include "planner/trace/model.h"
+
+namespace gradplan {
+
+class Replica;
+
+/// Tells the coordinator of each contribution to a replica's parameters.
+///
+/// The engine may be iterating over a node's hooks when a replica goes, so they stay where they
+/// are and do nothing, until the node dies or another replica hooks it.
+class AccumulatorHooks {
+public:
+  /// Hooks the parameters that have become trainable, or have a new accumulator after a cast.
+  void refresh(const std::shared_ptr<Replica>& replica);
+
+  /// Whether the task may add to any of the parameters.
+  bool mayRunIn(const engine::GraphTask& task) const;
+
+private:
+  /// A parameter holds its accumulator only weakly.
+  std::vector<engine::NodePtr> accumulators_;
+};
+
+} // namespace gradplan

@@ -1,0 +1,226 @@
+#include "runtime/torch/replica.h"
+
+#include "planner/ir/error.h"
+#include "planner/schedule/schedule_text.h"
+#include "runtime/protocol/status.h"
+#include "runtime/torch/agreement.h"
+
+namespace gradplan {
+namespace {
+
+Model makeModel(const NamedTensors& parameters) {
+  Model model;
+  for (const auto& [name, tensor] : parameters) {
+    TORCH_CHECK_VALUE(tensor.is_leaf(), "gradplan: parameter '", name, "' is not a leaf tensor");
+    TORCH_CHECK_VALUE(!tensor.is_meta(), "gradplan: parameter '", name,
+                      "' is on the meta device; load the weights before wrapping");
+    TORCH_CHECK_VALUE(!tensor.requires_grad() || dtypeOf(tensor) != DType::Opaque,
+                      "gradplan: cannot average the gradient of '", name, "', a ", tensor.layout(),
+                      " tensor of ", tensor.scalar_type(), "; freeze it or have it ignored");
+    model.add(name, tensor);
+  }
+  return model;
+}
+
+} // namespace
+
+Replica::Replica(const NamedTensors& parameters, Group group, Options options)
+    : group_(std::move(group)), options_(std::move(options)), model_(makeModel(parameters)),
+      reducer_(model_, {options_.bucketCapBytes}), idle_(model_.size()) {
+  TORCH_CHECK_VALUE(options_.bucketCapBytes.value_or(1) > 0,
+                    "gradplan: the bucket cap must be positive");
+  if (options_.plan)
+    load(*options_.plan);
+}
+
+void Replica::load(llvm::StringRef text) {
+  auto schedule = parseSchedule(text);
+  if (!schedule)
+    throw MismatchError("cannot read the plan: " + llvm::toString(schedule.takeError()));
+  if (const auto difference =
+          firstDifference(schedule->parameters, "the plan", model_.describe(), "the model"))
+    throw MismatchError("the plan is for another model: " + *difference);
+
+  const std::optional<int64_t> cap = options_.bucketCapBytes;
+  if (cap && llvm::any_of(schedule->buckets, [&](const Bucket& bucket) {
+        return schedule->pieceBytes(bucket) > *cap;
+      })) {
+    *schedule = mergeRanks(*schedule); // An edited file may list its completions in any order.
+    formBuckets({cap}, *schedule);
+  }
+  follow(std::move(*schedule));
+}
+
+void Replica::follow(Schedule schedule) {
+  reducer_.follow(schedule);
+  schedule_ = std::move(schedule);
+}
+
+Counts Replica::counts() const {
+  Counts counts = counts_;
+  counts.bytes = reducer_.bytesSent();
+  return counts;
+}
+
+std::string Replica::describe() const {
+  std::string text;
+  for (ParameterId id = 0; id < model_.size(); ++id)
+    text += reducer_.layoutOf(id) + '\n';
+  text += options_.bucketCapBytes ? compose("a bucket cap of {0} bytes\n", *options_.bucketCapBytes)
+                                  : "no bucket cap\n";
+  text += compose("strict={0}\nsync_unwrapped={1}\n", options_.strict, options_.syncUnwrapped);
+  return text + (schedule_ ? "a plan\n" + print(*schedule_) : "no plan\n");
+}
+
+void Replica::connect(uint64_t serial) {
+  serial_ = serial;
+  hooks_.refresh(shared_from_this());
+}
+
+void Replica::logForward(LoggedForward forward) {
+  static uint64_t forwardsInProcess = 0;
+  lastForward_ = ++forwardsInProcess;
+  forwards_.add(std::move(forward));
+}
+
+void Replica::noteRecomputedForward() {
+  if (role_ == Role::Unfed)
+    role_ = syncFlag ? Role::Synced : Role::Local;
+}
+
+void Replica::beginPass(const engine::GraphTask& task) {
+  hooks_.refresh(shared_from_this());
+  progress().beginRound();
+  if (!hooks_.mayRunIn(task))
+    return;
+  feeding_ = forwards_.claim(task, wantsTrace());
+  if (std::exchange(armed_, false) || llvm::any_of(feeding_, std::mem_fn(&LoggedForward::syncs)))
+    role_ = Role::Synced;
+  else
+    role_ = feeding_.empty() ? Role::Unfed : Role::Local;
+}
+
+void Replica::prepareTrace() {
+  carried_.emplace();
+  for (ParameterId id = 0; id < model_.size(); ++id) {
+    const Gradient& gradient = reducer_.gradient(id);
+    if (gradient.value().defined() && gradient.hasChanged())
+      carried_->push_back({id, gradient.isSparse()});
+  }
+}
+
+// A node that returns no gradient for a parameter still runs its accumulator. That counts for the
+// schedule, as it does in a trace, but adds nothing.
+void Replica::afterContribution(ParameterId id, bool isDefined) {
+  progress().contribute(id);
+  if (!isDefined || !model_.tensor(id).requires_grad())
+    return;
+  const bool wasStepped = reducer_.gradient(id).afterContribution();
+  if (role_ == Role::Excluded)
+    return;
+  reached_.push_back(id);
+  if (wasStepped)
+    stepped_ = id;
+}
+
+// A parameter in several wrappers answers to one whose forward feeds the pass, or else to the
+// newest. So a wrapper that has been replaced, but not yet collected, never starts a round.
+void Replica::claimUnwrapped(llvm::ArrayRef<Replica*> replicas) {
+  if (role_ != Role::Unfed || !syncFlag || !options_.syncUnwrapped)
+    return;
+  const auto isOurs = [&](ParameterId id) {
+    return llvm::none_of(replicas, [&](const Replica* other) {
+      const bool isFed = other->role_ == Role::Synced || other->role_ == Role::Local;
+      return (isFed || other->serial_ > serial_) &&
+             other->model_.find(model_.tensor(id).unsafeGetTensorImpl());
+    });
+  };
+  if (llvm::any_of(reached_, isOurs))
+    role_ = Role::Unwrapped;
+}
+
+std::optional<std::string> Replica::refusal() const {
+  std::optional<ParameterId> stepped = stepped_;
+  for (const ParameterId id : reached_) {
+    const at::Tensor& parameter = model_.tensor(id);
+    if (!parameter.grad().defined())
+      stepped = id;
+    else if (dtypeOf(parameter) == DType::Opaque ||
+             (parameter.grad().layout() != at::kStrided && !parameter.grad().is_sparse()))
+      return compose("cannot average a gradient of the type or layout of '{0}'", model_.name(id));
+  }
+  if (stepped)
+    return compose("a hook stepped '{0}' or cleared its gradient during backward, before the ranks "
+                   "had averaged it. Step the optimizer after backward() returns",
+                   model_.name(*stepped));
+  return std::nullopt;
+}
+
+void Replica::endPass() {
+  role_ = Role::Excluded;
+  feeding_.clear();
+  reached_.clear();
+  stepped_.reset();
+  carried_.reset();
+}
+
+void Replica::launch(const Channel& channel, size_t bucket, bool duringBackward) {
+  reducer_.launch(channel, bucket);
+  counts_.bucketsLaunched += 1;
+  counts_.bucketsOverlapped += duringBackward ? 1 : 0;
+}
+
+uint8_t Replica::report(llvm::MutableArrayRef<uint8_t> facts) const {
+  reducer_.report(facts);
+  return (syncs() ? kSyncs : 0) | (syncs() && carried_ ? kTraced : 0) |
+         (reducer_.hadMisfit() ? kReshaped : 0);
+}
+
+void Replica::reduce(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
+  const bool repaired = reducer_.finish(channel, facts);
+  counts_.rounds += 1;
+  counts_.repairs += repaired && schedule_ ? 1 : 0;
+}
+
+std::optional<std::string> Replica::violation(llvm::ArrayRef<uint8_t> facts) const {
+  if (!options_.strict || !schedule_)
+    return std::nullopt;
+  const auto* offPlan = llvm::find_if(facts, [](uint8_t fact) { return fact & kOffPlan; });
+  if (offPlan == facts.end())
+    return std::nullopt;
+  const auto id = static_cast<ParameterId>(offPlan - facts.begin());
+  return compose("'{0}' {1} (contributions: {2} planned, {3} on this rank)", model_.name(id),
+                 *offPlan & kLate ? "changed after its bucket had gone" : "did not go as planned",
+                 reducer_.progress().plannedContributions(id),
+                 reducer_.progress().contributions(id));
+}
+
+void Replica::conclude(const Channel& channel, uint8_t wrapperFacts, llvm::ArrayRef<uint8_t> facts,
+                       const BackwardTracer* tracer) {
+  reducer_.settle();
+  if (wrapperFacts & kReshaped) {
+    reducer_.follow({.parameters = model_.describe()});
+    schedule_.reset();
+  } else if (wrapperFacts & kTraced) {
+    trace_ = tracer && carried_ ? std::optional(buildTrace(*tracer)) : std::nullopt;
+    follow(planTogether(channel, trace_ ? &*trace_ : nullptr, {options_.bucketCapBytes}));
+  }
+  if (schedule_) {
+    for (const std::string& warning : idle_.observe(facts, *schedule_))
+      TORCH_WARN(warning);
+  }
+}
+
+Graph Replica::buildTrace(const BackwardTracer& tracer) const {
+  Graph graph{.parameters = model_.describe(),
+              .carried = carried_.value_or(std::vector<Accumulate>())};
+  llvm::SmallVector<engine::NodeRange> ranges;
+  for (const LoggedForward& forward : feeding_) {
+    graph.forwards.push_back(forward.trace);
+    ranges.push_back(forward.nodes);
+  }
+  tracer.build(model_, ranges, graph);
+  return graph;
+}
+
+} // namespace gradplan

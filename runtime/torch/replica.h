@@ -1,0 +1,116 @@
+#pragma once
+
+#include "planner/trace/backward_tracer.h"
+#include "runtime/protocol/idle_watch.h"
+#include "runtime/torch/forward_log.h"
+#include "runtime/torch/hooks.h"
+#include "runtime/torch/reducer.h"
+
+#include <atomic>
+
+namespace gradplan {
+
+/// One wrapper on one rank: its parameters, its plan, and its part in the current backward pass.
+/// Everything but `syncFlag` is guarded by the coordinator's lock.
+class Replica : public std::enable_shared_from_this<Replica> {
+public:
+  enum class Role : uint8_t {
+    /// The pass cannot add to our gradients: `autograd.grad`, or `inputs=` naming none of them.
+    Excluded,
+    /// None of our forwards feeds it, though it may still reach our parameters.
+    Unfed,
+    /// Only forwards under `no_sync` feed it.
+    Local,
+    /// A syncing forward feeds it.
+    Synced,
+    /// It was `Unfed`, and is a round all the same.
+    Unwrapped,
+  };
+
+  Replica(const NamedTensors& parameters, Group group, Options options);
+
+  /// DDP's `require_backward_grad_sync`.
+  std::atomic<bool> syncFlag = true;
+
+  const Group& group() const { return group_; }
+  const Model& model() const { return model_; }
+  const std::optional<Schedule>& schedule() const { return schedule_; }
+  const std::optional<Graph>& trace() const { return trace_; }
+  Progress& progress() { return reducer_.progress(); }
+  Counts counts() const;
+
+  /// What must be the same on all ranks, a line each.
+  std::string describe() const;
+  /// `serial` rises with each wrapper that the process connects.
+  void connect(uint64_t serial);
+  bool isConnected() const { return serial_ != 0; }
+
+  // Forwards.
+
+  bool wantsTrace() const { return !schedule_; }
+  bool expectsBackward() const { return armed_ || !forwards_.empty(); }
+  uint64_t lastForward() const { return lastForward_; }
+  void logForward(LoggedForward forward);
+  /// A forward that runs during backward is being recomputed by a checkpoint around the wrapper.
+  void noteRecomputedForward();
+  void armNextPass() { armed_ = true; }
+
+  // A backward pass.
+
+  void beginPass(const engine::GraphTask& task);
+  Role role() const { return role_; }
+  bool syncs() const { return role_ == Role::Synced || role_ == Role::Unwrapped; }
+  bool isInvolved() const { return syncs() || role_ == Role::Local || !reached_.empty(); }
+  /// Notes what a trace needs from before the first contribution.
+  void prepareTrace();
+
+  void beforeContribution(ParameterId id) { reducer_.gradient(id).beforeContribution(); }
+  void afterContribution(ParameterId id, bool isDefined);
+  /// Turns `Unfed` into `Unwrapped` if the pass reached a parameter that no other replica answers
+  /// for.
+  void claimUnwrapped(llvm::ArrayRef<Replica*> replicas);
+  /// Why the gradients of this pass cannot be averaged, if they cannot.
+  std::optional<std::string> refusal() const;
+  void endPass();
+
+  // A round.
+
+  void launch(const Channel& channel, size_t bucket, bool duringBackward);
+  /// Writes this rank's `GradientFact`s, and returns its `WrapperFact`s.
+  uint8_t report(llvm::MutableArrayRef<uint8_t> facts) const;
+  /// These take all ranks' facts. Replicas can share parameters, so all reduce before any
+  /// concludes.
+  void reduce(const Channel& channel, llvm::ArrayRef<uint8_t> facts);
+  void conclude(const Channel& channel, uint8_t wrapperFacts, llvm::ArrayRef<uint8_t> facts,
+                const BackwardTracer* tracer);
+  /// Under `strict`, how the round left the plan, if it did.
+  std::optional<std::string> violation(llvm::ArrayRef<uint8_t> facts) const;
+
+private:
+  void load(llvm::StringRef text);
+  void follow(Schedule schedule);
+  Graph buildTrace(const BackwardTracer& tracer) const;
+
+  Group group_;
+  Options options_;
+  Model model_;
+  Reducer reducer_;
+  AccumulatorHooks hooks_;
+  ForwardLog forwards_;
+  IdleWatch idle_;
+  std::optional<Schedule> schedule_;
+  std::optional<Graph> trace_;
+  Counts counts_;
+  uint64_t serial_ = 0;
+  uint64_t lastForward_ = 0;
+  bool armed_ = false;
+
+  Role role_ = Role::Excluded;
+  std::vector<LoggedForward> feeding_;
+  ParameterIds reached_;
+  std::optional<ParameterId> stepped_;
+  /// Set while the pass is being traced for this replica.
+  std::optional<std::vector<Accumulate>> carried_;
+};
+
+} // namespace gradplan

@@ -1,0 +1,230 @@
+#include "runtime/torch/session.h"
+
+#include "planner/ir/error.h"
+#include "runtime/torch/agreement.h"
+#include "runtime/torch/meeting.h"
+
+namespace gradplan {
+namespace {
+
+std::string nameRanks(llvm::ArrayRef<int> ranks) {
+  return compose("rank{0} {1}", ranks.size() == 1 ? "" : "s",
+                 llvm::make_range(ranks.begin(), ranks.end()));
+}
+
+} // namespace
+
+void Session::admit(const std::shared_ptr<Replica>& replica, const std::string& description) {
+  requireSameOnAllRanks(channel_, description);
+  members_.push_back({replica, replica->model().size(), nullptr});
+  admissions_ += 1;
+  rounds_ = 0;
+  abandoned_.reset();
+  failure_.clear();
+}
+
+void Session::guarded(llvm::function_ref<void()> step) {
+  if (failure_.empty()) {
+    try {
+      const at::NoGradGuard noGrad;
+      step();
+      return;
+    } catch (const c10::Error& error) {
+      failure_ = compose("round {0}: {1}", rounds_, error.what_without_backtrace());
+    } catch (const std::exception& error) {
+      failure_ = compose("round {0}: {1}", rounds_, error.what());
+    }
+  }
+  round_.reset();
+  throw std::runtime_error(compose(
+      "gradplan: {0}\nThe ranks are out of step. Restart, or wrap the model again on all ranks.",
+      failure_));
+}
+
+void Session::requireInStep() {
+  guarded([&] {
+    if (auto sent = std::exchange(abandoned_, std::nullopt))
+      receive(*sent, /*threw=*/true);
+  });
+}
+
+void Session::pin(std::vector<Replica*>& replicas) {
+  for (Member& member : members_) {
+    member.pinned = member.replica.lock();
+    if (member.pinned)
+      replicas.push_back(member.pinned.get());
+  }
+}
+
+void Session::unpin() {
+  for (Member& member : members_)
+    member.pinned.reset();
+}
+
+bool Session::hasRole(Replica::Role role) const {
+  return llvm::any_of(members_, [&](const Member& member) {
+    return member.pinned && member.pinned->role() == role;
+  });
+}
+
+void Session::begin() {
+  if (!hasRole(Replica::Role::Synced))
+    return;
+  requireInStep();
+  rounds_ += 1;
+  guarded([&] { open(); });
+}
+
+void Session::open() {
+  OpenRound& round = round_.emplace();
+  if (members_.size() == 1)
+    return;
+  llvm::SmallVector<RollCall::Entry> entries;
+  for (const Member& member : members_) {
+    const Replica* replica = member.pinned.get();
+    entries.push_back(
+        {!replica, replica && replica->syncs(), replica ? replica->lastForward() : 0});
+  }
+  RollCall rollCall(entries);
+  Channel::Merge merge = channel_.merge(rollCall.bytes(), c10d::ReduceOp::MAX);
+  round.rollCall.emplace(std::move(rollCall), std::move(merge));
+}
+
+Round& Session::awaitLaunchOrder(OpenRound& round) {
+  if (round.launches)
+    return *round.launches;
+  if (round.rollCall) {
+    auto& [rollCall, merge] = *round.rollCall;
+    merge.receive(rollCall.bytes());
+    for (const size_t index : rollCall.launchOrder())
+      round.order.push_back(members_[index].pinned.get());
+    for (size_t index = members_.size(); index-- > 0;) {
+      if (rollCall.isDroppedEverywhere(index))
+        members_.erase(members_.begin() + static_cast<ptrdiff_t>(index));
+    }
+  } else {
+    round.order.push_back(members_.front().pinned.get());
+  }
+  std::vector<Progress*> progress(round.order.size());
+  llvm::transform(round.order, progress.begin(), [](Replica* r) { return &r->progress(); });
+  return round.launches.emplace(std::move(progress));
+}
+
+void Session::launch(void (Round::*step)(Round::Launch)) {
+  if (!round_)
+    return;
+  OpenRound& round = *round_;
+  (awaitLaunchOrder(round).*step)([&](size_t wrapper, size_t bucket) {
+    round.order[wrapper]->launch(channel_, bucket, /*duringBackward=*/step != &Round::finish);
+  });
+}
+
+void Session::advance() {
+  if (round_ && (round_->launches || !round_->rollCall || round_->rollCall->second.isDone()))
+    guarded([&] { launch(&Round::advance); });
+}
+
+void Session::yieldToModel() {
+  if (round_)
+    guarded([&] { launch(&Round::yieldToModel); });
+}
+
+Session::SentStatus Session::close(bool threw) {
+  launch(&Round::finish);
+  round_.reset();
+
+  llvm::SmallVector<size_t> sizes;
+  for (const Member& member : members_)
+    sizes.push_back(member.parameters);
+  Status status(rounds_, channel_.size(), sizes);
+  for (size_t i = 0; i < members_.size(); ++i) {
+    const Replica* replica = members_[i].pinned.get();
+    status.wrapper(i) = replica ? replica->report(status.gradients(i)) : uint8_t{kDropped};
+    if (replica && replica->syncs() && replica->violation(status.gradients(i)))
+      status.add(RankFact::LeftPlan, channel_.rank());
+  }
+  if (threw)
+    status.add(RankFact::Threw, channel_.rank());
+  Channel::Merge merge = channel_.merge(status.bytes(), c10d::ReduceOp::BOR);
+  return {std::move(status), std::move(merge)};
+}
+
+void Session::receive(SentStatus& sent, bool threw) {
+  Status& status = sent.status;
+  sent.merge.receive(status.bytes());
+  if (!status.roundsAgree())
+    throw std::runtime_error("the ranks have begun different numbers of rounds, because an earlier "
+                             "backward pass threw on only some of them");
+  const auto failed = status.ranksThat(RankFact::Threw);
+  if (std::ssize(failed) != (threw ? channel_.size() : 0))
+    throw std::runtime_error(compose("backward threw on {0}, but not on all", nameRanks(failed)));
+}
+
+std::optional<std::string> Session::reduce(Status& status, const BackwardTracer* tracer) {
+  llvm::SmallVector<size_t> syncing;
+  for (size_t i = 0; i < members_.size(); ++i) {
+    if (!(status.wrapper(i) & kSyncs))
+      continue;
+    if (status.wrapper(i) & kDropped)
+      throw std::runtime_error("some ranks train a wrapper that others have dropped");
+    syncing.push_back(i);
+  }
+
+  std::optional<std::string> violation;
+  for (const size_t i : syncing) {
+    members_[i].pinned->reduce(channel_, status.gradients(i));
+    if (!violation)
+      violation = members_[i].pinned->violation(status.gradients(i));
+  }
+  for (const size_t i : syncing)
+    members_[i].pinned->conclude(channel_, status.wrapper(i), status.gradients(i), tracer);
+  if (!violation)
+    return std::nullopt;
+  const auto ranks = status.ranksThat(RankFact::LeftPlan);
+  return compose("gradplan: round {0} left the plan on {1}: {2}. The gradients are correct; "
+                 "without strict=True, training would go on.",
+                 rounds_, ranks.empty() ? "a rank that skipped a wrapper" : nameRanks(ranks),
+                 *violation);
+}
+
+void Session::finish(const BackwardTracer* tracer) {
+  std::optional<std::string> occasion;
+  if (!round_) {
+    if (!hasRole(Replica::Role::Synced) && !hasRole(Replica::Role::Unwrapped))
+      return;
+    requireInStep();
+    rounds_ += 1;
+    if (!hasRole(Replica::Role::Synced))
+      occasion = compose("{0}.{1}", admissions_, rounds_);
+  }
+
+  std::optional<std::string> violation;
+  guarded([&] {
+    if (occasion)
+      meetOtherRanks(channel_, *occasion);
+    if (!round_)
+      open();
+    SentStatus sent = close(/*threw=*/false);
+    receive(sent, /*threw=*/false);
+    if (occasion)
+      clearMeeting(channel_, *occasion);
+    violation = reduce(sent.status, tracer);
+  });
+  if (violation)
+    throw std::runtime_error(*violation);
+}
+
+// Waiting here would hold the exception back, perhaps until the timeout. The next forward waits.
+void Session::abandon() noexcept {
+  if (!round_) {
+    // Nothing was sent. The count shows at the next round if other ranks did not fail as well.
+    rounds_ += hasRole(Replica::Role::Synced) || hasRole(Replica::Role::Unwrapped) ? 1 : 0;
+    return;
+  }
+  try {
+    guarded([&] { abandoned_ = close(/*threw=*/true); });
+  } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): `failure_` keeps it for later.
+  }
+}
+
+} // namespace gradplan

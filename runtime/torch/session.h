@@ -1,0 +1,82 @@
+#pragma once
+
+#include "runtime/protocol/roll_call.h"
+#include "runtime/protocol/round.h"
+#include "runtime/protocol/status.h"
+#include "runtime/torch/replica.h"
+
+namespace gradplan {
+
+/// The rounds of one process group, which all of its wrappers share.
+///
+/// A round's collectives are, in order: a roll call if there are several wrappers, the buckets, the
+/// status, and whatever the status calls for. Guarded by the coordinator's lock.
+class Session {
+public:
+  Session(const Group& group, const HostBackendFactory& makeHostBackend)
+      : channel_(group, makeHostBackend) {}
+
+  const Channel& channel() const { return channel_; }
+
+  /// A collective. It also puts ranks that had fallen out of step back in.
+  void admit(const std::shared_ptr<Replica>& replica, const std::string& description);
+
+  /// Throws if an earlier round left the ranks out of step.
+  void requireInStep();
+
+  /// Keeps the live replicas alive until `unpin`, and appends them.
+  void pin(std::vector<Replica*>& replicas);
+  void unpin();
+
+  /// These follow the events of a backward pass, and do nothing unless it is a round here.
+  void begin();
+  void advance();
+  void yieldToModel();
+  void finish(const BackwardTracer* tracer);
+  /// Issues the rest of the round's collectives without waiting, and tells the other ranks why.
+  void abandon() noexcept;
+
+private:
+  struct Member {
+    std::weak_ptr<Replica> replica;
+    size_t parameters;
+    std::shared_ptr<Replica> pinned;
+  };
+
+  /// A round that has issued its first collective.
+  struct OpenRound {
+    std::optional<std::pair<RollCall, Channel::Merge>> rollCall;
+    /// Known once the roll call is in.
+    std::vector<Replica*> order;
+    std::optional<Round> launches;
+  };
+
+  struct SentStatus {
+    Status status;
+    Channel::Merge merge;
+  };
+
+  bool hasRole(Replica::Role role) const;
+  void open();
+  Round& awaitLaunchOrder(OpenRound& round);
+  void launch(void (Round::*step)(Round::Launch));
+  SentStatus close(bool threw);
+  /// Waits for the status, and throws unless the round ended the same way on all ranks.
+  void receive(SentStatus& sent, bool threw);
+  /// Returns the complaint of a strict wrapper, if one has any.
+  std::optional<std::string> reduce(Status& status, const BackwardTracer* tracer);
+
+  /// Runs `step`. If that throws, the ranks can no longer be trusted to be in step.
+  void guarded(llvm::function_ref<void()> step);
+
+  Channel channel_;
+  std::vector<Member> members_;
+  uint64_t admissions_ = 0;
+  /// Rounds begun since the last admission.
+  uint64_t rounds_ = 0;
+  std::optional<OpenRound> round_;
+  std::optional<SentStatus> abandoned_;
+  std::string failure_;
+};
+
+} // namespace gradplan

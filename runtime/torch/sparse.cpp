@@ -1,0 +1,59 @@
+#include "runtime/torch/sparse.h"
+
+#include "planner/trace/model.h"
+
+namespace gradplan {
+namespace {
+
+/// Pads the first dimension to `length`, gathers, and joins what each rank really had.
+at::Tensor gatherUneven(const Channel& channel, const at::Tensor& entries,
+                        llvm::ArrayRef<int64_t> counts, int64_t length, int64_t& bytes) {
+  at::DimVector shape(entries.sizes());
+  shape[0] = length;
+  const at::Tensor padded = at::zeros(shape, entries.options());
+  if (padded.numel() == 0)
+    return padded;
+  padded.narrow(0, 0, entries.size(0)).copy_(entries);
+  bytes += static_cast<int64_t>(padded.nbytes());
+
+  std::vector<at::Tensor> parts = channel.gather(padded);
+  for (size_t rank = 0; rank < parts.size(); ++rank)
+    parts[rank] = parts[rank].narrow(0, 0, counts[rank]);
+  return at::cat(parts);
+}
+
+} // namespace
+
+int64_t averageSparse(const Channel& channel, Gradient& gradient) {
+  const at::Tensor& parameter = gradient.parameter();
+  const auto options = at::dtype(gradientType(parameter)).device(parameter.device());
+  at::Tensor local = gradient.isSparse() ? gradient.value().coalesce() : at::Tensor();
+
+  // Ranks can split the dimensions differently between indices and values. The finest split holds
+  // what any of them has.
+  int64_t sparseDims = 0;
+  for (const auto& rank : channel.gatherNumbers({local.defined() ? local.sparse_dim() : 0}))
+    sparseDims = std::max(sparseDims, rank[0]);
+  if (local.defined() && local.sparse_dim() != sparseDims)
+    local = local.to_dense().to_sparse(sparseDims);
+  if (!local.defined())
+    local = at::_sparse_coo_tensor_with_dims(sparseDims, parameter.dim() - sparseDims,
+                                             parameter.sizes(), options.layout(at::kSparse));
+
+  std::vector<int64_t> counts;
+  for (const auto& rank : channel.gatherNumbers({local._nnz()}))
+    counts.push_back(rank[0]);
+  const int64_t longest = std::ranges::max(counts);
+
+  int64_t bytes = 0;
+  const at::Tensor share = local._values().to(options.dtype()) / channel.size();
+  const at::Tensor indices = gatherUneven(channel, local._indices().t(), counts, longest, bytes);
+  const at::Tensor values = gatherUneven(channel, share, counts, longest, bytes);
+  // Every rank sums the same entries in the same order, so the bits agree.
+  gradient.publish(at::_sparse_coo_tensor_unsafe(indices.t().contiguous(), values,
+                                                 parameter.sizes(), options.layout(at::kSparse))
+                       .coalesce());
+  return bytes;
+}
+
+} // namespace gradplan

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "runtime/torch/channel.h"
+#include "runtime/torch/gradient.h"
+
+namespace gradplan {
+
+/// Averages a gradient that is sparse on some ranks and missing on the rest, and returns the bytes
+/// that this rank sent. It gathers, because NCCL has no sparse all-reduce.
+int64_t averageSparse(const Channel& channel, Gradient& gradient);
+
+} // namespace gradplan
