@@ -12,7 +12,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-# Assertions stay on: they are cheap, and a wrong gradient is not.
+# No NDEBUG: the planner's assertions are cheap, and a wrong gradient is not.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 

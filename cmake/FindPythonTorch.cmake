@@ -28,8 +28,9 @@ find_package_handle_standard_args(PythonTorch REQUIRED_VARS torch_root VERSION_V
 
 add_library(PythonTorch::torch INTERFACE IMPORTED)
 target_include_directories(PythonTorch::torch INTERFACE "${torch_root}/include")
+# NDEBUG changes the layout of at::RecordFunction, and released torch is built with it.
 target_compile_definitions(PythonTorch::torch INTERFACE _GLIBCXX_USE_CXX11_ABI=${torch_cxx11_abi}
-                                                        USE_DISTRIBUTED)
+                                                        NDEBUG USE_DISTRIBUTED)
 target_link_libraries(PythonTorch::torch INTERFACE "${torch_root}/lib/libtorch_cpu.so"
                                                    "${torch_root}/lib/libc10.so")
 

@@ -265,6 +265,9 @@ llvm::Expected<Record> parseFile(FileFormat format, llvm::StringRef text) {
     } else if (line->record.keyword == "end") {
       if (open.size() > 1)
         return makeError("line {0}: the brace opened here is not closed", open.back()->line);
+      if (line->opens || !line->record.words.empty() || !line->record.fields.empty() ||
+          !line->record.symbols.empty())
+        return makeError("line {0}: nothing may follow 'end'", number);
       if (auto error = checkNothingFollows(lines))
         return error;
       file.line = number;

@@ -1,0 +1,100 @@
+"""Runs a test's body on several real ranks, each a process of its own."""
+
+import functools
+import importlib
+import inspect
+import multiprocessing
+import multiprocessing.connection
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+_DEADLINE_SECONDS = 300
+
+# Ranks fork from a server that has done the slow imports once and has never run autograd.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["gradplan", "torch._dynamo", "pytest", "peft"])
+
+
+def on_ranks(count=2, timeout=60, backend="gloo"):
+    """The decorated test gets `rank` first, then its fixtures, which must pickle."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**fixtures):
+            _run(body, fixtures, count, timeout, backend)
+
+        parameters = list(inspect.signature(body).parameters.values())
+        test.__signature__ = inspect.Signature(parameters[1:])
+        return test
+
+    return decorate
+
+
+def _rank_main(where, fixtures, group, pipe):
+    try:
+        module, name = where
+        if group["backend"] == "nccl":
+            torch.cuda.set_device(group["rank"] % torch.cuda.device_count())
+        dist.init_process_group(**group)
+        getattr(importlib.import_module(module), name).__wrapped__(group["rank"], **fixtures)
+        pipe.send(None)
+    except BaseException:
+        pipe.send(f"rank {group['rank']}: {traceback.format_exc()}")
+    pipe.recv()  # Stay until killed, so that no peer sees a closed socket.
+
+
+def _run(body, fixtures, count, timeout, backend):
+    with tempfile.TemporaryDirectory() as folder:
+        group = {
+            "backend": backend,
+            "init_method": f"file://{folder}/store",
+            "world_size": count,
+            "timeout": timedelta(seconds=timeout),
+        }
+        processes = {}
+        try:
+            for rank in range(count):
+                ours, theirs = _context.Pipe()
+                where = (body.__module__, body.__name__)
+                arguments = (where, fixtures, group | {"rank": rank}, theirs)
+                processes[ours] = _context.Process(target=_rank_main, args=arguments)
+                processes[ours].start()
+                theirs.close()
+            _await_all(list(processes))
+        finally:
+            for process in processes.values():
+                process.kill()
+                process.join()
+
+
+def _await_all(pipes):
+    deadline = time.monotonic() + _DEADLINE_SECONDS
+    while pipes:
+        ready = multiprocessing.connection.wait(pipes, max(0, deadline - time.monotonic()))
+        if not ready:
+            pytest.fail(f"{len(pipes)} rank(s) hung", pytrace=False)
+        try:
+            failure = ready[0].recv()
+        except EOFError:
+            failure = "a rank crashed"
+        if failure:
+            pytest.fail(failure, pytrace=False)
+        pipes.remove(ready[0])
+
+
+def from_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def assert_same_on_all_ranks(tensors):
+    mine = [None if t is None else t.detach().to_dense().cpu().clone() for t in tensors]
+    for theirs in from_all_ranks(mine):
+        torch.testing.assert_close(mine, theirs, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,58 @@
+"""The same runtime over NCCL. Two ranks share one GPU if that is all there is."""
+
+import os
+
+import pytest
+import torch
+
+from support.models import Chain, cost, data
+from support.ranks import on_ranks
+from support.reference import check_step, wrap_with_twin
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def wrap_on_gpu(rank):
+    os.environ["NCCL_HOSTID"] = f"rank{rank}"  # NCCL refuses two ranks of one host on one GPU.
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    return wrap_with_twin(Chain(reentrant=True).cuda(), device_ids=[torch.cuda.current_device()])
+
+
+@on_ranks(backend="nccl")
+def test_planned_skipped_and_late_gradients(rank):
+    def step(net, rank, index):
+        route = [range(6), range(6), range(3 + rank), [5, *range(6)]][index]
+        cost(net(data().cuda(), route)).backward()
+
+    net, solo = wrap_on_gpu(rank)
+    for index in range(4):
+        check_step(net, solo, step, index)
+    assert net.counts().buckets_overlapped > 0 and net.counts().repairs == 1
+
+
+@on_ranks(backend="nccl")
+def test_layers_on_a_side_stream(rank):
+    net, solo = wrap_on_gpu(rank)
+    side = torch.cuda.Stream()
+
+    def step(net, rank, index):
+        hidden = net(data().cuda(), range(3))
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            output = net(hidden, range(3, 6))
+        torch.cuda.current_stream().wait_stream(side)
+        cost(output).backward()
+
+    for index in range(4):
+        check_step(net, solo, step, index)
+
+
+@on_ranks(backend="nccl")
+def test_graph_capture_is_refused(rank):
+    net, _ = wrap_on_gpu(rank)
+    x = data().cuda()
+    with (
+        pytest.raises(NotImplementedError, match="CUDA graph"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        net(x)

@@ -1,0 +1,73 @@
+#include "tests/unit/support.h"
+
+namespace gradplan {
+namespace {
+
+constexpr const char* kEveryConstruct = R"(gradplan schedule 1
+
+parameter a f32[10]
+parameter b f32[5]
+parameter rows f32[9,2]
+parameter idle f16[1]
+
+segment reentrant CheckpointBackward forward=0 recompute=7 {
+  @a
+}
+segment non-reentrant MmBackward0 depth=1 recompute=3
+
+shared tied reused outside uses=5 forwards=2 @a
+
+unused detached-segment @idle
+
+backward duration=40
+
+complete at=10 contributions=2 @a
+complete at=20 contributions=0 after=1 @b
+complete sparse at=30 contributions=1 after=1 @rows
+
+bucket large after=1 pieces=2 {
+  @a
+  @b
+}
+
+end
+)";
+
+TEST(Schedule, RoundTrips) {
+  const Schedule schedule = valueOf(parseSchedule(kEveryConstruct));
+  EXPECT_EQ(print(schedule), kEveryConstruct);
+  EXPECT_EQ(schedule.bytes(schedule.buckets[0]), 60);
+  EXPECT_EQ(schedule.pieceBytes(schedule.buckets[0]), 32);
+}
+
+TEST(Schedule, RejectsWhatTheRuntimeCouldNotFollow) {
+  const std::string prelude = R"(
+    parameter a f32[4]
+    parameter half f16[4]
+    parameter late f32[4]
+    parameter rows f32[4]
+    parameter idle f32[4]
+    complete at=1 contributions=1 @a
+    complete at=1 contributions=1 @half
+    complete at=2 contributions=1 after=1 @late
+    complete sparse at=2 contributions=1 @rows
+  )";
+  for (const auto& [body, error] : std::vector<Rejection>{
+           {"bucket full", "bucket 0 is empty"},
+           {"bucket huge {\n@a\n}", "'huge' is not a reason; expected one of"},
+           {"bucket full {\n@a\n}\nbucket full {\n@a\n}", "bucket 1: 'a' is in a bucket already"},
+           {"bucket full {\n@a\n@half\n}", "'a' and 'half' differ in type or device"},
+           {"bucket full {\n@idle\n}", "'idle' has no 'complete' line"},
+           {"bucket full {\n@rows\n}", "'rows' has no dense gradient"},
+           {"bucket full {\n@late\n}", "only after 1 of the model's collectives"},
+           {"bucket full after=1 {\n@late\n}\nbucket full {\n@a\n}", "follows fewer collectives"},
+           {"bucket full pieces=0 {\n@a\n}", "cannot go in 0 pieces"},
+           {"bucket full pieces=5 {\n@a\n}", "4 elements cannot go in 5 pieces"},
+           {"bucket full {\nread @a\n}", "'read' does not belong here"},
+           {"complete at=3 contributions=1 @a", "'complete' names 'a' twice"},
+       })
+    EXPECT_THAT(errorOf(scheduleOf(prelude + body)), HasSubstr(error));
+}
+
+} // namespace
+} // namespace gradplan

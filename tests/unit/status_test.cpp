@@ -1,0 +1,79 @@
+#include "runtime/protocol/status.h"
+
+#include "runtime/protocol/idle_watch.h"
+#include "runtime/protocol/roll_call.h"
+#include "tests/unit/support.h"
+
+namespace gradplan {
+namespace {
+
+template <typename Message, typename Combine>
+Message merged(Message a, Message b, Combine combine) {
+  std::ranges::transform(a.bytes(), b.bytes(), a.bytes().begin(), combine);
+  return a;
+}
+
+TEST(Status, MergesWhatAnyRankSaid) {
+  Status first(7, 20, {2, 1});
+  Status second = first;
+  first.add(RankFact::Threw, 0);
+  first.gradients(0)[1] = kDense;
+  second.add(RankFact::Threw, 19);
+  second.add(RankFact::LeftPlan, 8);
+  second.gradients(0)[1] = kLate;
+  second.wrapper(1) = kSyncs;
+
+  Status all = merged(first, second, std::bit_or<>());
+  EXPECT_TRUE(all.roundsAgree());
+  EXPECT_THAT(all.ranksThat(RankFact::Threw), ElementsAre(0, 19));
+  EXPECT_THAT(all.ranksThat(RankFact::LeftPlan), ElementsAre(8));
+  EXPECT_THAT(all.gradients(0).vec(), ElementsAre(0, kDense | kLate));
+  EXPECT_THAT(all.gradients(1).vec(), ElementsAre(0));
+  EXPECT_EQ(all.wrapper(0), 0);
+  EXPECT_EQ(all.wrapper(1), kSyncs);
+}
+
+TEST(Status, ShowsRanksInDifferentRounds) {
+  for (uint64_t other = 0; other < 20; ++other)
+    EXPECT_EQ(merged(Status(7, 2, {}), Status(other, 2, {}), std::bit_or<>()).roundsAgree(),
+              other == 7);
+}
+
+TEST(Route, FollowsFromTheMergedFacts) {
+  EXPECT_EQ(chooseRoute(kChanged, true), Route::Untouched);
+  EXPECT_EQ(chooseRoute(kDense, true), Route::Untouched);
+  EXPECT_EQ(chooseRoute(kDense | kChanged, true), Route::Bucket);
+  EXPECT_EQ(chooseRoute(kDense | kChanged, false), Route::Repair);
+  EXPECT_EQ(chooseRoute(kDense | kChanged | kLate, true), Route::Repair);
+  EXPECT_EQ(chooseRoute(kSparse | kChanged, true), Route::Gather);
+  EXPECT_EQ(chooseRoute(kDense | kSparse | kChanged, false), Route::Repair);
+}
+
+TEST(RollCall, OrdersWhatAnyRankSyncsByItsLastForward) {
+  const RollCall::Entry idle;
+  const RollCall::Entry dropped{.dropped = true};
+  const auto ranAt = [](uint64_t time) { return RollCall::Entry{false, true, time}; };
+  const RollCall all = merged(RollCall({ranAt(90), ranAt(20), idle, idle, dropped, dropped}),
+                              RollCall({ranAt(5), idle, ranAt(4), idle, ranAt(1), dropped}),
+                              [](uint8_t a, uint8_t b) { return std::max(a, b); });
+  EXPECT_THAT(all.launchOrder(), ElementsAre(0, 2, 1));
+  EXPECT_FALSE(all.isDroppedEverywhere(4));
+  EXPECT_TRUE(all.isDroppedEverywhere(5));
+}
+
+TEST(IdleWatch, CountsOnlyRoundsInWhichAParameterCouldTrain) {
+  const Schedule schedule{.parameters = {{.name = "thawed"}, {.name = "once"}}};
+  IdleWatch watch(2);
+  for (int round = 0; round < 10; ++round)
+    EXPECT_THAT(watch.observe({0, kTrainable | kDense}, schedule), ElementsAre());
+  for (int round = 1; round < 10; ++round) {
+    const auto warnings = watch.observe({kTrainable, kTrainable}, schedule);
+    if (round == IdleWatch::kPatienceRounds)
+      EXPECT_THAT(warnings, ElementsAre(HasSubstr("rank: thawed. Cause")));
+    else
+      EXPECT_THAT(warnings, ElementsAre());
+  }
+}
+
+} // namespace
+} // namespace gradplan

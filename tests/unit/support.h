@@ -1,0 +1,42 @@
+#pragma once
+
+#include "planner/ir/graph_text.h"
+#include "planner/schedule/schedule_text.h"
+
+#include <gmock/gmock.h>
+
+#include <stdexcept>
+
+namespace gradplan {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+template <typename T>
+T valueOf(llvm::Expected<T> result) {
+  if (!result)
+    throw std::runtime_error(llvm::toString(result.takeError()));
+  return std::move(*result);
+}
+
+template <typename T>
+std::string errorOf(llvm::Expected<T> result) {
+  return result ? "no error" : llvm::toString(result.takeError());
+}
+
+/// These add the first and last line, so the body starts on line 2.
+inline llvm::Expected<Graph> graphOf(const std::string& body) {
+  return parseGraph("gradplan graph 1\n" + body + "\nend\n");
+}
+
+inline llvm::Expected<Schedule> scheduleOf(const std::string& body) {
+  return parseSchedule("gradplan schedule 1\n" + body + "\nend\n");
+}
+
+/// A body, and part of the error that it must give.
+struct Rejection {
+  std::string body;
+  std::string error;
+};
+
+} // namespace gradplan
