@@ -39,6 +39,7 @@ void findCompletion(const Graph& graph, Schedule& schedule) {
   }
   std::reverse(schedule.completions.begin(), schedule.completions.end());
   schedule.duration = graph.duration;
+  schedule.collectives = collectives;
 }
 
 } // namespace gradplan

@@ -56,6 +56,15 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
     if (rank.segments.size() > merged.segments.size())
       merged.segments = rank.segments;
     merged.duration = std::max(merged.duration, rank.duration);
+    merged.collectives = std::max(merged.collectives, rank.collectives);
+  }
+
+  // Collectives on overlapping subgroups give the ranks different counts. A count then names no
+  // common place, except the one after them all.
+  if (llvm::any_of(ranks,
+                   [&](const Schedule& rank) { return rank.collectives != merged.collectives; })) {
+    for (Completion& completion : merged.completions)
+      completion.after = merged.collectives;
   }
 
   std::vector<bool> reached(merged.parameters.size());

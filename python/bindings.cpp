@@ -31,7 +31,8 @@ private:
 };
 
 void bindDataParallel(py::module_& module) {
-  py::class_<DataParallel>(module, "DataParallel")
+  // Destroying a backend joins threads that may need the GIL.
+  py::class_<DataParallel>(module, "DataParallel", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const NamedTensors& parameters, Group group,
                        std::optional<int64_t> bucketCapBytes, std::optional<std::string> plan,
                        bool strict, bool syncUnwrapped) {

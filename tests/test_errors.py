@@ -120,13 +120,19 @@ def test_create_graph_is_refused(rank):
         check_step(net, solo, plain_step, index)
 
 
-@pytest.mark.parametrize("clears", [True, False])
+STEPS_IN_BACKWARD = {
+    "optimizer": lambda p: torch.optim.SGD([p], lr=0.1).step(),
+    "fused optimizer": lambda p: torch.optim.AdamW([p], fused=True).step(),
+    "through data": lambda p: p.data.sub_(p.grad),
+    "clearing only": lambda p: setattr(p, "grad", None),
+}
+
+
+@pytest.mark.parametrize("how", STEPS_IN_BACKWARD)
 @on_ranks()
-def test_stepping_inside_backward_is_refused(rank, clears):
+def test_stepping_inside_backward_is_refused(rank, how):
     def step_now(parameter):
-        torch.optim.SGD([parameter], lr=0.1).step()
-        if clears:
-            parameter.grad = None
+        STEPS_IN_BACKWARD[how](parameter)
 
     net, _ = wrap_with_twin(Chain())
     net.module.layers[3].bias.register_post_accumulate_grad_hook(step_now)
@@ -140,6 +146,29 @@ def test_a_parameter_added_after_wrapping_is_refused(rank):
     net.module.layers[2].weight = nn.Parameter(torch.ones(WIDTH, WIDTH))
     with pytest.raises(RuntimeError, match=r"'layers\.2\.weight' was added or replaced"):
         net(data())
+
+
+@on_ranks(1)
+def test_parameters_replaced_by_a_cast_are_refused(rank):
+    net, _ = wrap_with_twin(Chain())
+    torch.__future__.set_overwrite_module_params_on_conversion(True)
+    with pytest.raises(RuntimeError, match="was added or replaced"):
+        net.double()(data().double())
+
+
+@on_ranks(1)
+def test_a_pass_that_cannot_be_followed_is_refused(rank):
+    net, _ = wrap_with_twin(Chain(reentrant=True))
+    torch.autograd._enable_record_function(False)
+    with pytest.raises(RuntimeError, match="cannot find the outermost backward pass"):
+        plain_step(net, rank, 0)
+
+
+@on_ranks()
+def test_an_unwrapped_backward_may_fail_before_or_after_its_first_gradient(rank):
+    net, solo = wrap_with_twin(Chain())
+    fail_at(net.module, layer=[5, 1][rank])
+    check_step(net, solo, plain_step, 0)
 
 
 @on_ranks(3)

@@ -274,3 +274,49 @@ def test_one_rank_keeps_its_gradients(rank):
         net.zero_grad()
         run_step(plain_step, net, rank, index)
         assert_gradients(net, mean_gradients(solo, plain_step, index), rtol=0, atol=0)
+
+
+@on_ranks()
+def test_two_gradients_that_autograd_gave_one_buffer(rank):
+    def forward(m, x, both):
+        return x + m.a.unsqueeze(0) + (m.b.unsqueeze(0) if both else 0)
+
+    def step(net, rank, index):
+        cost(net(data(1), both=rank == 0)).backward()
+
+    a, b = (nn.Parameter(torch.randn(WIDTH)) for _ in range(2))
+    check_training(Parts(forward, a=a, b=b), step)
+
+
+@on_ranks()
+def test_keeping_small_gradients_does_not_keep_a_bucket_for_each(rank):
+    net, _ = wrap_with_twin(Chain(), bucket_cap_mb=None)
+    kept = []
+    for index in range(10):
+        net.zero_grad()
+        run_step(plain_step, net, rank, index)
+        kept.append(net.module.layers[0].bias.grad)
+    assert sum(gradient.untyped_storage().nbytes() > gradient.nbytes for gradient in kept) == 1
+
+
+@on_ranks()
+def test_what_a_final_callback_adds_is_averaged(rank):
+    def step(net, rank, index):
+        def add():
+            net.module.layers[0].bias.grad += rank + 1
+
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        cost(net(data(), after_layer=in_backward(lambda: queue(add), at={3}))).backward()
+
+    check_training(Chain(), step)
+
+
+@on_ranks()
+def test_sparse_gradients_with_different_sparse_dimensions(rank):
+    def forward(m, by_element):
+        ids = torch.randint(20, (3, WIDTH))
+        return m.table.weight.gather(0, ids, sparse_grad=True) if by_element else m.table(ids)
+
+    model = Parts(forward, table=nn.Embedding(20, WIDTH, sparse=True))
+    check_training(model, lambda net, rank, _: cost(net(rank == 1)).backward())
+    assert model.table.weight.grad.is_sparse

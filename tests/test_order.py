@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gradplan import PlannedDataParallel
 from support.collectives import logged_collectives
@@ -120,7 +121,7 @@ def test_a_rank_may_skip_a_wrapper_altogether(rank):
 def test_a_generator_and_a_discriminator_take_turns(rank):
     def step(net, rank, index):
         fake = net.module.first(data())
-        cost(net.module.second(fake.detach() if index % 2 else fake)).backward()
+        cost(net.module.second(data() + fake.detach() if index % 2 else fake)).backward()
 
     net, solo, (generator, discriminator) = wrap_halves()
     for index in range(6):
@@ -156,3 +157,30 @@ def test_a_subgroup_needs_no_other_rank(rank):
         net.zero_grad()
         run_step(plain_step, net, rank, index)
         assert_gradients(net, mean_gradients(solo, plain_step, index, ranks=[1, 2]))
+
+
+@on_ranks()
+def test_a_wrapper_that_only_one_rank_checkpoints(rank):
+    def step(net, rank, index):
+        x = in_backward(mark, at={0})(0, data() * 2)
+        cost(checkpoint(net, x, use_reentrant=True) if rank else net(x)).backward()
+
+    net, solo = wrap_with_twin(Chain())
+    for index in range(3):
+        check_order(net, solo, step, index)
+
+
+@on_ranks(3)
+def test_collectives_on_overlapping_subgroups_come_before_all_buckets(rank):
+    pairs = {4: ([0, 1], dist.new_group([0, 1])), 2: ([1, 2], dist.new_group([1, 2]))}
+
+    def after_layer(index, x):
+        members, group = pairs.get(index, ([], None))
+        return in_backward(lambda: mark(group), at={index} if rank in members else ())(index, x)
+
+    net, _ = wrap_with_twin(Chain())
+    for _ in range(2):
+        with logged_collectives() as log:
+            cost(net(data(), None, after_layer)).backward()
+    marks = [i for i, (_, shapes, _) in enumerate(log) if shapes == MARK]
+    assert marks == ([0, 1] if rank == 1 else [0])

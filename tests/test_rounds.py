@@ -1,6 +1,5 @@
 """Which backward passes are rounds."""
 
-import copy
 import sys
 import threading
 
@@ -233,12 +232,14 @@ def test_a_replaced_wrapper_starts_no_round(rank):
 
 @on_ranks()
 def test_an_unrelated_backward_on_another_thread_is_left_alone(rank):
-    bystander = copy.deepcopy(Chain(reentrant=True))
+    bystander = Chain()
     stop = threading.Event()
 
     def churn():
         while not stop.is_set():
-            cost(bystander(torch.ones(2, WIDTH, requires_grad=True))).backward()
+            x = torch.ones(2, WIDTH, requires_grad=True)
+            # Restoring the shared generator would change the main thread's data.
+            cost(checkpoint(bystander, x, use_reentrant=True, preserve_rng_state=False)).backward()
 
     thread = threading.Thread(target=churn)
     net, solo = wrap_with_twin(Chain(reentrant=True))
@@ -250,3 +251,50 @@ def test_an_unrelated_backward_on_another_thread_is_left_alone(rank):
         stop.set()
         thread.join()
     assert net.counts().rounds == 20
+
+
+@on_ranks()
+def test_a_checkpoint_around_the_wrapper_keeps_the_flag_of_its_forward(rank):
+    net = PlannedDataParallel(Chain())
+    with net.no_sync():
+        local = checkpoint(net, data(), use_reentrant=True)
+    synced = checkpoint(net, data(), use_reentrant=True)
+    cost(local).backward()
+    assert net.counts().rounds == 0
+    with net.no_sync():
+        cost(synced).backward()
+    assert net.counts().rounds == 1
+
+
+@on_ranks()
+def test_an_output_that_only_a_checkpoints_closure_holds(rank):
+    def step(net, rank, index):
+        output = net(data())
+        call = (lambda f, x: checkpoint(f, x, use_reentrant=True)) if rank else (lambda f, x: f(x))
+        cost(call(lambda x: x * output, data())).backward()
+
+    check_training(Chain(), step, sync_unwrapped=False)
+
+
+@on_ranks()
+def test_forwards_that_share_autocasts_weights_stay_apart(rank):
+    net = PlannedDataParallel(Chain())
+    with torch.autocast("cpu"):
+        synced = net(data())
+        with net.no_sync():
+            local = net(data())
+    with net.no_sync():
+        cost(local).backward()
+        assert net.counts().rounds == 0
+        cost(synced).backward()
+        assert net.counts().rounds == 1
+
+
+@on_ranks()
+def test_a_second_backward_that_reaches_no_parameter_takes_part(rank):
+    def step(net, rank, index):
+        output = net(data() * 2, [] if rank else None)
+        cost(output).backward(retain_graph=True)
+        output.sum().backward()
+
+    assert check_training(Chain(), step).counts().rounds == 8

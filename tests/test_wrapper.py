@@ -5,6 +5,7 @@ import copy
 import gc
 import inspect
 import pickle
+import time
 import weakref
 
 import pytest
@@ -199,3 +200,18 @@ def test_torch_compile(rank, where):
     for index in range(3):
         check_step(compiled, solo, plain_step, index)
     assert graphs and (net.counts().rounds, net.counts().repairs) == (3, 0)
+
+
+@on_ranks()
+def test_a_dropped_wrapper_lets_its_group_go(rank, tmp_path):
+    for job in range(2):
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", f"file://{tmp_path}/{job}", rank=rank, world_size=2)
+        check_training(Chain(), plain_step, steps=2)
+    dist.barrier()
+    dist.destroy_process_group()
+    (tmp_path / f"done-{rank}").touch()
+    while not (tmp_path / f"done-{1 - rank}").exists():
+        time.sleep(0.01)
+    assert not (tmp_path / "1").exists(), "the last user of a file store removes it"

@@ -105,8 +105,9 @@ struct Schedule {
   std::vector<Completion> completions;
   /// In launch order.
   std::vector<Bucket> buckets;
-  /// How long backward took.
+  /// How long backward took, and how many collectives the model issued in it.
   Microseconds duration = 0;
+  uint32_t collectives = 0;
 
   int64_t bytes(const Bucket& bucket) const;
   /// The size of the bucket's largest all-reduce.

@@ -14,8 +14,10 @@ public:
     addAll(schedule_.segments);
     addAll(schedule_.shared);
     addAll(schedule_.unused);
-    if (schedule_.duration != 0)
-      file_.add("backward").field("duration", schedule_.duration);
+    if (schedule_.duration != 0 || schedule_.collectives != 0)
+      file_.add("backward")
+          .field("duration", schedule_.duration)
+          .fieldUnless("collectives", schedule_.collectives, 0);
     addAll(schedule_.completions);
     addAll(schedule_.buckets);
     return printFile(kScheduleFormat, file_);
@@ -97,7 +99,7 @@ private:
     else if (record.keyword == "unused")
       schedule_.unused.push_back({parameter(record), enumerator<UnusedCause>(record, "a cause")});
     else if (record.keyword == "backward")
-      schedule_.duration = time(record, "duration");
+      readBackward(record);
     else if (record.keyword == "complete")
       schedule_.completions.push_back(readCompletion(record));
     else if (record.keyword == "bucket")
@@ -114,6 +116,11 @@ private:
       return member.keyword.empty();
     });
     return ids;
+  }
+
+  void readBackward(Record& record) {
+    schedule_.duration = time(record, "duration");
+    schedule_.collectives = optionalCount(record, "collectives").value_or(0);
   }
 
   Segment readSegment(Record& record) {

@@ -47,6 +47,18 @@ inline bool isOver(const GraphTask& task) {
   return task.future_completed_ || task.has_error_;
 }
 
+inline size_t finalCallbacks(GraphTask& task) {
+  const std::scoped_lock lock(task.final_callbacks_lock_);
+  return task.final_callbacks_.size();
+}
+
+/// Whether this thread is in the forward of a custom function, such as a reentrant checkpoint.
+/// That turns off both modes of differentiation; `no_grad` turns off only one.
+inline bool isInCustomForward() {
+  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  return !state.get_grad_mode() && !state.get_fw_grad_mode() && !state.get_inference_mode();
+}
+
 /// False for `autograd.grad` and `backward(inputs=...)`.
 inline bool runsWholeGraph(const GraphTask& task) {
   return task.exec_info_.empty();
@@ -78,6 +90,12 @@ inline const c10::TensorImpl* accumulatedLeaf(const Node* node) {
   return accumulator ? accumulator->variable.unsafeGetTensorImpl() : nullptr;
 }
 
+/// Autocast reuses such a node in every forward of its region.
+inline bool isCastOfLeaf(const Node& node) {
+  return node.num_outputs() == 1 && accumulatedLeaf(node.next_edge(0).function.get()) &&
+         node.name() == "ToCopyBackward0";
+}
+
 /// The nodes that one thread created between two moments.
 struct NodeRange {
   uint64_t thread = 0;
@@ -87,6 +105,12 @@ struct NodeRange {
   static NodeRange startingNow() {
     const uint64_t next = at::sequence_number::peek();
     return {at::RecordFunction::currentThreadId(), next, next};
+  }
+  /// The node that this thread created last.
+  static NodeRange latest() {
+    NodeRange range = startingNow();
+    range.begin -= range.begin > 0 ? 1 : 0;
+    return range;
   }
   void endNow() { end = at::sequence_number::peek(); }
 

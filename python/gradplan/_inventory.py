@@ -39,6 +39,10 @@ def _all_parameters(module: nn.Module) -> NamedTensors:
     ]
 
 
+def _trains_directly(owner: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in owner.parameters(recurse=False))
+
+
 def _check_supported(name: str, parameter: torch.Tensor) -> None:
     if isinstance(parameter, nn.UninitializedParameter):
         raise RuntimeError(
@@ -66,6 +70,9 @@ class Inventory:
 
     def _walk(self, module: nn.Module) -> None:
         self._walked_at = _registrations
+        # `Module.to` can replace all parameters and register none, so one module's are watched.
+        place = next((o._parameters for o in module.modules() if _trains_directly(o)), {})
+        self._witnesses = [(place, key, tensor) for key, tensor in place.items()]
         known = {id(tensor) for _, tensor in self._everything}
         self._newcomers = [
             (name, tensor)
@@ -83,7 +90,8 @@ class Inventory:
         ]
 
     def refresh(self, module: nn.Module) -> None:
-        if self._walked_at != _registrations:
+        replaced = any(place.get(key) is not tensor for place, key, tensor in self._witnesses)
+        if replaced or self._walked_at != _registrations:
             self._walk(module)
 
     def require_no_trainable_newcomer(self) -> None:

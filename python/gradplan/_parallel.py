@@ -19,8 +19,9 @@ from gradplan._outputs import find_tensors
 from gradplan._runtime import Runtime, Settings, default_group
 
 _MIB = 1024 * 1024
-# With no cap given, torch.compile splits its graph at this size, as it does for DDP.
-_DDP_BUCKET_BYTES = 25 * _MIB
+# torch.compile splits its graph by `bucket_bytes_cap`, and asserts on one that is too small.
+_DEFAULT_SPLIT_BYTES = 25 * _MIB
+_SMALLEST_SPLIT_BYTES = _MIB
 
 Device = int | str | torch.device
 
@@ -99,7 +100,7 @@ class PlannedDataParallel(DdpSurface):
         self.find_unused_parameters = find_unused_parameters
         self.gradient_as_bucket_view = gradient_as_bucket_view
         self.static_graph = static_graph
-        self.bucket_bytes_cap = cap or _DDP_BUCKET_BYTES
+        self.bucket_bytes_cap = max(cap or _DEFAULT_SPLIT_BYTES, _SMALLEST_SPLIT_BYTES)
         self.use_side_stream_for_tensor_copies = True
         self.require_forward_param_sync = True
         # As in DDP, the older flag also turns off the sync at construction, and the newer does not.
@@ -169,15 +170,17 @@ class PlannedDataParallel(DdpSurface):
 
     @torch._disable_dynamo
     def _begin_forward(self) -> _native.Forward | None:
-        if not torch.is_grad_enabled():
-            return None
+        if torch.is_grad_enabled():
+            self._prepare_to_train()
+        return _native.Forward(self._runtime.native) if self._runtime.native else None
+
+    def _prepare_to_train(self) -> None:
         inventory = self._inventory()
         inventory.require_no_trainable_newcomer()
         if self.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
             refuse("CUDA graph capture", "A replay would skip the hooks that guard the plan.")
         if self._runtime.native is None and any(p.requires_grad for _, p in inventory.parameters):
             self._runtime.connect(inventory, self.forward_sync_buffers)
-        return _native.Forward(self._runtime.native) if self._runtime.native else None
 
     @torch._disable_dynamo
     def _prepare(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:

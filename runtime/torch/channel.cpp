@@ -17,13 +17,9 @@ std::chrono::milliseconds timeoutOf(c10d::ProcessGroup& group) {
   }
 }
 
-/// `new_group` would need every rank of the world, so the host backend meets in the group's store.
-c10::intrusive_ptr<c10d::Store> privateStore(c10d::ProcessGroup& group) {
-  const auto store = group.getStore();
-  TORCH_CHECK(store, "gradplan: the process group has no store");
-  // A store can outlive its group and serve the next one, which must not read the old keys.
-  const int64_t generation = (store->add("gradplan/arrivals", 1) - 1) / group.getSize();
-  return c10::make_intrusive<c10d::PrefixStore>("gradplan/" + std::to_string(generation), store);
+int64_t nextGeneration(c10d::ProcessGroup& group) {
+  TORCH_CHECK(group.getStore(), "gradplan: the process group has no store");
+  return (group.getStore()->add("gradplan/arrivals", 1) - 1) / group.getSize();
 }
 
 /// c10d moves complex numbers as pairs of reals.
@@ -47,20 +43,17 @@ std::vector<at::Tensor> emptyLike(const at::Tensor& tensor, int count) {
 
 } // namespace
 
+// `new_group` would need every rank of the world, so the host backend meets in the group's store.
 Channel::Channel(const Group& group, const HostBackendFactory& makeHostBackend)
-    : group_(group), timeout_(timeoutOf(*group)), store_(privateStore(*group)),
+    : group_(group), generation_(nextGeneration(*group)), timeout_(timeoutOf(*group)),
+      store_(c10::make_intrusive<c10d::PrefixStore>("gradplan/" + std::to_string(generation_),
+                                                    group->getStore())),
       host_(makeHostBackend(store_, group->getRank(), group->getSize(), timeout_)) {}
-
-Group Channel::group() const {
-  Group group = group_.lock();
-  TORCH_CHECK(group, "gradplan: the process group has been destroyed");
-  return group;
-}
 
 Work Channel::sum(const at::Tensor& tensor) const {
   const OwnCollectives own;
   std::vector tensors{asReal(tensor)};
-  return group()->allreduce(tensors);
+  return group_->allreduce(tensors);
 }
 
 std::vector<at::Tensor> Channel::gather(const at::Tensor& tensor) const {
@@ -69,7 +62,7 @@ std::vector<at::Tensor> Channel::gather(const at::Tensor& tensor) const {
   std::vector inputs{asReal(tensor.contiguous())};
   std::vector<std::vector<at::Tensor>> outputs(1);
   std::ranges::transform(gathered, std::back_inserter(outputs[0]), asReal);
-  group()->allgather(outputs, inputs)->wait();
+  group_->allgather(outputs, inputs)->wait();
   return gathered;
 }
 

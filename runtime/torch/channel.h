@@ -25,10 +25,12 @@ public:
     Work work_;
   };
 
+  /// A collective.
   Channel(const Group& group, const HostBackendFactory& makeHostBackend);
 
-  bool serves(const Group& group) const { return group_.lock() == group; }
-  bool outlivedGroup() const { return group_.expired(); }
+  const Group& group() const { return group_; }
+  /// How many channels this group's store has had before. It is the same on all ranks.
+  int64_t generation() const { return generation_; }
 
   int rank() const { return host_->getRank(); }
   int size() const { return host_->getSize(); }
@@ -47,10 +49,8 @@ public:
   std::string broadcastText(llvm::StringRef text, int64_t size, int root) const;
 
 private:
-  Group group() const;
-
-  /// Weak, so that a group goes away with its wrappers, as under DDP.
-  c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
+  Group group_;
+  int64_t generation_;
   std::chrono::milliseconds timeout_;
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<c10d::Backend> host_;

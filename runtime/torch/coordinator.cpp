@@ -4,12 +4,25 @@
 
 #include "runtime/torch/coordinator.h"
 
+#include "runtime/torch/agreement.h"
 #include "runtime/torch/collective_tap.h"
 
 namespace gradplan {
+namespace {
+
+/// Callbacks can queue more callbacks, and another library's may want to be last as well.
+constexpr int kCallbackGenerations = 8;
+
+} // namespace
 
 bool Coordinator::Pass::involvesUs() const {
   return llvm::any_of(replicas, std::mem_fn(&Replica::isInvolved));
+}
+
+bool Coordinator::Pass::awaitsForward() const {
+  return llvm::any_of(replicas, [](const Replica* replica) {
+    return !replica->syncs() && replica->expectsBackward();
+  });
 }
 
 Coordinator& Coordinator::get() {
@@ -34,31 +47,35 @@ void Coordinator::admit(const std::shared_ptr<Replica>& replica,
   TORCH_CHECK(!replica->isConnected(), "gradplan: this wrapper is connected already");
   TORCH_CHECK(!engine::currentTask(), "gradplan: cannot wrap a model during a backward pass");
   abandonIfFailed();
-  if (!pass_)
-    sessions_.remove_if([](const Session& session) { return session.channel().outlivedGroup(); });
 
-  Session* session = findSession(replica->group());
-  if (!session)
-    session = &sessions_.emplace_back(replica->group(), makeHostBackend);
+  auto session = std::make_shared<Session>(replica->group(), makeHostBackend);
   std::string description = replica->describe();
   for (const auto& [name, buffer] : buffers)
     description +=
         c10::str("buffer '", name, "' (", buffer.scalar_type(), ", shape ", buffer.sizes(), ")\n");
-  session->admit(replica, description);
+  requireSameOnAllRanks(session->channel(), description);
+
+  std::shared_ptr<Session> previous;
+  std::erase_if(sessions_, [&](const std::weak_ptr<Session>& entry) {
+    const auto other = entry.lock();
+    if (other && other->channel().group() == replica->group())
+      previous = other;
+    return !other || other == previous;
+  });
+  session->succeed(previous.get(), replica);
+  sessions_.push_back(session);
   replica->connect(++admitted_);
   watchForPasses(true);
 }
 
-Session* Coordinator::findSession(const Group& group) {
-  const auto found = llvm::find_if(
-      sessions_, [&](const Session& session) { return session.channel().serves(group); });
-  return found == sessions_.end() ? nullptr : &*found;
-}
-
 void Coordinator::beforeForward(const Replica& replica) {
   TORCH_CHECK(replica.isConnected(), "gradplan: call connect() before the first forward");
+  TORCH_CHECK(replica.session,
+              "gradplan: other ranks have dropped this wrapper, so it cannot train");
+  if (!engine::currentTask())
+    trainerThread_ = std::this_thread::get_id();
   abandonIfFailed();
-  findSession(replica.group())->requireInStep();
+  replica.session->requireInStep();
 }
 
 void Coordinator::afterForward(Replica& replica, LoggedForward forward) {
@@ -74,11 +91,19 @@ std::unique_ptr<at::ObserverContext>
 Coordinator::onBackwardNode(const at::RecordFunction& /*call*/) {
   thread_local std::optional<uint64_t> lastNoticed;
   engine::GraphTask* task = engine::currentTask();
-  if (task && engine::isOutermost(*task) && std::exchange(lastNoticed, task->id_) != task->id_) {
-    const auto lock = get().lock();
-    get().notice(*task);
-  }
+  if (!task || std::exchange(lastNoticed, task->id_) == task->id_)
+    return nullptr;
+  const auto lock = get().lock();
+  engine::isOutermost(*task) ? get().notice(*task) : get().noticeNested(*task);
   return nullptr;
+}
+
+// A reentrant checkpoint's closure can hold the only path to a wrapper's output.
+void Coordinator::noticeNested(const engine::GraphTask& task) {
+  if (!pass_)
+    return;
+  for (Replica* replica : pass_->replicas)
+    replica->claimForwards(task);
 }
 
 // Of passes that run at once on different threads, the first to involve us keeps our attention.
@@ -96,11 +121,11 @@ void Coordinator::begin(engine::GraphTask& task) {
   pass_ = std::make_unique<Pass>(Pass{
       .id = task.id_, .task = task.weak_from_this(), .createsGraph = c10::GradMode::is_enabled()});
   Pass& pass = *pass_;
-  for (Session& session : sessions_) {
-    const size_t before = pass.replicas.size();
-    session.pin(pass.replicas);
-    if (pass.replicas.size() > before)
-      pass.sessions.push_back(&session);
+  for (const std::weak_ptr<Session>& entry : sessions_) {
+    if (auto session = entry.lock()) {
+      session->pin(pass.replicas);
+      pass.sessions.push_back(std::move(session));
+    }
   }
   if (pass.replicas.empty()) {
     pass_.reset();
@@ -108,10 +133,7 @@ void Coordinator::begin(engine::GraphTask& task) {
     return;
   }
 
-  torch::autograd::Engine::get_default_engine().queue_callback([this, id = pass.id] {
-    const auto held = lock();
-    finish(id);
-  });
+  finishAfterOtherCallbacks(pass.id, kCallbackGenerations);
   task.future_result_->addCallback([this](c10::ivalue::Future& /*result*/) {
     const auto held = lock();
     abandonIfFailed();
@@ -120,10 +142,9 @@ void Coordinator::begin(engine::GraphTask& task) {
   try {
     for (Replica* replica : pass.replicas)
       replica->beginPass(task);
-    watchForPasses(!pass.involvesUs() &&
-                   llvm::any_of(pass.replicas, std::mem_fn(&Replica::expectsBackward)));
+    watchForPasses(pass.awaitsForward());
     startTraceIfWanted(pass);
-    for (Session* session : pass.sessions)
+    for (const auto& session : pass.sessions)
       session->begin();
     pass.sessions.front()->advance();
   } catch (const std::exception&) {
@@ -147,12 +168,15 @@ void Coordinator::startTraceIfWanted(Pass& pass) {
 
 void Coordinator::beforeContribution(Replica& replica, ParameterId id) {
   engine::GraphTask* task = engine::currentTask();
-  if (task && engine::isOutermost(*task) && !engine::isOver(*task)) {
+  if (replica.session && task && engine::isOutermost(*task) && !engine::isOver(*task)) {
     notice(*task);
     TORCH_CHECK(pass_ && pass_->id == task->id_,
                 "gradplan: two threads ran backward passes through wrapped models at once, so the "
                 "ranks cannot agree on an order. Run them one after the other.");
   }
+  TORCH_CHECK(pass_ || !replica.session,
+              "gradplan: cannot find the outermost backward pass. Leave "
+              "torch's RecordFunction callbacks enabled, and run one backward pass at a time.");
   replica.beforeContribution(id);
 }
 
@@ -166,10 +190,11 @@ void Coordinator::afterContribution(Replica& replica, ParameterId id, bool isDef
 
 void Coordinator::onModelCollective(std::string_view name) {
   Coordinator& self = get();
-  // Other threads' collectives have no place in the order, and must not wait for a round to end.
+  // The trainer's collectives must follow those of a round that a device's thread is abandoning.
+  // Other threads' have no place in the order, and must not wait for a round to end.
   const bool inBackward = engine::currentTask() != nullptr;
   std::unique_lock lock(self.mutex_, std::defer_lock);
-  if (inBackward)
+  if (inBackward || self.trainerThread_ == std::this_thread::get_id())
     lock.lock();
   else if (!lock.try_lock())
     return;
@@ -179,7 +204,7 @@ void Coordinator::onModelCollective(std::string_view name) {
     return;
   if (self.pass_->tracer)
     self.pass_->tracer->noteCollective(std::string(name));
-  for (Session* session : self.pass_->sessions)
+  for (const auto& session : self.pass_->sessions)
     session->yieldToModel();
 }
 
@@ -195,10 +220,21 @@ void Coordinator::refuseIfUnsupported(const Pass& pass) {
   }
 }
 
-void Coordinator::finish(uint64_t id) {
-  if (!pass_ || pass_->id != id)
-    return;
-  Pass& pass = *pass_;
+// The trainer's own final callbacks can still add to gradients.
+void Coordinator::finishAfterOtherCallbacks(uint64_t id, int patience) {
+  const size_t queuedBefore = engine::finalCallbacks(*engine::currentTask());
+  torch::autograd::Engine::get_default_engine().queue_callback([=, this] {
+    const auto held = lock();
+    if (!pass_ || pass_->id != id)
+      return;
+    if (patience > 0 && engine::finalCallbacks(*engine::currentTask()) > queuedBefore + 1)
+      finishAfterOtherCallbacks(id, patience - 1);
+    else
+      finish(*pass_);
+  });
+}
+
+void Coordinator::finish(Pass& pass) {
   if (pass.tracer)
     pass.tracer->stop();
   for (Replica* replica : pass.replicas)
@@ -212,7 +248,7 @@ void Coordinator::finish(uint64_t id) {
   const auto task = pass.task.lock();
   const c10::WarningUtils::WarningHandlerGuard warnings(&task->warning_handler_);
   std::exception_ptr firstError;
-  for (Session* session : pass.sessions) {
+  for (const auto& session : pass.sessions) {
     try {
       session->finish(pass.tracer.get());
     } catch (const std::exception&) {
@@ -235,7 +271,7 @@ void Coordinator::abandonIfFailed() {
     pass_->tracer->stop();
   for (Replica* replica : pass_->replicas)
     replica->claimUnwrapped(pass_->replicas);
-  for (Session* session : pass_->sessions)
+  for (const auto& session : pass_->sessions)
     session->abandon();
   release();
 }
@@ -244,7 +280,7 @@ void Coordinator::release() {
   if (const std::unique_ptr<Pass> pass = std::move(pass_)) {
     for (Replica* replica : pass->replicas)
       replica->endPass();
-    for (Session* session : pass->sessions)
+    for (const auto& session : pass->sessions)
       session->unpin();
   }
   watchForPasses(true);

@@ -2,8 +2,8 @@
 
 #include "runtime/torch/session.h"
 
-#include <list>
 #include <mutex>
+#include <thread>
 
 namespace gradplan {
 
@@ -35,13 +35,15 @@ private:
     std::weak_ptr<engine::GraphTask> task;
     bool createsGraph = false;
     std::vector<Replica*> replicas;
-    /// Those with a live replica, in the order in which they were made.
-    std::vector<Session*> sessions;
+    /// In the order in which they were made, which ranks with two groups in common share.
+    std::vector<std::shared_ptr<Session>> sessions;
     std::unique_ptr<BackwardTracer> tracer;
     /// From a place where the engine would have swallowed it.
     std::exception_ptr error;
 
     bool involvesUs() const;
+    /// Whether a forward is pending that a task yet to be seen could tie to a replica.
+    bool awaitsForward() const;
   };
 
   Coordinator();
@@ -49,18 +51,21 @@ private:
   static std::unique_ptr<at::ObserverContext> onBackwardNode(const at::RecordFunction& call);
   static void onModelCollective(std::string_view name);
   void watchForPasses(bool on);
-  Session* findSession(const Group& group);
 
   void notice(engine::GraphTask& task);
   void begin(engine::GraphTask& task);
   static void startTraceIfWanted(Pass& pass);
-  void finish(uint64_t id);
+  void noticeNested(const engine::GraphTask& task);
+  void finishAfterOtherCallbacks(uint64_t id, int patience);
+  void finish(Pass& pass);
   static void refuseIfUnsupported(const Pass& pass);
   void abandonIfFailed();
   void release();
 
   std::recursive_mutex mutex_;
-  std::list<Session> sessions_;
+  std::vector<std::weak_ptr<Session>> sessions_;
+  /// The one that ran the latest forward.
+  std::atomic<std::thread::id> trainerThread_;
   uint64_t admitted_ = 0;
   std::unique_ptr<Pass> pass_;
   at::CallbackHandle watch_;

@@ -23,13 +23,17 @@ struct DataParallel::Forward::State {
 };
 
 DataParallel::Forward::Forward(DataParallel& owner) {
-  if (!c10::GradMode::is_enabled())
+  const bool isCheckpointed = engine::isInCustomForward();
+  if (!c10::GradMode::is_enabled() && !isCheckpointed)
     return;
   const auto lock = Coordinator::get().lock();
   Coordinator::get().beforeForward(*owner.replica_);
   state_ = std::make_unique<State>();
   state_->replica = owner.replica_;
-  if (owner.replica_->wantsTrace() && !engine::currentTask())
+  // Under a reentrant checkpoint we create no nodes. The checkpoint's own stands for them.
+  if (isCheckpointed)
+    state_->nodes = engine::NodeRange::latest();
+  else if (owner.replica_->wantsTrace() && !engine::currentTask())
     state_->tracer.emplace();
 }
 

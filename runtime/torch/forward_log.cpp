@@ -7,6 +7,7 @@ namespace {
 
 /// Forwards that never see a backward, as in an evaluation with gradients on, must not pile up.
 constexpr size_t kMaxForwards = 1024;
+constexpr size_t kMaxRetained = 16;
 
 } // namespace
 
@@ -33,7 +34,7 @@ void ForwardLog::add(LoggedForward forward) {
   for (const LoggedForward::Output& output : forward.outputs_) {
     if (!output.accumulator)
       continue;
-    for (LoggedForward& older : forwards_)
+    for (LoggedForward& older : llvm::concat<LoggedForward>(forwards_, retained_))
       std::erase_if(older.outputs_, [&](const auto& other) { return other.node == output.node; });
   }
   forwards_.push_back(std::move(forward));
@@ -57,7 +58,7 @@ std::vector<LoggedForward> ForwardLog::claim(const engine::GraphTask& task, bool
   if (!undecided.empty() && (thorough || !syncs)) {
     engine::forEachNode(task, [&](const engine::Node& node) {
       for (const size_t i : undecided)
-        feeds[i] = feeds[i] || forwards_[i].nodes.holds(node);
+        feeds[i] = feeds[i] || (forwards_[i].nodes.holds(node) && !engine::isCastOfLeaf(node));
     });
   }
 
@@ -69,7 +70,19 @@ std::vector<LoggedForward> ForwardLog::claim(const engine::GraphTask& task, bool
     else
       forwards_.push_back(std::move(all[i]));
   }
+  if (task.keep_graph_)
+    llvm::append_range(retained_, claimed);
+  else
+    std::erase_if(retained_,
+                  [&](const LoggedForward& forward) { return forward.hasOutputIn(task); });
+  while (retained_.size() > kMaxRetained)
+    retained_.pop_front();
   return claimed;
+}
+
+bool ForwardLog::revisits(const engine::GraphTask& task) const {
+  return llvm::any_of(retained_,
+                      [&](const LoggedForward& forward) { return forward.hasOutputIn(task); });
 }
 
 } // namespace gradplan

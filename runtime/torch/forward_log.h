@@ -43,8 +43,12 @@ public:
   /// all; another may stop once it has one that syncs.
   std::vector<LoggedForward> claim(const engine::GraphTask& task, bool thorough);
 
+  /// Whether the task reaches the output of a forward that an earlier pass claimed and retained.
+  bool revisits(const engine::GraphTask& task) const;
+
 private:
   std::deque<LoggedForward> forwards_;
+  std::deque<LoggedForward> retained_;
 };
 
 } // namespace gradplan

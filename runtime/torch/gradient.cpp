@@ -1,7 +1,11 @@
 #include "runtime/torch/gradient.h"
 
+#include <ATen/ATen.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/utils/grad_layout_contract.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <bit>
 
 namespace gradplan {
 namespace {
@@ -26,6 +30,11 @@ bool Gradient::Stamp::matches(const at::Tensor& tensor) const {
 void Gradient::beforeContribution() {
   wasEmpty_ = !value().defined();
   parameterVersion_ = versionOf(parameter_);
+  // Fused optimizers and writes to `.data` leave the version alone, so only the values show them.
+  // Comparing is slow, and is done ever more rarely.
+  if (torch::autograd::impl::post_acc_grad_hooks(parameter_) &&
+      std::has_single_bit(++hookedContributions_))
+    parameterBeforeHooks_ = parameter_.detach().clone();
 }
 
 bool Gradient::afterContribution() {
@@ -34,20 +43,24 @@ bool Gradient::afterContribution() {
     fresh_ = Stamp(value());
   const c10::Device device = parameter_.device();
   stream_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  return !value().defined() || versionOf(parameter_) != parameterVersion_;
+
+  const at::Tensor before = std::exchange(parameterBeforeHooks_, {});
+  return !value().defined() || versionOf(parameter_) != parameterVersion_ ||
+         (before.defined() && !at::allclose(before, parameter_.detach(), 0, 0, /*equal_nan=*/true));
 }
 
-void Gradient::publish(const at::Tensor& mean) {
+void Gradient::publish(const at::Tensor& mean, bool mayBorrow) {
   at::Tensor& grad = parameter_.mutable_grad();
-  if (!grad.defined() || grad.layout() != mean.layout()) {
-    grad = mean.variable_data();
+  if (!grad.defined() || grad.layout() != mean.layout() || grad.sparse_dim() != mean.sparse_dim()) {
+    grad = mayBorrow ? mean.variable_data() : mean.clone();
     return;
   }
-  // Nothing else can point into memory that autograd has just allocated and no view shares, so the
-  // same tensor can move to the mean's memory instead of copying from it.
-  if (isDense() && fresh_.isOf(grad) && grad.storage().use_count() == 1 && !grad.is_view() &&
-      grad.key_set() == mean.key_set() && grad.dtype() == mean.dtype()) {
-    grad.set_data(mean);
+  // The trainer has no claim on memory that autograd has just allocated, so the same tensor can
+  // move elsewhere. It must if that memory is shared: autograd can give two parameters one buffer.
+  const bool canMove = isDense() && fresh_.isOf(grad) && !grad.is_view() &&
+                       grad.key_set() == mean.key_set() && grad.dtype() == mean.dtype();
+  if (canMove && (mayBorrow || grad.storage().use_count() > 1)) {
+    grad.set_data(mayBorrow ? mean : mean.clone());
     grad.unsafeGetTensorImpl()->bump_version();
     return;
   }

@@ -33,8 +33,8 @@ public:
   void markPacked() { packed_ = Stamp(value()); }
   bool hasChangedSincePacked() const { return !packed_.matches(value()); }
 
-  /// Makes `.grad` equal to `mean`, whose memory it may keep.
-  void publish(const at::Tensor& mean);
+  /// Makes `.grad` equal to `mean`. If `mayBorrow`, it can do so by sharing that memory.
+  void publish(const at::Tensor& mean, bool mayBorrow);
   void settle();
 
 private:
@@ -57,6 +57,8 @@ private:
   Stamp fresh_;
   std::optional<c10::Stream> stream_;
   int64_t parameterVersion_ = 0;
+  uint64_t hookedContributions_ = 0;
+  at::Tensor parameterBeforeHooks_;
   bool wasEmpty_ = false;
   bool contributed_ = false;
 };

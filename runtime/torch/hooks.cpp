@@ -79,6 +79,17 @@ void AccumulatorHooks::refresh(const std::shared_ptr<Replica>& replica) {
   }
 }
 
+ParameterIds AccumulatorHooks::targetsOf(const engine::GraphTask& task) const {
+  ParameterIds ids;
+  for (ParameterId id = 0; id < accumulators_.size(); ++id) {
+    engine::Node* accumulator = accumulators_[id].get();
+    if (accumulator && engine::contains(task, accumulator) &&
+        (engine::runsWholeGraph(task) || engine::accumulatesInto(task, accumulator)))
+      ids.push_back(id);
+  }
+  return ids;
+}
+
 bool AccumulatorHooks::mayRunIn(const engine::GraphTask& task) const {
   return engine::runsWholeGraph(task) || llvm::any_of(accumulators_, [&](const auto& accumulator) {
            return accumulator && engine::accumulatesInto(task, accumulator.get());

@@ -18,6 +18,8 @@ public:
 
   /// Whether the task may add to any of the parameters.
   bool mayRunIn(const engine::GraphTask& task) const;
+  /// The parameters that the task itself leads to, leaving nested tasks aside.
+  ParameterIds targetsOf(const engine::GraphTask& task) const;
 
 private:
   /// A parameter holds its accumulator only weakly.

@@ -16,16 +16,17 @@ Reducer::Reducer(const Model& model, PlanOptions options)
 
 void Reducer::follow(const Schedule& schedule) {
   progress_.follow(schedule);
-  buckets_ = layOut(schedule.buckets);
+  buckets_.clear(); // First, so that the old and the new never take memory at once.
+  buckets_ = layOut(schedule.buckets, /*lends=*/true);
 }
 
-std::vector<Reducer::BucketSlab> Reducer::layOut(llvm::ArrayRef<Bucket> buckets) {
+std::vector<Reducer::BucketSlab> Reducer::layOut(llvm::ArrayRef<Bucket> buckets, bool lends) {
   std::vector<BucketSlab> slabs;
   for (const Bucket& bucket : buckets) {
     llvm::SmallVector<Gradient*> members;
     for (const ParameterId id : bucket.parameters)
       members.push_back(&gradients_[id]);
-    slabs.push_back({bucket.parameters, Slab(members, bucket.pieces)});
+    slabs.push_back({bucket.parameters, Slab(members, bucket.pieces, lends)});
   }
   return slabs;
 }
@@ -96,7 +97,7 @@ std::vector<Reducer::BucketSlab> Reducer::launchRepair(const Channel& channel,
   requireSameOnAllRanks(channel, layouts);
   formBuckets(options_, schedule);
 
-  std::vector<BucketSlab> repairs = layOut(schedule.buckets);
+  std::vector<BucketSlab> repairs = layOut(schedule.buckets, /*lends=*/false);
   for (BucketSlab& repair : repairs) {
     repair.slab.launch(channel);
     bytesSent_ += repair.slab.bytes();
@@ -108,7 +109,7 @@ void Reducer::publish(BucketSlab& bucket, llvm::function_ref<bool(ParameterId)> 
   bucket.slab.wait();
   for (size_t i = 0; i < bucket.parameters.size(); ++i) {
     if (isWanted(bucket.parameters[i]))
-      gradients_[bucket.parameters[i]].publish(bucket.slab.mean(i));
+      bucket.slab.publish(i);
   }
 }
 

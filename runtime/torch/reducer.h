@@ -41,9 +41,9 @@ private:
     Slab slab;
   };
 
-  std::vector<BucketSlab> layOut(llvm::ArrayRef<Bucket> buckets);
+  std::vector<BucketSlab> layOut(llvm::ArrayRef<Bucket> buckets, bool lends);
   std::vector<BucketSlab> launchRepair(const Channel& channel, llvm::ArrayRef<ParameterId> ids);
-  void publish(BucketSlab& bucket, llvm::function_ref<bool(ParameterId)> isWanted);
+  static void publish(BucketSlab& bucket, llvm::function_ref<bool(ParameterId)> isWanted);
 
   const Model& model_;
   PlanOptions options_;

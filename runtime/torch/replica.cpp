@@ -93,11 +93,22 @@ void Replica::beginPass(const engine::GraphTask& task) {
   progress().beginRound();
   if (!hooks_.mayRunIn(task))
     return;
-  feeding_ = forwards_.claim(task, wantsTrace());
-  if (std::exchange(armed_, false) || llvm::any_of(feeding_, std::mem_fn(&LoggedForward::syncs)))
-    role_ = Role::Synced;
-  else
-    role_ = feeding_.empty() ? Role::Unfed : Role::Local;
+  const bool revisits = forwards_.revisits(task);
+  role_ = std::exchange(armed_, false) ? Role::Synced : Role::Unfed;
+  claimForwards(task);
+  if (role_ == Role::Unfed) {
+    revisited_ = revisits;
+    targets_ = hooks_.targetsOf(task);
+  }
+}
+
+void Replica::claimForwards(const engine::GraphTask& task) {
+  if (role_ == Role::Excluded)
+    return;
+  for (LoggedForward& forward : forwards_.claim(task, wantsTrace())) {
+    role_ = forward.syncs || role_ == Role::Synced ? Role::Synced : Role::Local;
+    feeding_.push_back(std::move(forward));
+  }
 }
 
 void Replica::prepareTrace() {
@@ -135,7 +146,7 @@ void Replica::claimUnwrapped(llvm::ArrayRef<Replica*> replicas) {
              other->model_.find(model_.tensor(id).unsafeGetTensorImpl());
     });
   };
-  if (llvm::any_of(reached_, isOurs))
+  if (revisited_ || llvm::any_of(targets_, isOurs) || llvm::any_of(reached_, isOurs))
     role_ = Role::Unwrapped;
 }
 
@@ -159,6 +170,8 @@ std::optional<std::string> Replica::refusal() const {
 void Replica::endPass() {
   role_ = Role::Excluded;
   feeding_.clear();
+  revisited_ = false;
+  targets_.clear();
   reached_.clear();
   stepped_.reset();
   carried_.reset();

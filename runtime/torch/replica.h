@@ -10,6 +10,8 @@
 
 namespace gradplan {
 
+class Session;
+
 /// One wrapper on one rank: its parameters, its plan, and its part in the current backward pass.
 /// Everything but `syncFlag` is guarded by the coordinator's lock.
 class Replica : public std::enable_shared_from_this<Replica> {
@@ -31,6 +33,8 @@ public:
 
   /// DDP's `require_backward_grad_sync`.
   std::atomic<bool> syncFlag = true;
+  /// Null before it connects, and once other ranks are known to have dropped it.
+  std::shared_ptr<Session> session;
 
   const Group& group() const { return group_; }
   const Model& model() const { return model_; }
@@ -58,9 +62,13 @@ public:
   // A backward pass.
 
   void beginPass(const engine::GraphTask& task);
+  /// Takes the forwards that feed a task of the pass.
+  void claimForwards(const engine::GraphTask& task);
   Role role() const { return role_; }
   bool syncs() const { return role_ == Role::Synced || role_ == Role::Unwrapped; }
-  bool isInvolved() const { return syncs() || role_ == Role::Local || !reached_.empty(); }
+  bool isInvolved() const {
+    return syncs() || role_ == Role::Local || revisited_ || !targets_.empty() || !reached_.empty();
+  }
   /// Notes what a trace needs from before the first contribution.
   void prepareTrace();
 
@@ -107,6 +115,9 @@ private:
 
   Role role_ = Role::Excluded;
   std::vector<LoggedForward> feeding_;
+  /// What shows that an unfed pass is ours: a retained output, and parameters ahead and behind.
+  bool revisited_ = false;
+  ParameterIds targets_;
   ParameterIds reached_;
   std::optional<ParameterId> stepped_;
   /// Set while the pass is being traced for this replica.

@@ -1,7 +1,6 @@
 #include "runtime/torch/session.h"
 
 #include "planner/ir/error.h"
-#include "runtime/torch/agreement.h"
 #include "runtime/torch/meeting.h"
 
 namespace gradplan {
@@ -14,13 +13,24 @@ std::string nameRanks(llvm::ArrayRef<int> ranks) {
 
 } // namespace
 
-void Session::admit(const std::shared_ptr<Replica>& replica, const std::string& description) {
-  requireSameOnAllRanks(channel_, description);
-  members_.push_back({replica, replica->model().size(), nullptr});
-  admissions_ += 1;
-  rounds_ = 0;
-  abandoned_.reset();
-  failure_.clear();
+void Session::succeed(Session* previous, const std::shared_ptr<Replica>& newcomer) {
+  std::vector<Member> candidates =
+      previous ? std::exchange(previous->members_, {}) : std::vector<Member>();
+  candidates.push_back({newcomer, newcomer->model().size(), channel_.generation(), nullptr});
+  std::vector<uint8_t> aliveEverywhere(channel_.generation() + 1);
+  for (Member& member : candidates) {
+    member.pinned = member.replica.lock();
+    aliveEverywhere[member.generation] = member.pinned ? 1 : 0;
+  }
+  channel_.merge(aliveEverywhere, c10d::ReduceOp::MIN).receive(aliveEverywhere);
+
+  for (Member& member : candidates) {
+    const bool stays = aliveEverywhere[member.generation] != 0;
+    if (const auto replica = std::move(member.pinned))
+      replica->session = stays ? shared_from_this() : nullptr;
+    if (stays)
+      members_.push_back(member);
+  }
 }
 
 void Session::guarded(llvm::function_ref<void()> step) {
@@ -195,7 +205,7 @@ void Session::finish(const BackwardTracer* tracer) {
     requireInStep();
     rounds_ += 1;
     if (!hasRole(Replica::Role::Synced))
-      occasion = compose("{0}.{1}", admissions_, rounds_);
+      occasion = std::to_string(rounds_);
   }
 
   std::optional<std::string> violation;

@@ -10,16 +10,18 @@ namespace gradplan {
 /// The rounds of one process group, which all of its wrappers share.
 ///
 /// A round's collectives are, in order: a roll call if there are several wrappers, the buckets, the
-/// status, and whatever the status calls for. Guarded by the coordinator's lock.
-class Session {
+/// status, and whatever the status calls for. Its replicas own it, and the coordinator's lock
+/// guards it.
+class Session : public std::enable_shared_from_this<Session> {
 public:
   Session(const Group& group, const HostBackendFactory& makeHostBackend)
       : channel_(group, makeHostBackend) {}
 
   const Channel& channel() const { return channel_; }
 
-  /// A collective. It also puts ranks that had fallen out of step back in.
-  void admit(const std::shared_ptr<Replica>& replica, const std::string& description);
+  /// A collective. Starts with `newcomer`, and with the wrappers of the group's previous session
+  /// that every rank still has. That one may have ended on some ranks, or be out of step.
+  void succeed(Session* previous, const std::shared_ptr<Replica>& newcomer);
 
   /// Throws if an earlier round left the ranks out of step.
   void requireInStep();
@@ -40,6 +42,8 @@ private:
   struct Member {
     std::weak_ptr<Replica> replica;
     size_t parameters;
+    /// That of the channel that it first joined, which names it on all ranks.
+    int64_t generation;
     std::shared_ptr<Replica> pinned;
   };
 
@@ -71,8 +75,7 @@ private:
 
   Channel channel_;
   std::vector<Member> members_;
-  uint64_t admissions_ = 0;
-  /// Rounds begun since the last admission.
+  /// Counts abandoned rounds too.
   uint64_t rounds_ = 0;
   std::optional<OpenRound> round_;
   std::optional<SentStatus> abandoned_;

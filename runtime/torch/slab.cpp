@@ -15,7 +15,8 @@ at::DimVector gradientStrides(const at::Tensor& parameter) {
                                                   : c10::contiguous_strides(parameter.sizes());
 }
 
-Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces) : pieceCount_(pieces) {
+Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, bool lends)
+    : pieceCount_(pieces), lends_(lends) {
   const at::Tensor& first = gradients.front()->parameter();
   options_ = at::dtype(gradientType(first)).device(first.device());
   for (Gradient* gradient : gradients) {
@@ -24,12 +25,18 @@ Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces) : pieceCount_(p
         {gradient, at::DimVector(parameter.sizes()), gradientStrides(parameter), elements_, {}});
     elements_ += parameter.numel();
   }
+  allocate();
 }
 
 void Slab::launch(const Channel& channel) {
   const c10::DeviceGuard device(options_.device());
   wait(); // An abandoned round leaves its collectives running.
-  claimMemory();
+  if (!ownsMemory()) {
+    // The trainer keeps its gradients. Lending again could cost a whole slab for each that it
+    // keeps.
+    lends_ = false;
+    allocate();
+  }
   awaitContributions();
   // Scaling before the sum keeps half-precision gradients from overflowing.
   pack(1.0 / channel.size());
@@ -40,6 +47,8 @@ void Slab::launch(const Channel& channel) {
 void Slab::wait() {
   for (const Work& work : std::exchange(works_, {}))
     work->wait();
+  const c10::impl::VirtualGuardImpl backend(options_.device().type());
+  backend.recordDataPtrOnStream(flat_.storage().data_ptr(), backend.getStream(options_.device()));
 }
 
 bool Slab::fits(const Slot& slot) const {
@@ -49,12 +58,15 @@ bool Slab::fits(const Slot& slot) const {
          gradientStrides(parameter) == slot.strides;
 }
 
-// The last round's gradients point into the memory. While any lives, in a `.grad` or in the
-// trainer's hands, the memory is theirs.
-void Slab::claimMemory() {
-  if (flat_.defined() && flat_.storage().use_count() == ownReferences_ &&
-      static_cast<int64_t>(flat_.storage().nbytes()) == bytes())
-    return;
+// While a gradient that borrowed the memory lives, in a `.grad` or elsewhere, the memory is its
+// own.
+bool Slab::ownsMemory() const {
+  return flat_.storage().use_count() == ownReferences_ &&
+         static_cast<int64_t>(flat_.storage().nbytes()) == bytes();
+}
+
+void Slab::allocate() {
+  const c10::InferenceMode writable(false);
   flat_ = at::empty({elements_}, options_);
   for (Slot& slot : slots_)
     slot.view = flat_.as_strided(slot.sizes, slot.strides, slot.offset);
@@ -69,10 +81,10 @@ void Slab::awaitContributions() const {
   llvm::SmallVector<c10::Stream> awaited;
   for (const Slot& slot : slots_) {
     const std::optional<c10::Stream> producing = slot.gradient->stream();
-    if (!producing || *producing == packing || producing->device() != packing.device() ||
-        !slot.gradient->isDense())
+    if (!producing || *producing == packing || producing->device() != packing.device())
       continue;
-    backend.recordDataPtrOnStream(slot.gradient->value().storage().data_ptr(), packing);
+    if (slot.gradient->isDense())
+      backend.recordDataPtrOnStream(slot.gradient->value().storage().data_ptr(), packing);
     if (llvm::is_contained(awaited, *producing))
       continue;
     awaited.push_back(*producing);

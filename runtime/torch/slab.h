@@ -11,8 +11,9 @@ at::DimVector gradientStrides(const at::Tensor& parameter);
 /// The flat memory in which one bucket's gradients are averaged.
 class Slab {
 public:
-  /// Lays the gradients out for their parameters as they are now. Allocates nothing.
-  Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces);
+  /// Lays the gradients out for their parameters as they are now. One that `lends` lets them point
+  /// into its memory between rounds, which saves a copy.
+  Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, bool lends);
 
   int64_t bytes() const { return elements_ * static_cast<int64_t>(options_.dtype().itemsize()); }
 
@@ -20,7 +21,8 @@ public:
   void launch(const Channel& channel);
   /// Makes the means safe to read on the current stream.
   void wait();
-  const at::Tensor& mean(size_t index) const { return slots_[index].view; }
+  /// Makes a gradient its mean. Call it after `wait`.
+  void publish(size_t index) { slots_[index].gradient->publish(slots_[index].view, lends_); }
 
   /// Whether a parameter had been cast, moved or reshaped at the latest launch, and went as zeros.
   bool hadMisfit() const { return hadMisfit_; }
@@ -35,7 +37,8 @@ private:
   };
 
   bool fits(const Slot& slot) const;
-  void claimMemory();
+  void allocate();
+  bool ownsMemory() const;
   void awaitContributions() const;
   void pack(double scale);
 
@@ -43,6 +46,7 @@ private:
   at::TensorOptions options_;
   int64_t elements_ = 0;
   uint32_t pieceCount_;
+  bool lends_;
 
   at::Tensor flat_;
   std::vector<at::Tensor> pieces_;

@@ -52,7 +52,8 @@ int64_t averageSparse(const Channel& channel, Gradient& gradient) {
   // Every rank sums the same entries in the same order, so the bits agree.
   gradient.publish(at::_sparse_coo_tensor_unsafe(indices.t().contiguous(), values,
                                                  parameter.sizes(), options.layout(at::kSparse))
-                       .coalesce());
+                       .coalesce(),
+                   /*mayBorrow=*/true);
   return bytes;
 }
 

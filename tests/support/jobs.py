@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import peft
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
@@ -40,7 +41,7 @@ def tokens(rank):
 def with_lora(model, **options):
     """The adapters start non-zero, so that the first step gives all of them a real gradient."""
     options = {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": False} | options
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=REENTRANT)
+    model.activation_checkpointing_enable(REENTRANT)
     model.enable_input_require_grads()
     return peft.get_peft_model(model, peft.LoraConfig(r=4, **options)).train()
 
@@ -59,7 +60,10 @@ def qlora_vla():
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
     )
     with tempfile.TemporaryDirectory() as folder:
-        transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+        # Not save_pretrained, which writes on rank 0 alone.
+        config.save_pretrained(folder)
+        weights = transformers.LlavaForConditionalGeneration(config).state_dict()
+        safetensors.torch.save_file(weights, f"{folder}/model.safetensors")
         model = transformers.LlavaForConditionalGeneration.from_pretrained(
             folder, quantization_config=four_bit, device_map="cpu"
         )
@@ -102,11 +106,11 @@ class SpeechAndText(nn.Module):
             d_model=64, encoder_layers=2, encoder_ffn_dim=64, max_source_positions=6, **heads
         )
         self.speech = transformers.models.whisper.modeling_whisper.WhisperEncoder(speech)
-        self.speech.gradient_checkpointing_enable(gradient_checkpointing_kwargs=REENTRANT)
+        self.speech.activation_checkpointing_enable(REENTRANT)
         self.text = transformers.Phi3ForCausalLM(
             transformers.Phi3Config(**DECODER, pad_token_id=0, eos_token_id=1, use_cache=False)
         )
-        self.text.gradient_checkpointing_enable({"use_reentrant": False})
+        self.text.activation_checkpointing_enable({"use_reentrant": False})
 
     def forward(self, ids, audio):
         embedded = self.text.get_input_embeddings()(ids)
@@ -133,9 +137,9 @@ def reward_loss(net, rank, index):
 class Critic(nn.Module):
     def __init__(self):
         super().__init__()
-        config = transformers.RobertaConfig(**SIZES, vocab_size=VOCABULARY, num_attention_heads=2)
+        config = transformers.RobertaConfig(**DECODER, use_cache=False)
         self.encoder = transformers.RobertaModel(config, add_pooling_layer=False)
-        self.encoder.gradient_checkpointing_enable(gradient_checkpointing_kwargs=REENTRANT)
+        self.encoder.activation_checkpointing_enable(REENTRANT)
         self.q = nn.Linear(128, 1)
         self.v = nn.Linear(64, 1)
 
@@ -169,7 +173,8 @@ def record_traces(folder):
         job.loss(net, 0, 0).backward()
         path = folder / f"{name}.graph"
         net.save_trace(path)
-        path.write_text("# run: --bucket-cap-bytes=32768\n" + path.read_text())
+        cap = 4096 if "lora" in name else 131072
+        path.write_text(f"# run: --bucket-cap-bytes={cap}\n" + path.read_text())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Times gradplan against its peers. docs/performance.md has the method."""
