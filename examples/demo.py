@@ -164,7 +164,7 @@ def main() -> None:
             sys.exit(f"Cannot load '{arguments.model}': {str(error).splitlines()[0]}")
     with tempfile.TemporaryDirectory() as folder:
         shared = (f"{folder}/store", arguments.model, arguments.steps)
-        torch.multiprocessing.spawn(run_rank, shared, nprocs=RANKS)  # type: ignore[attr-defined]
+        torch.multiprocessing.spawn(run_rank, shared, nprocs=RANKS)
 
 
 if __name__ == "__main__":

@@ -69,9 +69,9 @@ void formBuckets(const PlanOptions& options, Schedule& schedule) {
     nextLimit = std::min(full, 2 * nextLimit);
   }
 
-  std::reverse(buckets.begin(), buckets.end());
+  std::ranges::reverse(buckets);
   for (Bucket& bucket : buckets)
-    std::reverse(bucket.parameters.begin(), bucket.parameters.end());
+    std::ranges::reverse(bucket.parameters);
   schedule.buckets = std::move(buckets);
 }
 

@@ -37,7 +37,7 @@ void findCompletion(const Graph& graph, Schedule& schedule) {
     if (listed.insert(id).second)
       schedule.completions.push_back(completions[id]);
   }
-  std::reverse(schedule.completions.begin(), schedule.completions.end());
+  std::ranges::reverse(schedule.completions);
   schedule.duration = graph.duration;
   schedule.collectives = collectives;
 }

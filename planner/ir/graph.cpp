@@ -31,13 +31,10 @@ private:
   }
 
   bool checkDeclared(llvm::ArrayRef<ParameterId> ids) {
-    for (const ParameterId id : ids) {
-      if (id >= graph_.parameters.size()) {
-        fail(compose("parameter {0} is not declared", id));
-        return false;
-      }
-    }
-    return true;
+    const auto* stray = llvm::find_if(ids, [&](auto id) { return id >= graph_.parameters.size(); });
+    if (stray != ids.end())
+      fail(compose("parameter {0} is not declared", *stray));
+    return stray == ids.end();
   }
 
   bool checkGradient(ParameterId id) {
@@ -80,9 +77,9 @@ private:
     } else if (const auto* recompute = op.as<Recompute>()) {
       checkDeclared(recompute->reads);
     } else if (const auto* accumulate = op.as<Accumulate>()) {
-      if (checkGradient(accumulate->parameter) && !accumulated.insert(accumulate->parameter).second)
-        fail(compose("one task accumulates into '{0}' twice",
-                     graph_.parameters[accumulate->parameter].name));
+      const ParameterId id = accumulate->parameter;
+      if (checkGradient(id) && !accumulated.insert(id).second)
+        fail(compose("one task accumulates into '{0}' twice", graph_.parameters[id].name));
     }
   }
 

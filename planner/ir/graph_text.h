@@ -5,7 +5,7 @@
 
 namespace gradplan {
 
-inline const FileFormat kGraphFormat{"graph", 1};
+inline constexpr FileFormat kGraphFormat{"graph", 1};
 
 std::string print(const Graph& graph);
 

@@ -192,7 +192,10 @@ llvm::Error checkHeader(FileFormat format, const Record& header) {
   return llvm::Error::success();
 }
 
-llvm::Error checkNothingFollows(Lines& lines) {
+llvm::Error checkNothingFollows(const LineParser& end, Lines& lines) {
+  const Record& record = end.record;
+  if (end.opens || !record.words.empty() || !record.fields.empty() || !record.symbols.empty())
+    return makeError("line {0}: nothing may follow 'end'", record.line);
   auto line = lines.next();
   if (!line)
     return line.takeError();
@@ -262,13 +265,10 @@ llvm::Expected<Record> parseFile(FileFormat format, llvm::StringRef text) {
       open.pop_back();
     } else if (line->isBlank()) {
       return makeError("line {0}: the file is cut short: its last line must be 'end'", number);
+    } else if (line->record.keyword == "end" && open.size() > 1) {
+      return makeError("line {0}: the brace opened here is not closed", open.back()->line);
     } else if (line->record.keyword == "end") {
-      if (open.size() > 1)
-        return makeError("line {0}: the brace opened here is not closed", open.back()->line);
-      if (line->opens || !line->record.words.empty() || !line->record.fields.empty() ||
-          !line->record.symbols.empty())
-        return makeError("line {0}: nothing may follow 'end'", number);
-      if (auto error = checkNothingFollows(lines))
+      if (auto error = checkNothingFollows(*line, lines))
         return error;
       file.line = number;
       return file;

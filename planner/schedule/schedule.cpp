@@ -85,7 +85,7 @@ llvm::Error verifyBuckets(const Schedule& schedule) {
         return makeError("bucket {0}: {1}", i, llvm::toString(std::move(error)));
       elements += parameter.elements();
     }
-    if (bucket.pieces == 0 || bucket.pieces > std::max<int64_t>(elements, 1))
+    if (bucket.pieces == 0 || std::cmp_greater(bucket.pieces, std::max<int64_t>(elements, 1)))
       return makeError("bucket {0}: {1} elements cannot go in {2} pieces", i, elements,
                        bucket.pieces);
   }

@@ -5,7 +5,7 @@
 
 namespace gradplan {
 
-inline const FileFormat kScheduleFormat{"schedule", 1};
+inline constexpr FileFormat kScheduleFormat{"schedule", 1};
 
 std::string print(const Schedule& schedule);
 

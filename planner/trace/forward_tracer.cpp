@@ -8,7 +8,7 @@ namespace {
 
 /// A wrapper's forward can call another wrapper. One callback serves all the tracers of a thread.
 struct ThreadTracers {
-  llvm::SmallVector<ForwardTracer*, 2> open;
+  std::vector<ForwardTracer*> open;
   at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
 };
 thread_local ThreadTracers tracers;
@@ -28,7 +28,7 @@ ForwardTracer::ForwardTracer() {
 }
 
 ForwardTracer::~ForwardTracer() {
-  const auto* self = llvm::find(tracers.open, this);
+  const auto self = llvm::find(tracers.open, this);
   if (self == tracers.open.end())
     return;
   tracers.open.erase(self);

@@ -3,6 +3,7 @@
 #include "runtime/torch/data_parallel.h"
 
 #include <llvm/ADT/ArrayRef.h>
+#include <llvm/ADT/StringRef.h>
 
 namespace gradplan {
 

@@ -10,7 +10,7 @@ at::Tensor gatherUneven(const Channel& channel, const at::Tensor& entries,
                         llvm::ArrayRef<int64_t> counts, int64_t length, int64_t& bytes) {
   at::DimVector shape(entries.sizes());
   shape[0] = length;
-  const at::Tensor padded = at::zeros(shape, entries.options());
+  at::Tensor padded = at::zeros(shape, entries.options());
   if (padded.numel() == 0)
     return padded;
   padded.narrow(0, 0, entries.size(0)).copy_(entries);

@@ -66,7 +66,7 @@ TEST(IdleWatch, CountsOnlyRoundsInWhichAParameterCouldTrain) {
   IdleWatch watch(2);
   for (int round = 0; round < 10; ++round)
     EXPECT_THAT(watch.observe({0, kTrainable | kDense}, schedule), ElementsAre());
-  for (int round = 1; round < 10; ++round) {
+  for (unsigned round = 1; round < 10; ++round) {
     const auto warnings = watch.observe({kTrainable, kTrainable}, schedule);
     if (round == IdleWatch::kPatienceRounds)
       EXPECT_THAT(warnings, ElementsAre(HasSubstr("rank: thawed. Cause")));

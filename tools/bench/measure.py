@@ -71,7 +71,7 @@ class Race:
         return achieved
 
     def run(self, rounds: int) -> dict[str, list[float]]:
-        """Each round gives every contender one step, in a new order, so that drift hits all alike."""
+        """Each round gives every contender a step, in a new order, so drift hits all alike."""
         seconds: dict[str, list[float]] = {name: [] for name in self._nets}
         for index in range(_WARM_UP_ROUNDS + rounds):
             for name in random.Random(index).sample(list(seconds), len(seconds)):
