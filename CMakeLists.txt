@@ -34,6 +34,7 @@ add_library(gradplan_ir STATIC
   planner/ir/parameter.cpp
   planner/ir/record.cpp
   planner/ir/record_reader.cpp
+  planner/schedule/cost_model.cpp
   planner/schedule/explain.cpp
   planner/schedule/schedule.cpp
   planner/schedule/schedule_text.cpp)
@@ -46,14 +47,17 @@ add_library(gradplan_passes STATIC
   passes/completion.cpp
   passes/merge.cpp
   passes/pipeline.cpp
+  passes/rows.cpp
   passes/segments.cpp
   passes/sharing.cpp
+  passes/tables.cpp
   passes/unused.cpp)
 target_link_libraries(gradplan_passes PUBLIC gradplan_ir)
 
 add_library(gradplan_protocol STATIC
   runtime/protocol/idle_watch.cpp
   runtime/protocol/progress.cpp
+  runtime/protocol/replanner.cpp
   runtime/protocol/roll_call.cpp
   runtime/protocol/round.cpp
   runtime/protocol/status.cpp)
@@ -94,9 +98,11 @@ add_library(gradplan_torch STATIC
   runtime/torch/forward_log.cpp
   runtime/torch/gradient.cpp
   runtime/torch/hooks.cpp
+  runtime/torch/link_probe.cpp
   runtime/torch/meeting.cpp
   runtime/torch/reducer.cpp
   runtime/torch/replica.cpp
+  runtime/torch/rows.cpp
   runtime/torch/session.cpp
   runtime/torch/slab.cpp
   runtime/torch/sparse.cpp)

@@ -1,78 +1,149 @@
-// Only what is still travelling when backward ends costs time. So buckets are cut from the end:
-// the last is small, and each earlier one may be twice as large, up to a share of the model.
+// Cuts the gradients, in the order in which they complete, so that the cost model's time is least.
+//
+// Given a deadline, cutting from the end and making each bucket as large as the deadline allows
+// needs the fewest buckets. So the search is over one number: the delay that buys fewer launches.
 
 #include "passes/passes.h"
-
-#include <llvm/ADT/STLExtras.h>
+#include "planner/schedule/cost_model.h"
 
 #include <map>
 
 namespace gradplan {
 namespace {
 
-constexpr int64_t kKiB = 1024;
-/// Below this, a collective's fixed cost outweighs what it could hide.
-constexpr int64_t kSmallestTail = 256 * kKiB;
-constexpr int64_t kSmallestFull = 1024 * kKiB;
-/// Above this, a link gains no more throughput.
-constexpr int64_t kLargestFull = 25 * kKiB * kKiB;
-constexpr int64_t kFullBucketsPerModel = 16;
-constexpr int64_t kTailsPerFullBucket = 4;
-
-/// A bucket that is still taking earlier gradients.
-struct OpenBucket {
-  size_t index;
-  int64_t bytes;
-  int64_t limit;
+/// The loads from `begin` up to the next cut. They make one bucket in each lane.
+struct Cut {
+  size_t begin;
+  BucketReason reason;
 };
 
-int64_t fullBucketBytes(const PlanOptions& options, const Schedule& schedule) {
-  int64_t total = 0;
-  for (const Completion& completion : schedule.completions)
-    total += completion.sparse ? 0 : schedule.parameters[completion.parameter].bytes();
-  const int64_t share = std::clamp(total / kFullBucketsPerModel, kSmallestFull, kLargestFull);
-  return std::min(share, options.bucketCapBytes.value_or(share));
+class Cutter {
+public:
+  Cutter(llvm::ArrayRef<Load> loads, const PlanOptions& options, const Schedule& schedule)
+      : loads_(loads), link_(schedule.link.value_or(Link())),
+        cap_(options.bucketCapBytes.value_or(INT64_MAX)), bytesFrom_(loads.size() + 1) {
+    for (size_t i = loads.size(); i-- > 0;)
+      bytesFrom_[i] = bytesFrom_[i + 1] + loads[i].bytes;
+    for (const int64_t percent : {100 - options.driftPercent, 100 + options.driftPercent}) {
+      Pace pace{percent, schedule.duration * percent / 100};
+      for (size_t i = 0; i < loads.size(); ++i)
+        pace.ideal = std::max(pace.ideal, readyAt(i, pace) + link_.transferTime(bytesFrom_[i]));
+      paces_.push_back(pace);
+    }
+  }
+
+  /// Last bucket first.
+  std::vector<Cut> best() const {
+    // Starts with the fewest buckets, and adds more for as long as one could pay for its launch.
+    std::vector<Cut> best;
+    Microseconds bestCost = INT64_MAX;
+    Microseconds delay = kNoDeadline;
+    while (const auto cuts = cutWithin(delay)) {
+      const Microseconds launches = link_.latency * std::ssize(*cuts);
+      if (launches >= bestCost)
+        break;
+      delay = delayOf(*cuts);
+      if (delay + launches < bestCost) {
+        bestCost = delay + launches;
+        best = *cuts;
+      }
+      // Only a shorter delay can win from here. Long models skip gains too small to measure.
+      delay =
+          std::min(delay, bestCost - launches) - 1 - (loads_.size() > kExactUpTo ? delay / 64 : 0);
+    }
+    return best;
+  }
+
+private:
+  static constexpr Microseconds kNoDeadline = INT64_MAX / 4;
+  static constexpr size_t kExactUpTo = 64;
+
+  /// Backward running at some percentage of its traced time, and when the link could at best be
+  /// done.
+  struct Pace {
+    int64_t percent;
+    Microseconds ideal;
+  };
+
+  Microseconds readyAt(size_t load, const Pace& pace) const {
+    return loads_[load].readyAt * pace.percent / 100;
+  }
+
+  /// How far past the ideal the round ends, at the worse pace, if this bucket holds the link up.
+  Microseconds delayFrom(size_t begin, size_t end, size_t bucketsAfter) const {
+    const Microseconds sending = (link_.latency * static_cast<int64_t>(bucketsAfter + 1)) +
+                                 link_.transferTime(bytesFrom_[begin]);
+    Microseconds delay = 0;
+    for (const Pace& pace : paces_)
+      delay = std::max(delay, readyAt(end - 1, pace) + sending - pace.ideal);
+    return delay;
+  }
+
+  Microseconds delayOf(llvm::ArrayRef<Cut> cuts) const {
+    Microseconds delay = 0;
+    for (size_t i = 0, end = loads_.size(); i < cuts.size(); end = cuts[i++].begin)
+      delay = std::max(delay, delayFrom(cuts[i].begin, end, i));
+    return delay;
+  }
+
+  std::optional<std::vector<Cut>> cutWithin(Microseconds delay) const {
+    std::vector<Cut> cuts;
+    for (size_t end = loads_.size(); end > 0; end = cuts.back().begin) {
+      const auto isInTime = [&](size_t begin) {
+        return delayFrom(begin, end, cuts.size()) <= delay;
+      };
+      const auto isWithinCap = [&](size_t begin) {
+        return bytesFrom_[begin] - bytesFrom_[end] <= cap_;
+      };
+      size_t begin = end - 1;
+      if (!isInTime(begin))
+        return std::nullopt;
+      while (begin > 0 && isWithinCap(begin - 1) && isInTime(begin - 1))
+        --begin;
+      if (begin == 0)
+        cuts.push_back({begin, BucketReason::Rest});
+      else
+        cuts.push_back(
+            {begin, isWithinCap(begin - 1) ? BucketReason::Deadline : BucketReason::Cap});
+    }
+    return cuts;
+  }
+
+  llvm::ArrayRef<Load> loads_;
+  Link link_;
+  int64_t cap_;
+  std::vector<int64_t> bytesFrom_;
+  llvm::SmallVector<Pace, 2> paces_;
+};
+
+void appendBuckets(llvm::ArrayRef<Load> loads, BucketReason reason, const PlanOptions& options,
+                   Schedule& schedule) {
+  std::map<std::pair<uint32_t, DType>, Bucket> lanes;
+  for (const Load& load : loads) {
+    const Parameter& parameter = schedule.parameters[load.parameter];
+    Bucket& bucket = lanes[parameter.lane()];
+    bucket.reason = reason;
+    bucket.after = loads.back().after;
+    bucket.parameters.push_back(load.parameter);
+    if (options.bucketCapBytes && loads.size() == 1)
+      bucket.pieces = piecesWithin(parameter.elements(), parameter.dtype, *options.bucketCapBytes);
+  }
+  llvm::append_range(schedule.buckets, llvm::make_second_range(lanes));
 }
 
 } // namespace
 
 void formBuckets(const PlanOptions& options, Schedule& schedule) {
-  const int64_t full = fullBucketBytes(options, schedule);
-  int64_t nextLimit = std::min(full, std::max(full / kTailsPerFullBucket, kSmallestTail));
-
-  // A bucket is created at its last gradient, so this list is the launch order reversed.
-  std::vector<Bucket> buckets;
-  std::map<std::pair<uint32_t, DType>, OpenBucket> open;
-  for (const Completion& completion : llvm::reverse(schedule.completions)) {
-    if (completion.sparse)
-      continue;
-    const Parameter& parameter = schedule.parameters[completion.parameter];
-    if (const auto lane = open.find(parameter.lane()); lane != open.end()) {
-      auto& [index, bytes, limit] = lane->second;
-      if (bytes + parameter.bytes() <= limit) {
-        bytes += parameter.bytes();
-        buckets[index].parameters.push_back(completion.parameter);
-        continue;
-      }
-      buckets[index].reason = limit < full ? BucketReason::Tail : BucketReason::Full;
-      open.erase(lane);
-    }
-
-    Bucket bucket{.after = completion.after, .parameters = {completion.parameter}};
-    if (parameter.bytes() > nextLimit) {
-      bucket.reason = BucketReason::Large;
-      bucket.pieces = options.bucketCapBytes ? piecesWithin(parameter, *options.bucketCapBytes) : 1;
-    } else {
-      open[parameter.lane()] = {buckets.size(), parameter.bytes(), nextLimit};
-    }
-    buckets.push_back(std::move(bucket));
-    nextLimit = std::min(full, 2 * nextLimit);
+  schedule.buckets.clear();
+  const std::vector<Load> loads = denseLoads(schedule);
+  if (loads.empty())
+    return;
+  const std::vector<Cut> cuts = Cutter(loads, options, schedule).best();
+  for (size_t i = cuts.size(); i-- > 0;) {
+    const size_t end = i == 0 ? loads.size() : cuts[i - 1].begin;
+    appendBuckets(llvm::ArrayRef<Load>(loads).slice(cuts[i].begin, end - cuts[i].begin),
+                  cuts[i].reason, options, schedule);
   }
-
-  std::ranges::reverse(buckets);
-  for (Bucket& bucket : buckets)
-    std::ranges::reverse(bucket.parameters);
-  schedule.buckets = std::move(buckets);
 }
 
 } // namespace gradplan

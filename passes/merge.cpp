@@ -29,6 +29,13 @@ void absorb(Completion& into, const Completion& other) {
   into.sparse &= other.sparse;
 }
 
+void absorb(Table& into, const Table& other) {
+  into.lookups = std::max(into.lookups, other.lookups);
+  into.denseUses = std::max(into.denseUses, other.denseUses);
+  into.denseAt = std::max(into.denseAt, other.denseAt);
+  into.denseAfter = std::max(into.denseAfter, other.denseAfter);
+}
+
 template <typename Entry>
 std::vector<Entry> unite(llvm::ArrayRef<Schedule> ranks, std::vector<Entry> Schedule::* list) {
   llvm::MapVector<ParameterId, Entry> united;
@@ -40,6 +47,25 @@ std::vector<Entry> unite(llvm::ArrayRef<Schedule> ranks, std::vector<Entry> Sche
   return {entries.begin(), entries.end()};
 }
 
+/// Ranks run at different speeds, so the latest times alone could put a fast rank's branch ahead of
+/// gradients that complete before it on every rank. This delays each past its predecessors.
+void keepEachRanksOrder(llvm::ArrayRef<Schedule> ranks, Schedule& merged) {
+  std::vector<Completion*> byParameter(merged.parameters.size());
+  for (Completion& completion : merged.completions)
+    byParameter[completion.parameter] = &completion;
+  // One rank's delay can call for another's. Ranks with opposite orders would never settle.
+  for (size_t sweep = 0; sweep < ranks.size(); ++sweep) {
+    for (const Schedule& rank : ranks) {
+      Microseconds earliest = 0;
+      for (const Completion& own : rank.completions) {
+        Completion& completion = *byParameter[own.parameter];
+        completion.at = std::max(completion.at, earliest);
+        earliest = own.contributions == 0 ? earliest : completion.at + 1;
+      }
+    }
+  }
+}
+
 } // namespace
 
 Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
@@ -47,7 +73,8 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
   Schedule merged{.parameters = ranks.front().parameters,
                   .shared = unite(ranks, &Schedule::shared),
                   .unused = unite(ranks, &Schedule::unused),
-                  .completions = unite(ranks, &Schedule::completions)};
+                  .completions = unite(ranks, &Schedule::completions),
+                  .tables = unite(ranks, &Schedule::tables)};
   for (const Schedule& rank : ranks) {
     assert(rank.parameters.size() == merged.parameters.size());
     for (size_t id = 0; id < merged.parameters.size(); ++id)
@@ -55,6 +82,8 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
     // Segments have no identity across ranks, so the fullest account stands for all.
     if (rank.segments.size() > merged.segments.size())
       merged.segments = rank.segments;
+    if (!merged.link)
+      merged.link = rank.link;
     merged.duration = std::max(merged.duration, rank.duration);
     merged.collectives = std::max(merged.collectives, rank.collectives);
   }
@@ -65,6 +94,8 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
                    [&](const Schedule& rank) { return rank.collectives != merged.collectives; })) {
     for (Completion& completion : merged.completions)
       completion.after = merged.collectives;
+    for (Table& table : merged.tables)
+      table.denseAfter = merged.collectives;
   }
 
   std::vector<bool> reached(merged.parameters.size());
@@ -72,6 +103,8 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
     reached[completion.parameter] = true;
   std::erase_if(merged.unused, [&](const Unused& unused) { return reached[unused.parameter]; });
 
+  if (ranks.size() > 1)
+    keepEachRanksOrder(ranks, merged);
   llvm::stable_sort(merged.completions, [](const Completion& a, const Completion& b) {
     return std::tie(a.after, a.at) < std::tie(b.after, b.at);
   });

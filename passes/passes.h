@@ -8,8 +8,11 @@
 namespace gradplan {
 
 struct PlanOptions {
-  /// No all-reduce is larger. Without it, sizes follow from the model alone.
+  /// No all-reduce is larger.
   std::optional<int64_t> bucketCapBytes;
+  /// A traced round is slower than later ones, and links vary. Buckets must do well if backward
+  /// takes this much less time, and if it takes this much more.
+  int64_t driftPercent = 25;
 };
 
 // Analyses read one rank's Graph and write what they find into its Schedule.
@@ -26,12 +29,18 @@ void findUnused(const Graph& graph, Schedule& schedule);
 /// Finds how many contributions each gradient gets, and when the last one lands.
 void findCompletion(const Graph& graph, Schedule& schedule);
 
+/// Finds embedding tables, and when their uses other than lookups are done.
+void findTables(const Graph& graph, Schedule& schedule);
+
 /// Joins the analyses of several ranks into one that waits for whatever any of them waits for.
 /// All must be of the same model.
 Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks);
 
 // Decisions read and write the merged Schedule. They are deterministic, so each rank takes them
 // for itself.
+
+/// Chooses the tables of which only touched rows wait for the end of backward.
+void splitTables(const PlanOptions& options, Schedule& schedule);
 
 /// Groups dense gradients into buckets and puts those in launch order.
 void formBuckets(const PlanOptions& options, Schedule& schedule);

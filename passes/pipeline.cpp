@@ -21,6 +21,8 @@ Pipeline Pipeline::standard() {
       {.name = "sharing", .summary = "find parameters used more than once", .analyze = findSharing},
       {.name = "unused", .summary = "find parameters without a gradient", .analyze = findUnused},
       {.name = "completion", .summary = "find when gradients complete", .analyze = findCompletion},
+      {.name = "tables", .summary = "find embedding tables", .analyze = findTables},
+      {.name = "rows", .summary = "send only touched rows where that pays", .decide = splitTables},
       {.name = "buckets", .summary = "group and order complete gradients", .decide = formBuckets},
   });
 }
@@ -41,7 +43,7 @@ llvm::Expected<Pipeline> Pipeline::named(llvm::ArrayRef<std::string> names) {
 llvm::Expected<Schedule> Pipeline::analyze(const Graph& graph) const {
   if (auto error = verify(graph))
     return error;
-  Schedule schedule{.parameters = graph.parameters};
+  Schedule schedule{.parameters = graph.parameters, .link = graph.link};
   for (const Pass& pass : passes_) {
     if (!pass.analyze)
       continue;

@@ -64,7 +64,8 @@ void bindDataParallel(py::module_& module) {
       .def_readonly("buckets_launched", &Counts::bucketsLaunched)
       .def_readonly("buckets_overlapped", &Counts::bucketsOverlapped)
       .def_readonly("repairs", &Counts::repairs)
-      .def_readonly("bytes", &Counts::bytes);
+      .def_readonly("bytes", &Counts::bytes)
+      .def_readonly("plans", &Counts::plans);
 }
 
 void bindErrors(py::module_& module) {

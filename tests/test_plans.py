@@ -139,3 +139,41 @@ def test_there_is_nothing_to_save_before_the_first_round(rank, tmp_path):
     assert "12 of 12 parameters get a gradient: 1.7 KiB in 1 bucket" in net.explain()
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         net.save_plan(tmp_path / "nowhere" / "plan")
+
+
+@on_ranks()
+def test_a_lasting_change_leads_to_a_new_plan_on_all_ranks(rank, tmp_path):
+    def step(net, rank, index):
+        forwards = 2 if index > 0 and rank == 1 else 1
+        sum(cost(net(data())) for _ in range(forwards)).backward()
+
+    net = check_training(Chain(reentrant=True), step, steps=10)
+    assert (net.counts().plans, net.counts().repairs) == (2, 4)
+    net.save_plan(tmp_path / str(rank))
+    (plan,) = set(from_all_ranks((tmp_path / str(rank)).read_text()))
+    assert "contributions=2 @layers.0.weight" in plan
+
+
+@on_ranks()
+def test_alternating_tasks_settle_on_a_plan_for_both(rank):
+    def step(net, rank, index):
+        cost(net(data(), [0, 1, 4 + index % 2])).backward()
+
+    net, solo = wrap_with_twin(Chain())
+    repairs = []
+    for index in range(30):
+        check_step(net, solo, step, index)
+        repairs.append(net.counts().repairs)
+    assert repairs[7] == repairs[-1] > 0
+
+
+@on_ranks()
+def test_a_layer_that_stops_training_stops_being_sent(rank):
+    net, solo = wrap_with_twin(Chain())
+    sent = []
+    for index in range(22):
+        check_step(net, solo, plain_step, index)
+        sent.append(net.counts().bytes)
+        for model in (net, solo):
+            model.module.layers[3].requires_grad_(False)
+    assert (sent[1] - sent[0], sent[-1] - sent[-2]) == (6 * 288, 5 * 288)

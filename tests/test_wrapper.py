@@ -5,8 +5,8 @@ import copy
 import gc
 import inspect
 import pickle
-import time
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -203,15 +203,21 @@ def test_torch_compile(rank, where):
 
 
 @on_ranks()
-def test_a_dropped_wrapper_lets_its_group_go(rank, tmp_path):
+def test_a_dropped_wrapper_closes_its_connections(rank):
+    def sockets():
+        return sum(path.is_socket() for path in Path("/proc/self/fd").iterdir())
+
+    before = sockets()
+    net = check_training(Chain(), plain_step, steps=2)
+    assert sockets() > before
+    del net
+    assert sockets() == before
+
+
+@on_ranks()
+def test_a_group_can_be_destroyed_and_made_again(rank, tmp_path):
     for job in range(2):
         dist.barrier()
         dist.destroy_process_group()
         dist.init_process_group("gloo", f"file://{tmp_path}/{job}", rank=rank, world_size=2)
         check_training(Chain(), plain_step, steps=2)
-    dist.barrier()
-    dist.destroy_process_group()
-    (tmp_path / f"done-{rank}").touch()
-    while not (tmp_path / f"done-{1 - rank}").exists():
-        time.sleep(0.01)
-    assert not (tmp_path / "1").exists(), "the last user of a file store removes it"

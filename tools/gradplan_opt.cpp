@@ -33,6 +33,10 @@ struct CommandLine {
   cl::opt<bool> explain{"explain", cl::desc("Print the schedule in words"), cl::cat(category)};
   cl::opt<int64_t> cap{"bucket-cap-bytes", cl::value_desc("bytes"),
                        cl::desc("Bound the size of each all-reduce"), cl::cat(category)};
+  cl::opt<unsigned> latency{"link-latency", cl::value_desc("microseconds"),
+                            cl::desc("Plan for this latency"), cl::cat(category)};
+  cl::opt<unsigned> bandwidth{"link-bandwidth", cl::value_desc("MB/s"),
+                              cl::desc("Plan for this rate of all-reduce"), cl::cat(category)};
   cl::opt<std::string> output{"o", cl::init("-"), cl::value_desc("file"),
                               cl::desc("Write here (default: standard output)"), cl::cat(category)};
 };
@@ -72,6 +76,21 @@ llvm::Expected<Schedule> analyze(const Pipeline& pipeline, llvm::StringRef text)
   return pipeline.analyze(*graph);
 }
 
+llvm::Error overrideLink(const CommandLine& arguments, std::optional<Link>& link) {
+  const bool hasLatency = arguments.latency.getNumOccurrences() > 0;
+  const bool hasBandwidth = arguments.bandwidth.getNumOccurrences() > 0;
+  if (!hasLatency && !hasBandwidth)
+    return llvm::Error::success();
+  Link given = link.value_or(Link());
+  given.latency = hasLatency ? arguments.latency : given.latency;
+  given.bandwidth = hasBandwidth ? int64_t{arguments.bandwidth} * 1000 : given.bandwidth;
+  if (given.bandwidth == 0 || given.bandwidth > kMaxBandwidth || given.latency > INT32_MAX)
+    return makeError("--link-bandwidth must be from 1 to {0}, and --link-latency at most {1}",
+                     kMaxBandwidth / 1000, INT32_MAX);
+  link = given;
+  return llvm::Error::success();
+}
+
 llvm::Expected<std::string> runPasses(const CommandLine& arguments) {
   PlanOptions options;
   if (arguments.cap.getNumOccurrences() > 0) {
@@ -89,6 +108,8 @@ llvm::Expected<std::string> runPasses(const CommandLine& arguments) {
     auto analysis = withFile(path, [&](llvm::StringRef text) { return analyze(*pipeline, text); });
     if (!analysis)
       return analysis.takeError();
+    if (auto error = overrideLink(arguments, analysis->link))
+      return error;
     ranks.push_back(std::move(*analysis));
   }
   auto schedule = pipeline->decide(ranks, options);
@@ -110,7 +131,9 @@ llvm::Expected<std::string> produce(const CommandLine& arguments) {
   if (!arguments.reprint)
     return runPasses(arguments);
   if (arguments.inputs.size() > 1 || !arguments.passes.empty() ||
-      arguments.cap.getNumOccurrences() > 0)
+      arguments.cap.getNumOccurrences() + arguments.latency.getNumOccurrences() +
+              arguments.bandwidth.getNumOccurrences() >
+          0)
     return makeError("--reprint takes one file and runs no pass");
   return withFile(arguments.inputs.front(),
                   [&](llvm::StringRef text) { return reprint(text, arguments.explain); });

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ir/parameter.h"
+#include "planner/ir/link.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -37,6 +37,8 @@ struct Node {
   std::optional<uint32_t> forward;
   /// One entry for each of its edges that leads straight to a parameter.
   ParameterIds feeds;
+  /// Set for an embedding lookup: how many rows it adds to, counting repeats.
+  std::optional<uint32_t> rows;
 
   bool operator==(const Node&) const = default;
 };
@@ -86,6 +88,7 @@ struct Op {
 /// One training iteration on one rank. docs/formats.md has the text form.
 struct Graph {
   std::vector<Parameter> parameters;
+  std::optional<Link> link;
   /// Gradients that had already changed when backward began, as under gradient accumulation.
   std::vector<Accumulate> carried;
   std::vector<Forward> forwards;

@@ -12,6 +12,7 @@ public:
   std::string run() const {
     Record file;
     addDeclarations(file, graph_.parameters);
+    addLink(file, graph_.link);
     for (const Accumulate& carried : graph_.carried)
       name(file.add("carried").flag("sparse", carried.sparse), carried.parameter);
     for (const Forward& forward : graph_.forwards)
@@ -47,6 +48,8 @@ private:
     name(record.word(node.name), node.feeds);
     if (node.forward)
       record.field("forward", *node.forward);
+    if (node.rows)
+      record.field("rows", *node.rows);
   }
 
   static void fill(Record& record, const Task& /*task*/) { record.keyword = "task"; }
@@ -87,6 +90,8 @@ private:
   bool readTopLevel(Record& record) {
     if (record.keyword == "parameter") {
       graph_.parameters.push_back(declaration(record));
+    } else if (record.keyword == "link" && !graph_.link) {
+      graph_.link = link(record);
     } else if (record.keyword == "carried") {
       graph_.carried.push_back(readAccumulate(record));
     } else if (record.keyword == "forward") {
@@ -123,7 +128,8 @@ private:
 
   bool readOp(Record& record, Op& op) {
     if (record.keyword == "node")
-      op.kind = Node{word(record, "a name"), optionalCount(record, "forward"), parameters(record)};
+      op.kind = Node{word(record, "a name"), optionalCount(record, "forward"), parameters(record),
+                     optionalCount(record, "rows")};
     else if (record.keyword == "task")
       op.kind = Task{};
     else if (record.keyword == "recompute")

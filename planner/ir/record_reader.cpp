@@ -90,6 +90,10 @@ uint32_t RecordReader::count(Record& record, llvm::StringRef key) {
   return number(record, key, kMaxCount);
 }
 
+std::optional<Microseconds> RecordReader::optionalTime(Record& record, llvm::StringRef key) {
+  return optionalNumber(record, key, kMaxTime);
+}
+
 Microseconds RecordReader::time(Record& record, llvm::StringRef key) {
   return number(record, key, kMaxTime);
 }
@@ -106,6 +110,14 @@ Parameter RecordReader::declaration(Record& record) {
   if (!ids_.try_emplace(parameter.name, ids_.size()).second)
     fail(record, compose("parameter '{0}' is declared twice", parameter.name));
   return parameter;
+}
+
+Link RecordReader::link(Record& record) {
+  const Link link{count(record, "ranks"), count(record, "latency"),
+                  number(record, "bandwidth", kMaxBandwidth)};
+  if (link.ranks == 0 || link.bandwidth == 0)
+    fail(record, "a link needs at least one rank and some bandwidth");
+  return link;
 }
 
 ParameterId RecordReader::parameter(Record& record) {
@@ -153,6 +165,14 @@ void addDeclarations(Record& file, llvm::ArrayRef<Parameter> parameters) {
     for (const std::string& alias : parameter.aliases)
       record.field("alias", alias);
   }
+}
+
+void addLink(Record& file, const std::optional<Link>& link) {
+  if (link)
+    file.add("link")
+        .field("ranks", link->ranks)
+        .field("latency", link->latency)
+        .field("bandwidth", link->bandwidth);
 }
 
 Record& addSymbols(Record& record, llvm::ArrayRef<ParameterId> ids,

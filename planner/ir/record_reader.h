@@ -1,7 +1,7 @@
 #pragma once
 
 #include "planner/ir/error.h"
-#include "planner/ir/parameter.h"
+#include "planner/ir/link.h"
 #include "planner/ir/record.h"
 
 #include <llvm/ADT/StringMap.h>
@@ -23,6 +23,7 @@ public:
   static std::optional<std::string> optionalText(Record& record, llvm::StringRef key);
   std::optional<uint32_t> optionalCount(Record& record, llvm::StringRef key);
   uint32_t count(Record& record, llvm::StringRef key);
+  std::optional<Microseconds> optionalTime(Record& record, llvm::StringRef key);
   Microseconds time(Record& record, llvm::StringRef key);
 
   template <typename Enum>
@@ -39,6 +40,7 @@ public:
 
   /// Reads a `parameter` record, whose name later records can then use.
   Parameter declaration(Record& record);
+  Link link(Record& record);
   ParameterId parameter(Record& record);
   ParameterIds parameters(Record& record);
 
@@ -56,6 +58,8 @@ private:
 
 /// The inverse of `RecordReader::declaration`, for each parameter.
 void addDeclarations(Record& file, llvm::ArrayRef<Parameter> parameters);
+
+void addLink(Record& file, const std::optional<Link>& link);
 
 /// The inverse of `RecordReader::parameters`.
 Record& addSymbols(Record& record, llvm::ArrayRef<ParameterId> ids,

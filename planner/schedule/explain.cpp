@@ -1,6 +1,7 @@
 #include "planner/schedule/explain.h"
 
 #include "planner/ir/error.h"
+#include "planner/schedule/cost_model.h"
 
 #include <llvm/ADT/MapVector.h>
 #include <llvm/ADT/StringExtras.h>
@@ -56,14 +57,19 @@ std::string describe(const Sharing& sharing) {
   return compose("{0} uses: {1}", sharing.uses, llvm::join(causes, ", "));
 }
 
+const char* describe(const Table& table) {
+  if (!table.split)
+    return "sent whole, as finding the touched rows would not pay";
+  return table.denseUses > 0 ? "the dense part goes early, and touched rows when backward ends"
+                             : "only touched rows go, when backward ends";
+}
+
 llvm::StringRef describe(BucketReason reason) {
   switch (reason) {
-  case BucketReason::Full:
-    return "one more gradient would not fit";
-  case BucketReason::Tail:
-    return "kept small, as little of backward is left to hide it";
-  case BucketReason::Large:
-    return "one large tensor";
+  case BucketReason::Deadline:
+    return "with more in it, the link would finish later";
+  case BucketReason::Cap:
+    return "more would exceed the cap";
   case BucketReason::Rest:
     return "what the later buckets left over";
   }
@@ -84,6 +90,8 @@ public:
     findings("Sparse gradients",
              llvm::make_filter_range(schedule_.completions, [](auto& c) { return c.sparse; }),
              [](const Completion&) { return "gathered when backward ends"; });
+    findings("Embedding tables", schedule_.tables,
+             [](const Table& table) { return describe(table); });
     buckets();
     return out_.str();
   }
@@ -99,6 +107,10 @@ private:
                     schedule_.completions.size(), counted(schedule_.parameters.size(), "parameter"),
                     size(bytes), counted(schedule_.buckets.size(), "bucket"),
                     milliseconds(schedule_.duration));
+    const Link link = schedule_.link.value_or(Link());
+    out_ << compose("On {0} link of {1}/s and {2} us, communication is predicted to add {3}.\n",
+                    schedule_.link ? "a" : "an assumed", size(link.bandwidth * 1000), link.latency,
+                    milliseconds(predictExposedTime(schedule_)));
   }
 
   void segments() {
@@ -138,8 +150,8 @@ private:
 
   void buckets() {
     std::vector<Microseconds> completeAt(schedule_.parameters.size());
-    for (const Completion& completion : schedule_.completions)
-      completeAt[completion.parameter] = completion.at;
+    for (const Load& load : denseLoads(schedule_))
+      completeAt[load.parameter] = load.readyAt;
     if (!schedule_.buckets.empty())
       out_ << "\nBuckets, in launch order\n";
     for (size_t i = 0; i < schedule_.buckets.size(); ++i) {

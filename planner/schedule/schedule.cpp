@@ -41,10 +41,17 @@ llvm::Error verifyFindings(const Schedule& schedule) {
     return error;
   if (auto error = verifyOnePerParameter(schedule, schedule.unused, "unused"))
     return error;
+  if (auto error = verifyOnePerParameter(schedule, schedule.tables, "table"))
+    return error;
+  for (const Table& table : schedule.tables) {
+    const Parameter& parameter = schedule.parameters[table.parameter];
+    if (parameter.shape.size() != 2 || parameter.elements() == 0)
+      return makeError("table '{0}' must have rows and columns", parameter.name);
+  }
   return verifyOnePerParameter(schedule, schedule.completions, "complete");
 }
 
-llvm::Error verifyMember(const Parameter& parameter, const Completion* completion,
+llvm::Error verifyMember(const Parameter& parameter, const std::optional<Completion>& completion,
                          const Bucket& bucket, const Parameter& first) {
   if (!completion)
     return makeError("'{0}' has no 'complete' line", parameter.name);
@@ -59,9 +66,13 @@ llvm::Error verifyMember(const Parameter& parameter, const Completion* completio
 }
 
 llvm::Error verifyBuckets(const Schedule& schedule) {
-  std::vector<const Completion*> completions(schedule.parameters.size());
+  std::vector<std::optional<Completion>> completions(schedule.parameters.size());
   for (const Completion& completion : schedule.completions)
-    completions[completion.parameter] = &completion;
+    completions[completion.parameter] = completion;
+  for (const Table& table : schedule.tables) {
+    if (auto& completion = completions[table.parameter]; completion && table.split)
+      completion->after = table.denseAfter;
+  }
 
   llvm::BitVector placed(schedule.parameters.size());
   uint32_t after = 0;
@@ -106,10 +117,9 @@ int64_t Schedule::pieceBytes(const Bucket& bucket) const {
   return divideUp(bytes(bucket) / size, bucket.pieces) * size;
 }
 
-uint32_t piecesWithin(const Parameter& parameter, int64_t capBytes) {
-  const int64_t perPiece = std::max<int64_t>(capBytes / elementBytes(parameter.dtype), 1);
-  return std::clamp<int64_t>(divideUp(parameter.elements(), perPiece), 1,
-                             std::numeric_limits<int32_t>::max());
+uint32_t piecesWithin(int64_t elements, DType dtype, int64_t capBytes) {
+  const int64_t perPiece = std::max<int64_t>(capBytes / elementBytes(dtype), 1);
+  return std::clamp<int64_t>(divideUp(elements, perPiece), 1, std::numeric_limits<int32_t>::max());
 }
 
 llvm::Error verify(const Schedule& schedule) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ir/parameter.h"
+#include "planner/ir/link.h"
 
 #include <optional>
 #include <string>
@@ -75,12 +75,27 @@ struct Completion {
   bool operator==(const Completion&) const = default;
 };
 
+/// An embedding table, whose lookups add to only some rows of its dense gradient.
+struct Table {
+  ParameterId parameter = 0;
+  /// Rows looked up on one rank, counting repeats.
+  uint32_t lookups = 0;
+  /// Its other uses, as by a tied output projection, and when the last has its gradient.
+  uint32_t denseUses = 0;
+  Microseconds denseAt = 0;
+  uint32_t denseAfter = 0;
+  /// A bucket carries only what the dense uses add, and the touched rows follow backward.
+  bool split = false;
+
+  bool operator==(const Table&) const = default;
+};
+
 /// Why a bucket holds no more than it does.
-enum class BucketReason : uint8_t { Full, Tail, Large, Rest };
+enum class BucketReason : uint8_t { Deadline, Cap, Rest };
 
 template <>
 struct Spelling<BucketReason> {
-  static constexpr std::array words{"full", "tail", "large", "rest"};
+  static constexpr std::array words{"deadline", "cap", "rest"};
 };
 
 /// Dense gradients of one lane that are packed and launched together.
@@ -95,14 +110,16 @@ struct Bucket {
   bool operator==(const Bucket&) const = default;
 };
 
-/// What the passes found and decided. The runtime acts on `completions` and `buckets`; the rest
-/// explains them. docs/formats.md has the text form.
+/// What the passes found and decided. The runtime acts on `completions`, split `tables` and
+/// `buckets`; the rest explains them. docs/formats.md has the text form.
 struct Schedule {
   std::vector<Parameter> parameters;
+  std::optional<Link> link;
   std::vector<Segment> segments;
   std::vector<Sharing> shared;
   std::vector<Unused> unused;
   std::vector<Completion> completions;
+  std::vector<Table> tables;
   /// In launch order.
   std::vector<Bucket> buckets;
   /// How long backward took, and how many collectives the model issued in it.
@@ -117,7 +134,7 @@ struct Schedule {
 };
 
 /// The fewest pieces that keep each within `capBytes`, or at one element where the cap is less.
-uint32_t piecesWithin(const Parameter& parameter, int64_t capBytes);
+uint32_t piecesWithin(int64_t elements, DType dtype, int64_t capBytes);
 
 llvm::Error verify(const Schedule& schedule);
 

@@ -11,6 +11,7 @@ public:
 
   std::string run() {
     addDeclarations(file_, schedule_.parameters);
+    addLink(file_, schedule_.link);
     addAll(schedule_.segments);
     addAll(schedule_.shared);
     addAll(schedule_.unused);
@@ -19,6 +20,7 @@ public:
           .field("duration", schedule_.duration)
           .fieldUnless("collectives", schedule_.collectives, 0);
     addAll(schedule_.completions);
+    addAll(schedule_.tables);
     addAll(schedule_.buckets);
     return printFile(kScheduleFormat, file_);
   }
@@ -67,6 +69,15 @@ private:
         .fieldUnless("after", completion.after, 0);
   }
 
+  void add(const Table& table) {
+    line("table", table.parameter)
+        .flag("split", table.split)
+        .field("lookups", table.lookups)
+        .fieldUnless("dense-uses", table.denseUses, 0)
+        .fieldUnless("dense-at", table.denseAt, 0)
+        .fieldUnless("dense-after", table.denseAfter, 0);
+  }
+
   void add(const Bucket& bucket) {
     Record& record = file_.add("bucket").word(spell(bucket.reason));
     record.fieldUnless("after", bucket.after, 0).fieldUnless("pieces", bucket.pieces, 1);
@@ -92,6 +103,10 @@ private:
   bool read(Record& record) {
     if (record.keyword == "parameter")
       schedule_.parameters.push_back(declaration(record));
+    else if (record.keyword == "link" && !schedule_.link)
+      schedule_.link = link(record);
+    else if (record.keyword == "table")
+      schedule_.tables.push_back(readTable(record));
     else if (record.keyword == "segment")
       schedule_.segments.push_back(readSegment(record));
     else if (record.keyword == "shared")
@@ -147,6 +162,15 @@ private:
             .at = time(record, "at"),
             .after = optionalCount(record, "after").value_or(0),
             .sparse = flag(record, "sparse")};
+  }
+
+  Table readTable(Record& record) {
+    return {.parameter = parameter(record),
+            .lookups = count(record, "lookups"),
+            .denseUses = optionalCount(record, "dense-uses").value_or(0),
+            .denseAt = optionalTime(record, "dense-at").value_or(0),
+            .denseAfter = optionalCount(record, "dense-after").value_or(0),
+            .split = flag(record, "split")};
   }
 
   Bucket readBucket(Record& record) {

@@ -87,7 +87,8 @@ BackwardTracer::TracedNode* BackwardTracer::currentNode() {
                                              .start = now(),
                                              .thread = node->thread_id(),
                                              .sequence = node->sequence_nr(),
-                                             .accumulates = engine::accumulatedLeaf(node.get())});
+                                             .accumulates = engine::accumulatedLeaf(node.get()),
+                                             .rows = engine::rowsLookedUp(*node)});
     for (const torch::autograd::Edge& edge : node->next_edges()) {
       if (const Leaf leaf = engine::accumulatedLeaf(edge.function.get()))
         traced->feeds.push_back(leaf);
@@ -133,8 +134,8 @@ public:
       const auto parameter = model_.find(node->accumulates);
       // A hook on a parameter can issue collectives, which need a node to stand in.
       if (!parameter || !body.empty())
-        ops.push_back({Node{node->name, forwardOf(*node), model_.findAll(node->feeds)}, node->start,
-                       std::move(body)});
+        ops.push_back({Node{node->name, forwardOf(*node), model_.findAll(node->feeds), node->rows},
+                       node->start, std::move(body)});
       if (parameter) {
         const at::Tensor& gradient = model_.tensor(*parameter).grad();
         ops.push_back(

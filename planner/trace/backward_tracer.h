@@ -43,6 +43,7 @@ private:
     uint64_t thread = 0;
     uint64_t sequence = 0;
     Leaf accumulates = nullptr;
+    std::optional<uint32_t> rows;
     llvm::SmallVector<Leaf, 2> feeds;
 
     uint32_t recomputedOperators = 0;

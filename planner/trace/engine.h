@@ -78,8 +78,10 @@ inline bool contains(const GraphTask& task, Node* node) {
 
 template <typename Visit>
 void forEachNode(const GraphTask& task, Visit visit) {
-  for (Node* root : task.graph_roots_)
-    visit(*root);
+  for (Node* root : task.graph_roots_) {
+    if (!task.nodes_in_graph_.contains(root))
+      visit(*root);
+  }
   for (Node* node : task.nodes_in_graph_)
     visit(*node);
 }
@@ -88,6 +90,18 @@ void forEachNode(const GraphTask& task, Visit visit) {
 inline const c10::TensorImpl* accumulatedLeaf(const Node* node) {
   const auto* accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
   return accumulator ? accumulator->variable.unsafeGetTensorImpl() : nullptr;
+}
+
+/// For the backward of an embedding lookup, how many rows it adds to, counting repeats.
+inline std::optional<uint32_t> rowsLookedUp(const Node& node) {
+  if (node.num_inputs() != 1 || node.name() != "EmbeddingBackward0" ||
+      node.input_metadata(0).is_nested_tensor())
+    return std::nullopt;
+  const c10::SymIntArrayRef shape = node.input_metadata(0).shape_as_dim_vector();
+  int64_t rows = 1;
+  for (size_t dim = 0; dim + 1 < shape.size(); ++dim)
+    rows *= shape[dim].maybe_as_int().value_or(1);
+  return std::min<int64_t>(rows, INT32_MAX);
 }
 
 /// Autocast reuses such a node in every forward of its region.

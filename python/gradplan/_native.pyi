@@ -12,6 +12,7 @@ class Counts:
     buckets_overlapped: int
     repairs: int
     bytes: int
+    plans: int
 
 class DataParallel:
     syncs_gradients: bool

@@ -39,6 +39,8 @@ class Counts:
     """Planned rounds that had to reduce a late or unplanned gradient afterwards."""
     bytes: int = 0
     """Gradient bytes handed to collectives."""
+    plans: int = 0
+    """Plans made from a trace."""
 
 
 class PlannedDataParallel(DdpSurface):

@@ -14,6 +14,10 @@ void Progress::follow(const Schedule& schedule) {
     gradients_[completion.parameter].planned = true;
     gradients_[completion.parameter].expected = completion.contributions;
   }
+  for (const Table& table : schedule.tables) {
+    if (table.split)
+      gradients_[table.parameter].expected = table.denseUses;
+  }
   buckets_.clear();
   for (const Bucket& bucket : schedule.buckets) {
     for (const ParameterId id : bucket.parameters)

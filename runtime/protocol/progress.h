@@ -19,6 +19,7 @@ public:
   void follow(const Schedule& schedule);
 
   void beginRound();
+  /// For a split table, call it for each dense use instead.
   void contribute(ParameterId id);
 
   size_t buckets() const { return buckets_.size(); }

@@ -49,6 +49,8 @@ std::string withoutTimes(Schedule analysis) {
     segment.recompute = 0;
   for (Completion& completion : analysis.completions)
     completion.at = 0;
+  for (Table& table : analysis.tables)
+    table.denseAt = 0;
   return print(analysis);
 }
 
@@ -79,7 +81,8 @@ void requireSameOnAllRanks(const Channel& channel, const std::string& descriptio
                               orNothing(second.first)));
 }
 
-Schedule planTogether(const Channel& channel, const Graph* trace, const PlanOptions& options) {
+Schedule planTogether(const Channel& channel, const std::optional<Graph>& trace,
+                      const std::optional<Schedule>& kept, const PlanOptions& options) {
   const Pipeline pipeline = Pipeline::standard();
   std::string text;
   std::string identity;
@@ -93,6 +96,8 @@ Schedule planTogether(const Channel& channel, const Graph* trace, const PlanOpti
     if (!shared.text.empty())
       analyses.push_back(orThrow(parseSchedule(shared.text)));
   }
+  if (kept)
+    analyses.push_back(*kept);
   return orThrow(pipeline.decide(analyses, options));
 }
 

@@ -22,6 +22,12 @@ int64_t nextGeneration(c10d::ProcessGroup& group) {
   return (group.getStore()->add("gradplan/arrivals", 1) - 1) / group.getSize();
 }
 
+c10d::AllreduceOptions optionsFor(c10d::ReduceOp::RedOpType op) {
+  c10d::AllreduceOptions options;
+  options.reduceOp = op;
+  return options;
+}
+
 /// c10d moves complex numbers as pairs of reals.
 at::Tensor asReal(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
@@ -50,10 +56,20 @@ Channel::Channel(const Group& group, const HostBackendFactory& makeHostBackend)
                                                     group->getStore())),
       host_(makeHostBackend(store_, group->getRank(), group->getSize(), timeout_)) {}
 
-Work Channel::sum(const at::Tensor& tensor) const {
+Work Channel::reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) const {
   const OwnCollectives own;
   std::vector tensors{asReal(tensor)};
-  return group_->allreduce(tensors);
+  return group_->allreduce(tensors, optionsFor(op));
+}
+
+void Channel::reduceNow(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op,
+                        std::optional<int64_t> capBytes) const {
+  const int64_t perPiece = capBytes ? *capBytes / tensor.element_size() : tensor.numel();
+  std::vector<Work> works;
+  for (const at::Tensor& piece : tensor.view(-1).split(std::max<int64_t>(perPiece, 1)))
+    works.push_back(reduce(piece, op));
+  for (const Work& work : works)
+    work->wait();
 }
 
 std::vector<at::Tensor> Channel::gather(const at::Tensor& tensor) const {
@@ -70,9 +86,7 @@ Channel::Merge Channel::merge(llvm::ArrayRef<uint8_t> bytes, c10d::ReduceOp::Red
   Merge merge;
   merge.message_ = hostTensor(bytes);
   std::vector tensors{merge.message_};
-  c10d::AllreduceOptions options;
-  options.reduceOp = op;
-  merge.work_ = host_->allreduce(tensors, options);
+  merge.work_ = host_->allreduce(tensors, optionsFor(op));
   return merge;
 }
 

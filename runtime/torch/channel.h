@@ -38,8 +38,11 @@ public:
   std::chrono::milliseconds timeout() const { return timeout_; }
   c10d::Store& store() const { return *store_; }
 
-  /// Starts an in-place sum on the tensor's device.
-  Work sum(const at::Tensor& tensor) const;
+  /// Starts an in-place all-reduce on the tensor's device.
+  Work reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op = c10d::ReduceOp::SUM) const;
+  /// The same for a contiguous tensor, in pieces within the cap, and waits for them.
+  void reduceNow(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op,
+                 std::optional<int64_t> capBytes) const;
   /// Each rank's tensor, all of one shape, on that tensor's device.
   std::vector<at::Tensor> gather(const at::Tensor& tensor) const;
 

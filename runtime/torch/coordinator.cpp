@@ -146,7 +146,7 @@ void Coordinator::begin(engine::GraphTask& task) {
     startTraceIfWanted(pass);
     for (const auto& session : pass.sessions)
       session->begin();
-    pass.sessions.front()->advance();
+    advance();
   } catch (const std::exception&) {
     pass.error = std::current_exception();
   }
@@ -180,10 +180,21 @@ void Coordinator::beforeContribution(Replica& replica, ParameterId id) {
   replica.beforeContribution(id);
 }
 
-// Only the first group launches as its gradients complete. The others wait for a point that all
-// ranks share, the model's next collective or the end, so that the groups keep one order.
 void Coordinator::afterContribution(Replica& replica, ParameterId id, bool isDefined) {
   replica.afterContribution(id, isDefined);
+  advance();
+}
+
+void Coordinator::afterDenseUse(Replica& replica, ParameterId table, const at::Tensor& part) {
+  if (!pass_)
+    return;
+  replica.afterDenseUse(table, part);
+  advance();
+}
+
+// Only the first group launches as its gradients complete. The others wait for a point that all
+// ranks share, the model's next collective or the end, so that the groups keep one order.
+void Coordinator::advance() {
   if (pass_ && !pass_->error)
     pass_->sessions.front()->advance();
 }

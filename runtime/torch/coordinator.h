@@ -28,6 +28,7 @@ public:
 
   void beforeContribution(Replica& replica, ParameterId id);
   void afterContribution(Replica& replica, ParameterId id, bool isDefined);
+  void afterDenseUse(Replica& replica, ParameterId table, const at::Tensor& part);
 
 private:
   struct Pass {
@@ -59,6 +60,7 @@ private:
   void finishAfterOtherCallbacks(uint64_t id, int patience);
   void finish(Pass& pass);
   static void refuseIfUnsupported(const Pass& pass);
+  void advance();
   void abandonIfFailed();
   void release();
 

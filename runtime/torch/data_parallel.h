@@ -29,7 +29,7 @@ struct Options {
   std::optional<int64_t> bucketCapBytes;
   /// The text of a schedule. Without one, the first round is traced and planned from.
   std::optional<std::string> plan;
-  /// Throw on all ranks, once the gradients are right, if a round left the plan.
+  /// Throw on all ranks, once the gradients are right, if a round left the plan. Never plan again.
   bool strict = false;
   /// Whether a backward pass that no `Forward` feeds is a round.
   bool syncUnwrapped = true;
@@ -45,6 +45,8 @@ struct Counts {
   int64_t repairs = 0;
   /// Gradient bytes handed to collectives.
   int64_t bytes = 0;
+  /// Plans made from a trace.
+  int64_t plans = 0;
 };
 
 /// A plan that is damaged or does not fit the model, or ranks that do not fit one another.

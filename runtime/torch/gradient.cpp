@@ -41,12 +41,30 @@ bool Gradient::afterContribution() {
   contributed_ = true;
   if (wasEmpty_)
     fresh_ = Stamp(value());
-  const c10::Device device = parameter_.device();
-  stream_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  if (table)
+    table->forgetParts();
+  noteStream();
 
   const at::Tensor before = std::exchange(parameterBeforeHooks_, {});
   return !value().defined() || versionOf(parameter_) != parameterVersion_ ||
          (before.defined() && !at::allclose(before, parameter_.detach(), 0, 0, /*equal_nan=*/true));
+}
+
+void Gradient::addDensePart(const at::Tensor& part) {
+  if (table)
+    table->addDensePart(part);
+  noteStream();
+}
+
+void Gradient::noteStream() {
+  const c10::Device device = parameter_.device();
+  stream_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+at::Tensor Gradient::takeForPacking() {
+  packed_ = Stamp(value());
+  const at::Tensor dense = isDense() || isSparse() ? denseValue() : at::Tensor();
+  return table ? table->snapshot(dense) : dense;
 }
 
 void Gradient::publish(const at::Tensor& mean, bool mayBorrow) {

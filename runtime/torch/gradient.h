@@ -1,5 +1,7 @@
 #pragma once
 
+#include "runtime/torch/rows.h"
+
 #include <ATen/core/Tensor.h>
 #include <c10/core/Stream.h>
 
@@ -20,17 +22,25 @@ public:
   bool isDense() const { return value().defined() && value().layout() == at::kStrided; }
   bool isSparse() const { return value().defined() && value().is_sparse(); }
 
+  /// Undefined if there is none.
+  at::Tensor denseValue() const { return isSparse() ? value().to_dense() : value(); }
+
+  /// Set while the plan splits this parameter.
+  std::optional<SplitTable> table;
+
   /// Called around autograd's accumulation, on its thread and stream. The second returns whether
   /// a hook in between stepped the parameter or cleared its gradient.
   void beforeContribution();
   bool afterContribution();
+  void addDensePart(const at::Tensor& part);
   /// The stream of the latest contribution.
   std::optional<c10::Stream> stream() const { return stream_; }
 
   /// Whether autograd or the trainer has touched it since `settle`.
   bool hasChanged() const { return contributed_ || !settled_.matches(value()); }
 
-  void markPacked() { packed_ = Stamp(value()); }
+  /// What a bucket that goes now is to carry. Undefined for zeros.
+  at::Tensor takeForPacking();
   bool hasChangedSincePacked() const { return !packed_.matches(value()); }
 
   /// Makes `.grad` equal to `mean`. If `mayBorrow`, it can do so by sharing that memory.
@@ -49,6 +59,8 @@ private:
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl_;
     int64_t version_;
   };
+
+  void noteStream();
 
   at::Tensor parameter_;
   Stamp settled_;

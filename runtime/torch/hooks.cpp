@@ -60,7 +60,44 @@ struct AfterAccumulating : Hook<torch::autograd::FunctionPostHook> {
   }
 };
 
+class AfterDenseUse : public Hook<torch::autograd::FunctionPostHook> {
+public:
+  AfterDenseUse(const std::shared_ptr<Replica>& replica, ParameterId table, uint64_t task,
+                size_t edge)
+      : Hook(replica, table), task_(task), edge_(edge) {}
+
+  variable_list operator()(const variable_list& outputs, const variable_list& /*inputs*/) override {
+    // A retained graph keeps the hooks of its earlier runs.
+    if (const engine::GraphTask* task = engine::currentTask(); task && task->id_ == task_) {
+      withReplica([&](Replica& replica, ParameterId table) {
+        Coordinator::get().afterDenseUse(replica, table, outputs[edge_]);
+      });
+    }
+    return outputs;
+  }
+
+private:
+  uint64_t task_;
+  size_t edge_;
+};
+
 } // namespace
+
+void hookDenseUses(const engine::GraphTask& task, const std::shared_ptr<Replica>& replica,
+                   llvm::ArrayRef<ParameterId> tables) {
+  for (const ParameterId table : tables) {
+    const auto accumulator =
+        torch::autograd::impl::try_get_grad_accumulator(replica->model().tensor(table));
+    if (!accumulator || replica->progress().plannedContributions(table) == 0)
+      continue;
+    engine::forEachNode(task, [&](engine::Node& node) {
+      for (size_t edge = 0; edge < node.num_outputs(); ++edge) {
+        if (node.next_edge(edge).function == accumulator && !engine::rowsLookedUp(node))
+          node.add_post_hook(std::make_unique<AfterDenseUse>(replica, table, task.id_, edge));
+      }
+    });
+  }
+}
 
 void AccumulatorHooks::refresh(const std::shared_ptr<Replica>& replica) {
   const Model& model = replica->model();

@@ -26,4 +26,9 @@ private:
   std::vector<engine::NodePtr> accumulators_;
 };
 
+/// For this run of the task, tells the coordinator of each gradient that a node other than a lookup
+/// passes straight to one of the tables.
+void hookDenseUses(const engine::GraphTask& task, const std::shared_ptr<Replica>& replica,
+                   llvm::ArrayRef<ParameterId> tables);
+
 } // namespace gradplan

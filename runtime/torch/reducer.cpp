@@ -1,7 +1,6 @@
 #include "runtime/torch/reducer.h"
 
 #include "planner/ir/error.h"
-#include "runtime/protocol/status.h"
 #include "runtime/torch/agreement.h"
 #include "runtime/torch/sparse.h"
 
@@ -18,6 +17,21 @@ void Reducer::follow(const Schedule& schedule) {
   progress_.follow(schedule);
   buckets_.clear(); // First, so that the old and the new never take memory at once.
   buckets_ = layOut(schedule.buckets, /*lends=*/true);
+  for (const ParameterId id : std::exchange(splitTables_, {}))
+    gradients_[id].table.reset();
+  tableLayouts_.clear();
+  for (const Table& table : schedule.tables) {
+    if (!table.split)
+      continue;
+    gradients_[table.parameter].table.emplace();
+    splitTables_.push_back(table.parameter);
+    tableLayouts_.push_back(layoutOf(table.parameter));
+  }
+}
+
+void Reducer::endPass() {
+  for (const ParameterId id : splitTables_)
+    gradients_[id].table.emplace();
 }
 
 std::vector<Reducer::BucketSlab> Reducer::layOut(llvm::ArrayRef<Bucket> buckets, bool lends) {
@@ -41,8 +55,11 @@ void Reducer::report(llvm::MutableArrayRef<uint8_t> facts) const {
   for (ParameterId id = 0; id < gradients_.size(); ++id) {
     const Gradient& gradient = gradients_[id];
     const bool changed = gradient.hasChanged();
-    const bool late = progress_.wasLaunched(id) &&
-                      (progress_.isLate(id) || misfit || gradient.hasChangedSincePacked());
+    // Nothing is late for a split table: its changed rows follow in any case.
+    const bool late =
+        gradient.table ? misfit
+                       : progress_.wasLaunched(id) &&
+                             (progress_.isLate(id) || misfit || gradient.hasChangedSincePacked());
     const bool unplanned = !progress_.isPlanned(id) && changed && gradient.value().defined();
     const bool miscounted = progress_.contributions(id) != progress_.plannedContributions(id);
     facts[id] = (gradient.isDense() ? kDense : 0) | (gradient.isSparse() ? kSparse : 0) |
@@ -53,19 +70,24 @@ void Reducer::report(llvm::MutableArrayRef<uint8_t> facts) const {
 }
 
 bool Reducer::hadMisfit() const {
+  for (size_t i = 0; i < splitTables_.size(); ++i) {
+    if (layoutOf(splitTables_[i]) != tableLayouts_[i])
+      return true;
+  }
   return std::any_of(buckets_.data(), buckets_.data() + progress_.launched(),
                      [](const BucketSlab& bucket) { return bucket.slab.hadMisfit(); });
 }
 
+Route Reducer::routeOf(ParameterId id, llvm::ArrayRef<uint8_t> facts) const {
+  return chooseRoute(facts[id], progress_.wasLaunched(id) || gradients_[id].table);
+}
+
 bool Reducer::finish(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
-  const auto routeOf = [&](ParameterId id) {
-    return chooseRoute(facts[id], progress_.wasLaunched(id));
-  };
   ParameterIds toRepair;
   ParameterIds toGather;
   bool repaired = false;
   for (ParameterId id = 0; id < facts.size(); ++id) {
-    const Route route = routeOf(id);
+    const Route route = routeOf(id, facts);
     if (route == Route::Repair || route == Route::Gather) {
       (route == Route::Repair ? toRepair : toGather).push_back(id);
       repaired |= (facts[id] & kLate) || !progress_.isPlanned(id);
@@ -74,9 +96,16 @@ bool Reducer::finish(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
 
   std::vector<BucketSlab> repairs = launchRepair(channel, toRepair);
   for (size_t bucket = 0; bucket < progress_.launched(); ++bucket)
-    publish(buckets_[bucket], [&](ParameterId id) { return routeOf(id) == Route::Bucket; });
-  for (BucketSlab& repair : repairs)
-    publish(repair, [](ParameterId) { return true; });
+    publish(channel, buckets_[bucket], facts);
+  for (BucketSlab& repair : repairs) {
+    repair.slab.wait();
+    for (size_t i = 0; i < repair.parameters.size(); ++i)
+      repair.slab.publish(i);
+  }
+  for (const ParameterId id : splitTables_) {
+    if (!progress_.wasLaunched(id) && routeOf(id, facts) == Route::Bucket)
+      averageRowsAlone(channel, gradients_[id]);
+  }
   for (const ParameterId id : toGather)
     bytesSent_ += averageSparse(channel, gradients_[id]);
   return repaired;
@@ -91,6 +120,8 @@ std::vector<Reducer::BucketSlab> Reducer::launchRepair(const Channel& channel,
   Schedule schedule{.parameters = model_.describe()};
   std::string layouts;
   for (const ParameterId id : ids) {
+    if (gradients_[id].table)
+      gradients_[id].table.emplace(); // Or the repair would carry parts that `.grad` never got.
     schedule.completions.push_back({.parameter = id});
     layouts += compose("{0} on device {1}\n", layoutOf(id), schedule.parameters[id].device);
   }
@@ -105,12 +136,31 @@ std::vector<Reducer::BucketSlab> Reducer::launchRepair(const Channel& channel,
   return repairs;
 }
 
-void Reducer::publish(BucketSlab& bucket, llvm::function_ref<bool(ParameterId)> isWanted) {
+void Reducer::publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts) {
   bucket.slab.wait();
   for (size_t i = 0; i < bucket.parameters.size(); ++i) {
-    if (isWanted(bucket.parameters[i]))
-      bucket.slab.publish(i);
+    if (routeOf(bucket.parameters[i], facts) != Route::Bucket)
+      continue;
+    if (const Gradient& gradient = gradients_[bucket.parameters[i]]; gradient.table)
+      bytesSent_ += gradient.table->sendChangedRows(channel, gradient.denseValue(),
+                                                    bucket.slab.mean(i), options_.bucketCapBytes);
+    bucket.slab.publish(i);
   }
+}
+
+// Rows that no rank sends are zero on all of them, so the mean can take the gradient's own place.
+void Reducer::averageRowsAlone(const Channel& channel, Gradient& gradient) {
+  const at::Tensor& parameter = gradient.parameter();
+  const auto options = at::dtype(gradientType(parameter)).device(parameter.device());
+  const at::Tensor local = gradient.denseValue();
+  const bool inPlace =
+      gradient.isDense() && local.storage().use_count() == 1 && local.dtype() == options.dtype();
+  const at::Tensor mean =
+      inPlace ? local
+              : at::empty_strided(parameter.sizes(), gradientStrides(parameter), options).zero_();
+  bytesSent_ += SplitTable().sendChangedRows(channel, local, mean, options_.bucketCapBytes);
+  if (!inPlace)
+    gradient.publish(mean, /*mayBorrow=*/true);
 }
 
 void Reducer::settle() {

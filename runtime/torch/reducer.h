@@ -3,6 +3,7 @@
 #include "passes/passes.h"
 #include "planner/trace/model.h"
 #include "runtime/protocol/progress.h"
+#include "runtime/protocol/status.h"
 #include "runtime/torch/slab.h"
 
 namespace gradplan {
@@ -19,6 +20,9 @@ public:
 
   /// Call between rounds.
   void follow(const Schedule& schedule);
+
+  const ParameterIds& splitTables() const { return splitTables_; }
+  void endPass();
 
   void launch(const Channel& channel, size_t bucket);
 
@@ -43,13 +47,18 @@ private:
 
   std::vector<BucketSlab> layOut(llvm::ArrayRef<Bucket> buckets, bool lends);
   std::vector<BucketSlab> launchRepair(const Channel& channel, llvm::ArrayRef<ParameterId> ids);
-  static void publish(BucketSlab& bucket, llvm::function_ref<bool(ParameterId)> isWanted);
+  void publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts);
+  void averageRowsAlone(const Channel& channel, Gradient& gradient);
+  Route routeOf(ParameterId id, llvm::ArrayRef<uint8_t> facts) const;
 
   const Model& model_;
   PlanOptions options_;
   std::vector<Gradient> gradients_;
   Progress progress_;
   std::vector<BucketSlab> buckets_;
+  ParameterIds splitTables_;
+  /// Theirs when the plan was taken up. No slab checks a table that has no bucket.
+  std::vector<std::string> tableLayouts_;
   int64_t bytesSent_ = 0;
 };
 

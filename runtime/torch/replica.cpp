@@ -4,6 +4,7 @@
 #include "planner/schedule/schedule_text.h"
 #include "runtime/protocol/status.h"
 #include "runtime/torch/agreement.h"
+#include "runtime/torch/link_probe.h"
 
 namespace gradplan {
 namespace {
@@ -26,7 +27,7 @@ Model makeModel(const NamedTensors& parameters) {
 
 Replica::Replica(const NamedTensors& parameters, Group group, Options options)
     : group_(std::move(group)), options_(std::move(options)), model_(makeModel(parameters)),
-      reducer_(model_, {options_.bucketCapBytes}), idle_(model_.size()) {
+      reducer_(model_, {options_.bucketCapBytes}), idle_(model_.size()), replanner_(model_.size()) {
   TORCH_CHECK_VALUE(options_.bucketCapBytes.value_or(1) > 0,
                     "gradplan: the bucket cap must be positive");
   if (options_.plan)
@@ -100,6 +101,8 @@ void Replica::beginPass(const engine::GraphTask& task) {
     revisited_ = revisits;
     targets_ = hooks_.targetsOf(task);
   }
+  if (syncs() || !targets_.empty())
+    hookDenseUses(task, shared_from_this(), reducer_.splitTables());
 }
 
 void Replica::claimForwards(const engine::GraphTask& task) {
@@ -123,7 +126,8 @@ void Replica::prepareTrace() {
 // A node that returns no gradient for a parameter still runs its accumulator. That counts for the
 // schedule, as it does in a trace, but adds nothing.
 void Replica::afterContribution(ParameterId id, bool isDefined) {
-  progress().contribute(id);
+  if (!reducer_.gradient(id).table)
+    progress().contribute(id);
   if (!isDefined || !model_.tensor(id).requires_grad())
     return;
   const bool wasStepped = reducer_.gradient(id).afterContribution();
@@ -132,6 +136,11 @@ void Replica::afterContribution(ParameterId id, bool isDefined) {
   reached_.push_back(id);
   if (wasStepped)
     stepped_ = id;
+}
+
+void Replica::afterDenseUse(ParameterId table, const at::Tensor& part) {
+  reducer_.gradient(table).addDensePart(part);
+  progress().contribute(table);
 }
 
 // A parameter in several wrappers answers to one whose forward feeds the pass, or else to the
@@ -169,6 +178,7 @@ std::optional<std::string> Replica::refusal() const {
 
 void Replica::endPass() {
   role_ = Role::Excluded;
+  reducer_.endPass();
   feeding_.clear();
   revisited_ = false;
   targets_.clear();
@@ -211,12 +221,13 @@ std::optional<std::string> Replica::violation(llvm::ArrayRef<uint8_t> facts) con
 void Replica::conclude(const Channel& channel, uint8_t wrapperFacts, llvm::ArrayRef<uint8_t> facts,
                        const BackwardTracer* tracer) {
   reducer_.settle();
+  const bool leftPlan = replanner_.observe(facts);
   if (wrapperFacts & kReshaped) {
     reducer_.follow({.parameters = model_.describe()});
     schedule_.reset();
-  } else if (wrapperFacts & kTraced) {
-    trace_ = tracer && carried_ ? std::optional(buildTrace(*tracer)) : std::nullopt;
-    follow(planTogether(channel, trace_ ? &*trace_ : nullptr, {options_.bucketCapBytes}));
+    link_.reset();
+  } else if ((wrapperFacts & kTraced) && (leftPlan || !schedule_)) {
+    plan(channel, facts, tracer);
   }
   if (schedule_) {
     for (const std::string& warning : idle_.observe(facts, *schedule_))
@@ -224,8 +235,27 @@ void Replica::conclude(const Channel& channel, uint8_t wrapperFacts, llvm::Array
   }
 }
 
+void Replica::plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts,
+                   const BackwardTracer* tracer) {
+  if (!link_) {
+    const std::vector<Parameter> parameters = model_.describe();
+    int64_t bytes = 0;
+    for (ParameterId id = 0; id < facts.size(); ++id)
+      bytes += facts[id] & kDense ? parameters[id].bytes() : 0;
+    link_ = measureLink(channel, model_.tensor(0).device(), bytes, options_.bucketCapBytes);
+  }
+  trace_ = tracer && carried_ ? std::optional(buildTrace(*tracer)) : std::nullopt;
+  std::optional<Schedule> kept = schedule_ ? replanner_.stillNeeded(*schedule_) : std::nullopt;
+  if (kept)
+    kept->parameters = model_.describe(); // One that is not in a bucket may have been cast.
+  replanner_.notePlanned(/*isFirst=*/!schedule_);
+  follow(planTogether(channel, trace_, kept, {options_.bucketCapBytes}));
+  counts_.plans += 1;
+}
+
 Graph Replica::buildTrace(const BackwardTracer& tracer) const {
   Graph graph{.parameters = model_.describe(),
+              .link = link_,
               .carried = carried_.value_or(std::vector<Accumulate>())};
   llvm::SmallVector<engine::NodeRange> ranges;
   for (const LoggedForward& forward : feeding_) {

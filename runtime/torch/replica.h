@@ -2,6 +2,7 @@
 
 #include "planner/trace/backward_tracer.h"
 #include "runtime/protocol/idle_watch.h"
+#include "runtime/protocol/replanner.h"
 #include "runtime/torch/forward_log.h"
 #include "runtime/torch/hooks.h"
 #include "runtime/torch/reducer.h"
@@ -51,7 +52,7 @@ public:
 
   // Forwards.
 
-  bool wantsTrace() const { return !schedule_; }
+  bool wantsTrace() const { return !schedule_ || (replanner_.isStale() && !options_.strict); }
   bool expectsBackward() const { return armed_ || !forwards_.empty(); }
   uint64_t lastForward() const { return lastForward_; }
   void logForward(LoggedForward forward);
@@ -74,6 +75,7 @@ public:
 
   void beforeContribution(ParameterId id) { reducer_.gradient(id).beforeContribution(); }
   void afterContribution(ParameterId id, bool isDefined);
+  void afterDenseUse(ParameterId table, const at::Tensor& part);
   /// Turns `Unfed` into `Unwrapped` if the pass reached a parameter that no other replica answers
   /// for.
   void claimUnwrapped(llvm::ArrayRef<Replica*> replicas);
@@ -97,6 +99,7 @@ public:
 private:
   void load(llvm::StringRef text);
   void follow(Schedule schedule);
+  void plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts, const BackwardTracer* tracer);
   Graph buildTrace(const BackwardTracer& tracer) const;
 
   Group group_;
@@ -106,6 +109,8 @@ private:
   AccumulatorHooks hooks_;
   ForwardLog forwards_;
   IdleWatch idle_;
+  Replanner replanner_;
+  std::optional<Link> link_;
   std::optional<Schedule> schedule_;
   std::optional<Graph> trace_;
   Counts counts_;

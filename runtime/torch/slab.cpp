@@ -41,7 +41,7 @@ void Slab::launch(const Channel& channel) {
   // Scaling before the sum keeps half-precision gradients from overflowing.
   pack(1.0 / channel.size());
   for (const at::Tensor& piece : pieces_)
-    works_.push_back(channel.sum(piece));
+    works_.push_back(channel.reduce(piece));
 }
 
 void Slab::wait() {
@@ -99,13 +99,10 @@ void Slab::pack(double scale) {
   const at::Tensor factor = at::native::wrapped_scalar_tensor(scale);
   hadMisfit_ = false;
   for (Slot& slot : slots_) {
-    slot.gradient->markPacked();
     const bool isFit = fits(slot);
     hadMisfit_ |= !isFit;
-    if (isFit && slot.gradient->isDense())
-      at::mul_out(slot.view, slot.gradient->value(), factor);
-    else if (isFit && slot.gradient->isSparse())
-      at::mul_out(slot.view, slot.gradient->value().to_dense(), factor);
+    if (const at::Tensor source = slot.gradient->takeForPacking(); isFit && source.defined())
+      at::mul_out(slot.view, source, factor);
     else
       slot.view.zero_();
   }

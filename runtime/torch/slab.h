@@ -21,6 +21,7 @@ public:
   void launch(const Channel& channel);
   /// Makes the means safe to read on the current stream.
   void wait();
+  const at::Tensor& mean(size_t index) const { return slots_[index].view; }
   /// Makes a gradient its mean. Call it after `wait`.
   void publish(size_t index) { slots_[index].gradient->publish(slots_[index].view, lends_); }
 

@@ -2,6 +2,7 @@
 
 #include "passes/pipeline.h"
 
+#include "planner/schedule/cost_model.h"
 #include "tests/unit/support.h"
 
 #include <random>
@@ -48,6 +49,72 @@ TEST(Buckets, HoldEveryDenseGradientWithinTheCap) {
     EXPECT_THAT(placed, testing::UnorderedElementsAreArray(dense));
     EXPECT_EQ(valueOf(parseSchedule(print(schedule))), schedule);
   }
+}
+
+/// Tries every way of cutting the gradients, in their order, within the cap.
+Microseconds bestByBruteForce(Schedule schedule, int64_t cap) {
+  const size_t count = schedule.completions.size();
+  Microseconds best = INT64_MAX;
+  for (uint32_t cuts = 0; cuts < (1U << count); cuts += 2) {
+    schedule.buckets.clear();
+    for (ParameterId id = 0; id < count; ++id) {
+      if (id == 0 || (cuts & (1U << id)))
+        schedule.buckets.emplace_back();
+      schedule.buckets.back().parameters.push_back(id);
+    }
+    if (llvm::all_of(schedule.buckets, [&](auto& bucket) { return schedule.bytes(bucket) <= cap; }))
+      best = std::min(best, predictExposedTime(schedule));
+  }
+  return best;
+}
+
+TEST(Buckets, AreTheBestThatTheCostModelAllows) {
+  for (unsigned seed = 0; seed < 400; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
+    Schedule schedule{.link = Link{.latency = below(200), .bandwidth = 1000 + below(30'000)}};
+    for (ParameterId id = 0; id < 1 + (seed % 10); ++id) {
+      schedule.parameters.push_back({.shape = {1 + below(2000)}});
+      schedule.completions.push_back({.parameter = id, .at = schedule.duration += below(800)});
+    }
+    schedule.duration += below(300);
+    const int64_t cap = 8000 + below(40'000);
+    formBuckets({.bucketCapBytes = cap, .driftPercent = 0}, schedule);
+    EXPECT_EQ(predictExposedTime(schedule), bestByBruteForce(schedule, cap));
+  }
+}
+
+TEST(CostModel, CountsWhatOutlastsBackwardAndEachLaunch) {
+  const Schedule schedule = valueOf(scheduleOf(R"(
+    parameter a f32[1000]
+    parameter b f32[250]
+    link ranks=2 latency=10 bandwidth=4000
+    backward duration=1200
+    complete at=500 contributions=1 @a
+    complete at=1100 contributions=1 @b
+    bucket rest {
+      @a
+    }
+    bucket deadline {
+      @b
+    })"));
+  // `a` holds the link from 500 to 1510, and `b` from then to 1770.
+  EXPECT_EQ(predictExposedTime(schedule), (1770 - 1200) + (2 * 10));
+}
+
+TEST(Merge, KeepsAFastRanksBranchInItsPlace) {
+  const auto rank = [](const std::string& completions) {
+    return valueOf(scheduleOf(
+        "parameter head f32[]\nparameter branch f32[]\nparameter stem f32[]\n" + completions));
+  };
+  const Schedule merged = mergeRanks({rank("complete at=90 contributions=1 @head\n"
+                                           "complete at=91 contributions=1 @stem"),
+                                      rank("complete at=10 contributions=1 @head\n"
+                                           "complete at=20 contributions=1 @branch\n"
+                                           "complete at=30 contributions=1 @stem")});
+  const auto isOf = [](ParameterId id) { return testing::Field(&Completion::parameter, id); };
+  EXPECT_THAT(merged.completions, ElementsAre(isOf(0), isOf(1), isOf(2)));
 }
 
 TEST(Pipeline, NamesThePassThatBrokeTheSchedule) {

@@ -10,6 +10,8 @@ parameter b f32[5]
 parameter rows f32[9,2]
 parameter idle f16[1]
 
+link ranks=8 latency=30 bandwidth=5000
+
 segment reentrant CheckpointBackward forward=0 recompute=7 {
   @a
 }
@@ -25,7 +27,9 @@ complete at=10 contributions=2 @a
 complete at=20 contributions=0 after=1 @b
 complete sparse at=30 contributions=1 after=1 @rows
 
-bucket large after=1 pieces=2 {
+table split lookups=4 dense-uses=1 dense-at=3 dense-after=1 @rows
+
+bucket deadline after=1 pieces=2 {
   @a
   @b
 }
@@ -53,17 +57,19 @@ TEST(Schedule, RejectsWhatTheRuntimeCouldNotFollow) {
     complete sparse at=2 contributions=1 @rows
   )";
   for (const auto& [body, error] : std::vector<Rejection>{
-           {"bucket full", "bucket 0 is empty"},
+           {"bucket cap", "bucket 0 is empty"},
            {"bucket huge {\n@a\n}", "'huge' is not a reason; expected one of"},
-           {"bucket full {\n@a\n}\nbucket full {\n@a\n}", "bucket 1: 'a' is in a bucket already"},
-           {"bucket full {\n@a\n@half\n}", "'a' and 'half' differ in type or device"},
-           {"bucket full {\n@idle\n}", "'idle' has no 'complete' line"},
-           {"bucket full {\n@rows\n}", "'rows' has no dense gradient"},
-           {"bucket full {\n@late\n}", "only after 1 of the model's collectives"},
-           {"bucket full after=1 {\n@late\n}\nbucket full {\n@a\n}", "follows fewer collectives"},
-           {"bucket full pieces=0 {\n@a\n}", "cannot go in 0 pieces"},
-           {"bucket full pieces=5 {\n@a\n}", "4 elements cannot go in 5 pieces"},
-           {"bucket full {\nread @a\n}", "'read' does not belong here"},
+           {"bucket cap {\n@a\n}\nbucket cap {\n@a\n}", "bucket 1: 'a' is in a bucket already"},
+           {"bucket cap {\n@a\n@half\n}", "'a' and 'half' differ in type or device"},
+           {"bucket cap {\n@idle\n}", "'idle' has no 'complete' line"},
+           {"bucket cap {\n@rows\n}", "'rows' has no dense gradient"},
+           {"bucket cap {\n@late\n}", "only after 1 of the model's collectives"},
+           {"bucket cap after=1 {\n@late\n}\nbucket cap {\n@a\n}", "follows fewer collectives"},
+           {"bucket cap pieces=0 {\n@a\n}", "cannot go in 0 pieces"},
+           {"bucket cap pieces=5 {\n@a\n}", "4 elements cannot go in 5 pieces"},
+           {"bucket cap {\nread @a\n}", "'read' does not belong here"},
+           {"table lookups=1 @a", "table 'a' must have rows and columns"},
+           {"link ranks=2 latency=1 bandwidth=0", "some bandwidth"},
            {"complete at=3 contributions=1 @a", "'complete' names 'a' twice"},
        })
     EXPECT_THAT(errorOf(scheduleOf(prelude + body)), HasSubstr(error));

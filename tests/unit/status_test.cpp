@@ -1,6 +1,7 @@
 #include "runtime/protocol/status.h"
 
 #include "runtime/protocol/idle_watch.h"
+#include "runtime/protocol/replanner.h"
 #include "runtime/protocol/roll_call.h"
 #include "tests/unit/support.h"
 
@@ -59,6 +60,27 @@ TEST(RollCall, OrdersWhatAnyRankSyncsByItsLastForward) {
   EXPECT_THAT(all.launchOrder(), ElementsAre(0, 2, 1));
   EXPECT_FALSE(all.isDroppedEverywhere(4));
   EXPECT_TRUE(all.isDroppedEverywhere(5));
+}
+
+TEST(Replanner, BacksOffWhileAJobNeverSettles) {
+  Replanner replanner(1);
+  std::vector<int> replans;
+  for (int round = 1; round <= 100; ++round) {
+    replanner.observe({kOffPlan});
+    if (replanner.isStale()) {
+      replans.push_back(round);
+      replanner.notePlanned(/*isFirst=*/false);
+    }
+  }
+  EXPECT_THAT(replans, ElementsAre(3, 15, 63));
+}
+
+TEST(Replanner, ForgivesRareDepartures) {
+  Replanner replanner(1);
+  for (uint32_t round = 0; round < 1000; ++round) {
+    replanner.observe(round % (Replanner::kRoundsToForgive + 1) == 0 ? kOffPlan : kDense);
+    EXPECT_FALSE(replanner.isStale());
+  }
 }
 
 TEST(IdleWatch, CountsOnlyRoundsInWhichAParameterCouldTrain) {

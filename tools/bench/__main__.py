@@ -9,7 +9,7 @@ import tempfile
 from tools.bench import link
 
 LOOPBACK = "loopback"
-DEFAULT_RUNS = ["tied-lm:0.7", "lora-pair:0.7", f"many-small:{LOOPBACK}"]
+DEFAULT_RUNS = ["tied-lm:0.7", "lora-pair:0.7", f"many-small:{LOOPBACK}", "branchy:0.7"]
 
 
 def parse_run(text: str) -> tuple[str, float | None]:

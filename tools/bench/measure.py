@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradplan import PlannedDataParallel
 from tools.bench import link
-from tools.bench.contenders import LIMIT, Wrap
+from tools.bench.contenders import GRADPLAN, LIMIT, ReduceAfterBackward, Wrap
 from tools.bench.workloads import Workload
 
 _WARM_UP_ROUNDS = 3
@@ -27,6 +28,11 @@ class Race:
         for name, wrap in wraps.items():
             torch.manual_seed(0)
             self._nets[name] = wrap(workload.build().to(device))
+
+    def explain_plan(self) -> str:
+        net = self._nets[GRADPLAN]
+        assert isinstance(net, PlannedDataParallel)
+        return net.explain()
 
     def _now(self) -> float:
         if self._device.type == "cuda":
@@ -48,6 +54,8 @@ class Race:
         loss = self._workload.loss(net, self._device)
         middle = self._now()
         loss.backward()
+        if isinstance(net, ReduceAfterBackward):
+            net.finish()
         end = self._now()
         return self._slowest_rank(end - start), self._slowest_rank(end - middle)
 

@@ -22,6 +22,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = torch.device("cpu")
     if "LOCAL_RANK" in os.environ and torch.cuda.is_available():
@@ -30,11 +31,13 @@ def main() -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, arguments.init_method, rank=rank, world_size=size)
 
-    race = Race(WORKLOADS[arguments.workload], contenders(tune=True), device)
+    workload = WORKLOADS[arguments.workload]
+    race = Race(workload, contenders(workload.ddp_flag), device)
     link = f"link {race.shape_link(arguments.share):.2f}" if arguments.share else "unshaped"
     seconds = race.run(arguments.rounds)
     if rank == 0:
-        print(table(f"{arguments.workload}, {backend}, {link}", seconds), flush=True)
+        print(table(f"{arguments.workload}, {backend}, {link}", seconds))
+        print(*race.explain_plan().splitlines()[:2], sep="\n", end="\n\n", flush=True)
     del race
     dist.destroy_process_group()
 

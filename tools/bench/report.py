@@ -2,7 +2,7 @@
 
 import statistics
 
-from tools.bench.contenders import LIMIT, TUNED_PREFIX
+from tools.bench.contenders import GRADPLAN, LIMIT, TUNED_PREFIX
 
 
 def _ratios(times: list[float], base: list[float]) -> list[float]:
@@ -25,7 +25,7 @@ def table(title: str, seconds: dict[str, list[float]]) -> str:
             continue
         low, middle, high = statistics.quantiles(_ratios(times, limit), n=4)
         exposed = statistics.median(time - base for time, base in zip(times, limit, strict=True))
-        versus = statistics.median(_ratios(times, seconds["gradplan"]))
+        versus = statistics.median(_ratios(times, seconds[GRADPLAN]))
         lines.append(
             f"| {name} | {middle:.2f} | {low:.2f} to {high:.2f} | {1000 * exposed:.0f} "
             f"| {versus:.2f} |"

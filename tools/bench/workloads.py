@@ -17,6 +17,7 @@ class Workload:
     build: Callable[[], nn.Module]
     loss: Callable[[nn.Module, torch.device], torch.Tensor]
     """Draws its data from the global generator, which is seeded by rank and round."""
+    ddp_flag: str | None = "static_graph"
 
 
 def _qwen2(vocabulary: int, tied: bool) -> Any:
@@ -59,6 +60,41 @@ def _many_small() -> nn.Module:
     return nn.Sequential(*layers)
 
 
+class _Branchy(nn.Module):
+    """An encoder that only some batches need, below a trunk that all do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder, self.trunk = (
+            nn.Sequential(*(nn.TransformerEncoderLayer(256, 4, 1024, 0.0) for _ in range(4)))
+            for _ in range(2)
+        )
+
+    def forward(self, x: torch.Tensor, encode: bool) -> torch.Tensor:
+        output: torch.Tensor = self.trunk(self.encoder(x) if encode else x)
+        return output
+
+
+def _branchy_loss(net: nn.Module, device: torch.device) -> torch.Tensor:
+    x = torch.randn(_TOKENS, 4, 256).to(device)
+    return nn.functional.mse_loss(net(x, encode=bool(torch.rand(()) < 0.5)), x)
+
+
+def _resnet() -> nn.Module:
+    return transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+
+
+def _image_loss(net: nn.Module, device: torch.device) -> torch.Tensor:
+    images, labels = torch.randn(2, 3, 224, 224), torch.randint(1000, (2,))
+    loss: torch.Tensor = net(pixel_values=images.to(device), labels=labels.to(device)).loss
+    return loss
+
+
+def _distilgpt2() -> nn.Module:
+    model: nn.Module = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    return model.train()
+
+
 WORKLOADS = {
     "tied-lm": Workload(
         lambda: _qwen2(12000, tied=True), lambda net, device: _text_loss(net, device, 4, 12000)
@@ -67,4 +103,7 @@ WORKLOADS = {
     "many-small": Workload(
         _many_small, lambda net, device: net(torch.randn(32, 16).to(device)).square().mean()
     ),
+    "branchy": Workload(_Branchy, _branchy_loss, ddp_flag="find_unused_parameters"),
+    "resnet-50": Workload(_resnet, _image_loss),
+    "distilgpt2": Workload(_distilgpt2, lambda net, device: _text_loss(net, device, 1, 50257)),
 }

@@ -1,0 +1,40 @@
+// A table is complete only when backward ends, so nothing hides it. Splitting sends its dense part
+// early, if it has one, and only the touched rows late.
+
+#include "passes/passes.h"
+#include "planner/schedule/cost_model.h"
+
+namespace gradplan {
+namespace {
+
+/// Finding the touched rows takes a few passes over the table, and later batches may touch more.
+constexpr int64_t kRequiredSaving = 2;
+
+/// The time that the link could not hide with no limit on buckets.
+Microseconds unavoidableTime(const Schedule& schedule) {
+  const Link link = schedule.link.value_or(Link());
+  const std::vector<Load> loads = denseLoads(schedule);
+  Microseconds finish = schedule.duration;
+  int64_t laterBytes = 0;
+  for (const Load& load : llvm::reverse(loads)) {
+    laterBytes += load.bytes;
+    finish = std::max(finish, load.readyAt + link.transferTime(laterBytes));
+  }
+  return finish - schedule.duration;
+}
+
+} // namespace
+
+void splitTables(const PlanOptions& /*options*/, Schedule& schedule) {
+  schedule.buckets.clear();
+  for (Table& table : schedule.tables)
+    table.split = false;
+  for (Table& table : schedule.tables) {
+    const Microseconds whole = unavoidableTime(schedule);
+    table.split = true;
+    const Microseconds saving = whole - unavoidableTime(schedule);
+    table.split = saving > kRequiredSaving * rowExchangeTime(schedule, table);
+  }
+}
+
+} // namespace gradplan

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "planner/schedule/schedule.h"
+
+namespace gradplan {
+
+/// A dense gradient, or the early part of a split table, as the link sees it.
+struct Load {
+  ParameterId parameter = 0;
+  Microseconds readyAt = 0;
+  uint32_t after = 0;
+  int64_t bytes = 0;
+};
+
+/// What buckets must carry, in the order in which it becomes ready.
+std::vector<Load> denseLoads(const Schedule& schedule);
+
+/// The time to agree on a table's touched rows and reduce them, if no two ranks share a row.
+Microseconds rowExchangeTime(const Schedule& schedule, const Table& table);
+
+/// How much longer than backward alone a round is predicted to take.
+///
+/// The link carries one bucket at a time, in order, each from when it is ready. Each launch also
+/// costs the backward thread one latency. Touched rows go last, and sparse gradients are left out.
+Microseconds predictExposedTime(const Schedule& schedule);
+
+} // namespace gradplan

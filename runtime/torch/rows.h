@@ -1,0 +1,32 @@
+#pragma once
+
+#include "runtime/torch/channel.h"
+
+namespace gradplan {
+
+/// A table whose bucket, if it has one, carries only the dense part of its gradient.
+///
+/// The rows to send late are found by comparing the final gradient with what was sent. That is
+/// right whatever hooks, lookups or skipped branches did in between; at worst it finds all rows.
+class SplitTable {
+public:
+  /// Copies a dense use's gradient, before autograd has summed it into `.grad`.
+  void addDensePart(const at::Tensor& part);
+  /// Call when autograd has done so.
+  void forgetParts() { parts_.reset(); }
+
+  /// What the bucket is to carry: the dense `gradient` with the parts that it has yet to get. Here
+  /// and below, an undefined tensor stands for zeros.
+  const at::Tensor& snapshot(const at::Tensor& gradient);
+
+  /// A collective. Turns `mean` from the mean of the snapshots into that of the ranks' `gradient`,
+  /// which may be the same tensor. Returns the bytes that it sent.
+  int64_t sendChangedRows(const Channel& channel, const at::Tensor& gradient,
+                          const at::Tensor& mean, std::optional<int64_t> capBytes) const;
+
+private:
+  at::Tensor parts_;
+  at::Tensor sent_;
+};
+
+} // namespace gradplan

@@ -1,0 +1,141 @@
+"""Embedding tables whose dense part goes early, and whose touched rows go late."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from gradplan import PlannedDataParallel
+from support.models import WIDTH, Chain, Parts, cost, in_backward
+from support.opt import gradplan_opt
+from support.ranks import on_ranks
+from support.reference import check_step, wrap_with_twin
+
+ROWS = 2000
+TABLE_BYTES = ROWS * WIDTH * 4
+CHAIN_BYTES = 2 * (WIDTH + 1) * WIDTH * 4
+
+
+def language_model(m, ids, project, after_layer=None):
+    hidden = m.table(ids) if ids is not None else torch.randn(3, WIDTH, requires_grad=True)
+    hidden = m.chain(hidden, after_layer=after_layer)
+    return hidden @ m.table.weight.T / ROWS if project else hidden
+
+
+def wrap_split(folder, tied, **options):
+    """Wraps a model on a plan that splits its table, so that no test depends on the link's speed."""
+    model = Parts(language_model, table=nn.Embedding(ROWS, WIDTH), chain=Chain(2, reentrant=True))
+    tracer = PlannedDataParallel(model)
+    cost(tracer(torch.arange(4), tied)).backward()
+    if dist.get_rank() == 0:
+        tracer.save_trace(folder / "trace")
+        plan = gradplan_opt(folder / "trace", "--passes=completion,tables")
+        plan = plan.replace("\ntable ", "\ntable split ")
+        slow = ["--link-latency=0", "--link-bandwidth=1"]
+        gradplan_opt("-", "--passes=buckets", *slow, "-o", folder / "plan", input=plan)
+    dist.barrier()
+    del tracer
+    return wrap_with_twin(model, plan=folder / "plan", **{"bucket_cap_mb": None} | options)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@on_ranks(3)
+def test_only_touched_rows_go_late(rank, tied, tmp_path):
+    def step(net, rank, index):
+        # Row 0 is looked up on all ranks; 7 rows in all.
+        ids = torch.tensor([0, *range(10 * rank + 1, 11 * rank + 2)])
+        note = in_backward(lambda: sent_early.append(wrapper.counts().bytes), at={0})
+        cost(net(ids, tied, note)).backward()
+
+    sent_early = []
+    wrapper, solo = wrap_split(tmp_path, tied, strict=True)
+    check_step(wrapper, solo, step, 0)
+    dense_bytes = TABLE_BYTES if tied else 0
+    assert sent_early[-1] >= dense_bytes
+    assert wrapper.counts().bytes == dense_bytes + CHAIN_BYTES + ROWS + 7 * WIDTH * 4
+    assert wrapper.module.table.weight.grad.layout == torch.strided
+
+
+def accumulated(net, rank, tied):
+    for _ in range(rank + 1):
+        with net.no_sync():
+            cost(net(torch.randint(ROWS, (5,)), tied)).backward()
+    cost(net(torch.randint(ROWS, (2, 3 + rank)), tied)).backward()
+
+
+def two_forwards(net, rank, tied):
+    sum(cost(net(torch.randint(ROWS, (4,)), tied)) for _ in range(1 + rank)).backward()
+
+
+def projection_differs(net, rank, tied):
+    cost(net(torch.randint(ROWS, (4,)), rank == 0)).backward()
+
+
+def lookup_skipped(net, rank, tied):
+    cost(net(None if rank else torch.randint(ROWS, (4,)), tied)).backward()
+
+
+def table_skipped(net, rank, tied):
+    cost(net(None, False)).backward()
+
+
+def weight_decay(net, rank, tied):
+    decay = net.module.table.weight.square().mean()
+    (decay + cost(net(torch.randint(ROWS, (4,)), tied))).backward()
+
+
+def hooks_rewrite_it(net, rank, tied):
+    def shift(parameter):
+        parameter.grad.data[::7] += rank + 1
+
+    weight = net.module.table.weight
+    with weight.register_hook(lambda g: g * 2), weight.register_post_accumulate_grad_hook(shift):
+        cost(net(torch.randint(ROWS, (4,)), tied)).backward()
+
+
+def retained_graph(net, rank, tied):
+    output = net(torch.randint(ROWS, (4,)), tied)
+    cost(output).backward(retain_graph=True)
+    output.square().sum().backward()
+
+
+def overflow(net, rank, tied):
+    (cost(net(torch.randint(ROWS, (4,)), tied)) * (torch.nan if rank else 1)).backward()
+
+
+def sparse_on_one_rank(net, rank, tied):
+    net.module.table.sparse = rank == 1
+    cost(net(torch.randint(ROWS, (4,)), rank == 0 and tied)).backward()
+    net.module.table.sparse = False
+
+
+STEPS = [accumulated, two_forwards, projection_differs, lookup_skipped, table_skipped]
+STEPS += [weight_decay, hooks_rewrite_it, retained_graph, overflow, sparse_on_one_rank]
+
+
+@pytest.mark.parametrize("cap_mb", [None, 0.01])
+@pytest.mark.parametrize("tied", [True, False])
+@on_ranks()
+def test_the_mean_is_right_whatever_the_step_does(rank, tied, cap_mb, tmp_path):
+    for odd in STEPS:
+        net, solo = wrap_split(tmp_path, tied, bucket_cap_mb=cap_mb)
+        for index in range(2):
+            check_step(net, solo, lambda n, r, _, odd=odd: odd(n, r, tied), index, equal_nan=True)
+        assert "table split" in (tmp_path / "plan").read_text()
+        dist.barrier()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@on_ranks()
+def test_zeroing_in_place_and_casting(rank, tied, tmp_path):
+    def step(net, rank, index):
+        accumulated(net, rank, tied)
+
+    net, solo = wrap_split(tmp_path, tied)
+    check_step(net, solo, step, 0)
+    gradient = net.module.table.weight.grad
+    for index in range(1, 3):
+        check_step(net, solo, step, index, set_to_none=False)
+        assert net.module.table.weight.grad is gradient
+    for index in range(3):
+        check_step(net.double(), solo.double(), step, index)
