@@ -23,7 +23,7 @@ def language_model(m, ids, project, after_layer=None):
 
 
 def wrap_split(folder, tied, **options):
-    """Wraps a model on a plan that splits its table, so that no test depends on the link's speed."""
+    """Loads a plan that splits the table, so that no test depends on the link's speed."""
     model = Parts(language_model, table=nn.Embedding(ROWS, WIDTH), chain=Chain(2, reentrant=True))
     tracer = PlannedDataParallel(model)
     cost(tracer(torch.arange(4), tied)).backward()

@@ -59,6 +59,18 @@ class Race:
         end = self._now()
         return self._slowest_rank(end - start), self._slowest_rank(end - middle)
 
+    def _gradients(self) -> torch.Tensor:
+        trainable = [p for p in self._nets[LIMIT].parameters() if p.requires_grad]
+        return torch.zeros(sum(p.numel() for p in trainable), device=self._device)
+
+    def all_reduce_cpu_seconds(self) -> float:
+        """What moving all gradients costs the host. On a rank with one core, no plan hides it."""
+        gradients = self._gradients()
+        start = time.process_time()
+        for _ in range(_SAMPLES):
+            dist.all_reduce(gradients)
+        return (time.process_time() - start) / _SAMPLES
+
     def _all_reduce_seconds(self, gradients: torch.Tensor) -> float:
         dist.barrier()
         start = self._now()
@@ -68,8 +80,7 @@ class Race:
     def shape_link(self, share: float) -> float:
         """Makes one all-reduce of all gradients take `share` of backward. Returns what it got."""
         backward = statistics.median(self._step(LIMIT, i)[1] for i in range(2 * _SAMPLES))
-        trainable = [p for p in self._nets[LIMIT].parameters() if p.requires_grad]
-        gradients = torch.zeros(sum(p.numel() for p in trainable))
+        gradients = self._gradients()
         rate, achieved = gradients.nbytes / (share * backward), share
         for _ in range(_CALIBRATIONS):
             rate *= achieved / share

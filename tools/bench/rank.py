@@ -35,8 +35,10 @@ def main() -> None:
     race = Race(workload, contenders(workload.ddp_flag), device)
     link = f"link {race.shape_link(arguments.share):.2f}" if arguments.share else "unshaped"
     seconds = race.run(arguments.rounds)
+    cpu_seconds = race.all_reduce_cpu_seconds()
     if rank == 0:
         print(table(f"{arguments.workload}, {backend}, {link}", seconds))
+        print(f"One all-reduce of all gradients takes {1000 * cpu_seconds:.0f} ms of CPU.")
         print(*race.explain_plan().splitlines()[:2], sep="\n", end="\n\n", flush=True)
     del race
     dist.destroy_process_group()

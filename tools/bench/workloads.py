@@ -81,7 +81,9 @@ def _branchy_loss(net: nn.Module, device: torch.device) -> torch.Tensor:
 
 
 def _resnet() -> nn.Module:
-    return transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    config = transformers.ResNetConfig()
+    config.num_labels = 1000
+    return transformers.ResNetForImageClassification(config)
 
 
 def _image_loss(net: nn.Module, device: torch.device) -> torch.Tensor:
