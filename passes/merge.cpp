@@ -60,7 +60,7 @@ void keepEachRanksOrder(llvm::ArrayRef<Schedule> ranks, Schedule& merged) {
       for (const Completion& own : rank.completions) {
         Completion& completion = *byParameter[own.parameter];
         completion.at = std::max(completion.at, earliest);
-        earliest = own.contributions == 0 ? earliest : completion.at + 1;
+        earliest = own.contributions == 0 ? earliest : std::min(completion.at + 1, kMaxTime);
       }
     }
   }

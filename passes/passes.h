@@ -13,6 +13,8 @@ struct PlanOptions {
   /// A traced round is slower than later ones, and links vary. Buckets must do well if backward
   /// takes this much less time, and if it takes this much more.
   int64_t driftPercent = 25;
+  /// Tables that must not be split, because a run has shown that most of their rows change late.
+  ParameterIds wholeTables;
 };
 
 // Analyses read one rank's Graph and write what they find into its Schedule.

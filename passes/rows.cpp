@@ -25,15 +25,22 @@ Microseconds unavoidableTime(const Schedule& schedule) {
 
 } // namespace
 
-void splitTables(const PlanOptions& /*options*/, Schedule& schedule) {
+void splitTables(const PlanOptions& options, Schedule& schedule) {
   schedule.buckets.clear();
   for (Table& table : schedule.tables)
     table.split = false;
+  const Link link = schedule.link.value_or(Link());
+  Microseconds exposed = unavoidableTime(schedule);
   for (Table& table : schedule.tables) {
-    const Microseconds whole = unavoidableTime(schedule);
+    const Microseconds needed = kRequiredSaving * rowExchangeTime(schedule, table);
+    const Microseconds atMost = link.transferTime(schedule.parameters[table.parameter].bytes());
+    if (std::min(atMost, exposed) <= needed ||
+        llvm::is_contained(options.wholeTables, table.parameter))
+      continue;
     table.split = true;
-    const Microseconds saving = whole - unavoidableTime(schedule);
-    table.split = saving > kRequiredSaving * rowExchangeTime(schedule, table);
+    const Microseconds ifSplit = unavoidableTime(schedule);
+    table.split = exposed - ifSplit > needed;
+    exposed = table.split ? ifSplit : exposed;
   }
 }
 

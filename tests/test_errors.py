@@ -1,8 +1,11 @@
 """What cannot go on stops, on all ranks, with its cause."""
 
 import contextlib
+import gc
 import os
+import time
 import warnings
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -227,3 +230,21 @@ def test_parameters_that_never_train_are_reported_once_with_their_cause(rank):
     culprits = ["detached", "idle", "teacher", "dropped"]
     for message, name, cause in zip(by_step[0] + by_step[2], culprits, causes, strict=True):
         assert f"rank: {name}.weight. Cause" in message and cause in message
+
+
+@on_ranks()
+def test_a_rank_that_failed_alone_can_leave_without_the_others(rank, tmp_path):
+    net, solo = wrap_with_twin(Chain())
+    check_step(net, solo, plain_step, 0)
+    if rank == 0:
+        fail_at(net, layer=2)
+        dropped = weakref.ref(net)
+        del net
+        gc.collect()
+        assert dropped() is None
+        (tmp_path / "left").touch()
+        return
+    while not (tmp_path / "left").exists():
+        time.sleep(0.01)
+    with pytest.raises(RuntimeError, match="backward threw on rank 0"):
+        plain_step(net, rank, 1)

@@ -95,3 +95,11 @@ def test_the_cap_bounds_every_all_reduce(rank):
         sizes = [4 * shapes[0][0] for _, shapes, types in log if types == ["Float"]]
         assert max(sizes) <= 600
         assert sum(sizes) == sum(parameter.nbytes for parameter in net.parameters())
+
+
+@on_ranks()
+def test_each_bucket_is_a_range_in_the_profiler(rank):
+    net = check_training(Chain(), plain_step, steps=1, bucket_cap_mb=ONE_LAYER_MB)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        plain_step(net, rank, 1)
+    assert [event.name for event in profile.events()].count("gradplan::bucket") == 6

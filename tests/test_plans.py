@@ -177,3 +177,18 @@ def test_a_layer_that_stops_training_stops_being_sent(rank):
         for model in (net, solo):
             model.module.layers[3].requires_grad_(False)
     assert (sent[1] - sent[0], sent[-1] - sent[-2]) == (6 * 288, 5 * 288)
+
+
+@on_ranks()
+def test_ranks_may_differ_in_a_layer_that_does_not_train(rank):
+    def step(net, rank, index):
+        cost(net(data(), range(3 if index == 0 else 5))).backward()
+
+    model = Chain()
+    model.layers[5].requires_grad_(False)
+    net, solo = wrap_with_twin(model)
+    if rank == 0:
+        model.layers[5].half()
+    for index in range(7):
+        check_step(net, solo, step, index)
+    assert (net.counts().plans, net.counts().repairs) == (2, 4)

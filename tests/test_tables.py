@@ -93,6 +93,12 @@ def hooks_rewrite_it(net, rank, tied):
         cost(net(torch.randint(ROWS, (4,)), tied)).backward()
 
 
+def only_new_tokens_train(net, rank, tied):
+    mask = (torch.arange(ROWS) >= ROWS - 2)[:, None]
+    with net.module.table.weight.register_hook(lambda g: g * mask):
+        cost(net(torch.randint(ROWS, (4,)), tied)).backward()
+
+
 def retained_graph(net, rank, tied):
     output = net(torch.randint(ROWS, (4,)), tied)
     cost(output).backward(retain_graph=True)
@@ -110,6 +116,7 @@ def sparse_on_one_rank(net, rank, tied):
 
 
 STEPS = [accumulated, two_forwards, projection_differs, lookup_skipped, table_skipped]
+STEPS += [only_new_tokens_train]
 STEPS += [weight_decay, hooks_rewrite_it, retained_graph, overflow, sparse_on_one_rank]
 
 
@@ -139,3 +146,18 @@ def test_zeroing_in_place_and_casting(rank, tied, tmp_path):
         assert net.module.table.weight.grad is gradient
     for index in range(3):
         check_step(net.double(), solo.double(), step, index)
+
+
+@on_ranks()
+def test_a_table_whose_rows_all_change_late_goes_back_to_whole(rank, tmp_path):
+    def step(net, rank, index):
+        with net.module.table.weight.register_hook(lambda g: g * 0.1):
+            cost(net(torch.randint(ROWS, (4,)), True)).backward()
+
+    net, solo = wrap_split(tmp_path, tied=True)
+    sent = [0]
+    for index in range(6):
+        check_step(net, solo, step, index)
+        sent.append(net.counts().bytes)
+    assert sent[1] > 1.9 * TABLE_BYTES
+    assert sent[-1] - sent[-2] == TABLE_BYTES + CHAIN_BYTES

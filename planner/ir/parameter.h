@@ -21,6 +21,8 @@ using ParameterIds = std::vector<ParameterId>;
 
 /// Every time in the IR counts from the start of the outermost backward pass.
 using Microseconds = int64_t;
+/// About 12 days, which leaves room to add times up.
+inline constexpr Microseconds kMaxTime = Microseconds{1} << 40;
 
 /// The type of a parameter's gradient. `Opaque` has none that can be averaged: packed 4-bit
 /// weights, for one.

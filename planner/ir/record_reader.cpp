@@ -8,8 +8,6 @@ namespace gradplan {
 namespace {
 
 constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
-/// About 12 days, which leaves room to add times up.
-constexpr Microseconds kMaxTime = Microseconds{1} << 40;
 
 bool parseType(llvm::StringRef text, Parameter& parameter) {
   auto [dtypeText, extentsText] = text.split('[');

@@ -50,7 +50,7 @@ Microseconds predictExposedTime(const Schedule& schedule) {
   Microseconds laterLatency = 0;
   for (const Bucket& bucket : llvm::reverse(schedule.buckets)) {
     laterBytes += schedule.bytes(bucket);
-    laterLatency += link.latency * bucket.pieces;
+    laterLatency = std::min(laterLatency + (link.latency * bucket.pieces), kMaxTime);
     Microseconds start = 0;
     for (const ParameterId id : bucket.parameters)
       start = std::max(start, readyAt[id]);

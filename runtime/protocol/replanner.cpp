@@ -9,9 +9,9 @@ constexpr uint32_t kLongestPatience = 4096;
 
 } // namespace
 
-bool Replanner::observe(llvm::ArrayRef<uint8_t> facts) {
+bool Replanner::observe(llvm::ArrayRef<uint8_t> facts, bool fellShort) {
   round_ += 1;
-  bool leftPlan = false;
+  bool leftPlan = fellShort;
   for (size_t id = 0; id < facts.size(); ++id) {
     leftPlan |= (facts[id] & kOffPlan) != 0;
     if (chooseRoute(facts[id], /*launchedInBucket=*/false) != Route::Untouched)

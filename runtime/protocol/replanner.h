@@ -19,8 +19,9 @@ public:
 
   explicit Replanner(size_t parameters) : lastSeen_(parameters) {}
 
-  /// Takes a round's facts, and returns whether it left the plan.
-  bool observe(llvm::ArrayRef<uint8_t> facts);
+  /// Takes a round's facts, and whether it fell short in a way that they do not show. Returns
+  /// whether it left the plan.
+  bool observe(llvm::ArrayRef<uint8_t> facts, bool fellShort = false);
 
   /// While so, rounds are traced, and the first of them to leave the plan gives the next.
   bool isStale() const { return departures_ >= patience_; }

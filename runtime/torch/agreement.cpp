@@ -54,11 +54,13 @@ std::string withoutTimes(Schedule analysis) {
   return print(analysis);
 }
 
-template <typename T>
-T orThrow(llvm::Expected<T> value) {
-  if (!value)
-    throw std::runtime_error("planning failed: " + llvm::toString(value.takeError()));
-  return std::move(*value);
+/// Ranks may differ in parameters that do not train, as when one has cast a frozen layer.
+void takeLayouts(Schedule& analysis, const Schedule& from) {
+  for (size_t id = 0; id < from.parameters.size(); ++id) {
+    const bool frozen = analysis.parameters[id].frozen;
+    analysis.parameters[id] = from.parameters[id];
+    analysis.parameters[id].frozen = frozen;
+  }
 }
 
 } // namespace
@@ -81,24 +83,38 @@ void requireSameOnAllRanks(const Channel& channel, const std::string& descriptio
                               orNothing(second.first)));
 }
 
-Schedule planTogether(const Channel& channel, const std::optional<Graph>& trace,
-                      const std::optional<Schedule>& kept, const PlanOptions& options) {
+llvm::Expected<Schedule> planTogether(const Channel& channel, const std::optional<Graph>& trace,
+                                      std::optional<Schedule> kept, const PlanOptions& options) {
   const Pipeline pipeline = Pipeline::standard();
   std::string text;
   std::string identity;
+  std::string problem = "no rank has a usable trace";
   if (trace) {
-    const Schedule analysis = orThrow(pipeline.analyze(*trace));
-    text = print(analysis);
-    identity = withoutTimes(analysis);
+    // A failure here must not keep this rank from the exchange.
+    if (auto analysis = pipeline.analyze(*trace)) {
+      text = print(*analysis);
+      identity = withoutTimes(*analysis);
+    } else {
+      problem = llvm::toString(analysis.takeError());
+    }
   }
+
   std::vector<Schedule> analyses;
   for (const RankText& shared : distinctTexts(channel, text, identity, 1, kMaxTraces)) {
-    if (!shared.text.empty())
-      analyses.push_back(orThrow(parseSchedule(shared.text)));
+    if (shared.text.empty())
+      continue;
+    auto analysis = parseSchedule(shared.text);
+    if (!analysis)
+      return analysis.takeError();
+    analyses.push_back(std::move(*analysis));
   }
+  if (analyses.empty())
+    return makeError("{0}", problem);
   if (kept)
-    analyses.push_back(*kept);
-  return orThrow(pipeline.decide(analyses, options));
+    analyses.push_back(std::move(*kept));
+  for (Schedule& analysis : llvm::drop_begin(analyses))
+    takeLayouts(analysis, analyses.front());
+  return pipeline.decide(analyses, options);
 }
 
 } // namespace gradplan

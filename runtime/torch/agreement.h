@@ -9,9 +9,9 @@ namespace gradplan {
 /// same description.
 void requireSameOnAllRanks(const Channel& channel, const std::string& description);
 
-/// Gives all ranks the same schedule, from the traces of those that have one. One must. `kept` is
-/// merged in, and must be the same on all ranks.
-Schedule planTogether(const Channel& channel, const std::optional<Graph>& trace,
-                      const std::optional<Schedule>& kept, const PlanOptions& options);
+/// Gives all ranks the same schedule, or all an error, from the traces of those that have one.
+/// `kept` is merged in, and must be the same on all ranks.
+llvm::Expected<Schedule> planTogether(const Channel& channel, const std::optional<Graph>& trace,
+                                      std::optional<Schedule> kept, const PlanOptions& options);
 
 } // namespace gradplan

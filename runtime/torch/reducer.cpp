@@ -7,7 +7,7 @@
 namespace gradplan {
 
 Reducer::Reducer(const Model& model, PlanOptions options)
-    : model_(model), options_(options), progress_(model.size()) {
+    : model_(model), options_(std::move(options)), progress_(model.size()) {
   gradients_.reserve(model.size());
   for (ParameterId id = 0; id < model.size(); ++id)
     gradients_.emplace_back(model.tensor(id));
@@ -30,6 +30,7 @@ void Reducer::follow(const Schedule& schedule) {
 }
 
 void Reducer::endPass() {
+  crowdedTables_.clear();
   for (const ParameterId id : splitTables_)
     gradients_[id].table.emplace();
 }
@@ -104,7 +105,7 @@ bool Reducer::finish(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
   }
   for (const ParameterId id : splitTables_) {
     if (!progress_.wasLaunched(id) && routeOf(id, facts) == Route::Bucket)
-      averageRowsAlone(channel, gradients_[id]);
+      averageRowsAlone(channel, id);
   }
   for (const ParameterId id : toGather)
     bytesSent_ += averageSparse(channel, gradients_[id]);
@@ -141,26 +142,36 @@ void Reducer::publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef
   for (size_t i = 0; i < bucket.parameters.size(); ++i) {
     if (routeOf(bucket.parameters[i], facts) != Route::Bucket)
       continue;
-    if (const Gradient& gradient = gradients_[bucket.parameters[i]]; gradient.table)
-      bytesSent_ += gradient.table->sendChangedRows(channel, gradient.denseValue(),
-                                                    bucket.slab.mean(i), options_.bucketCapBytes);
+    if (const auto& table = gradients_[bucket.parameters[i]].table)
+      sendRows(channel, bucket.parameters[i], *table, bucket.slab.mean(i));
     bucket.slab.publish(i);
   }
 }
 
 // Rows that no rank sends are zero on all of them, so the mean can take the gradient's own place.
-void Reducer::averageRowsAlone(const Channel& channel, Gradient& gradient) {
+void Reducer::averageRowsAlone(const Channel& channel, ParameterId id) {
+  Gradient& gradient = gradients_[id];
   const at::Tensor& parameter = gradient.parameter();
   const auto options = at::dtype(gradientType(parameter)).device(parameter.device());
-  const at::Tensor local = gradient.denseValue();
+  const at::Tensor& local = gradient.value();
   const bool inPlace =
       gradient.isDense() && local.storage().use_count() == 1 && local.dtype() == options.dtype();
   const at::Tensor mean =
       inPlace ? local
               : at::empty_strided(parameter.sizes(), gradientStrides(parameter), options).zero_();
-  bytesSent_ += SplitTable().sendChangedRows(channel, local, mean, options_.bucketCapBytes);
+  sendRows(channel, id, SplitTable(), mean);
   if (!inPlace)
     gradient.publish(mean, /*mayBorrow=*/true);
+}
+
+void Reducer::sendRows(const Channel& channel, ParameterId id, const SplitTable& table,
+                       const at::Tensor& mean) {
+  const int64_t rows =
+      table.sendChangedRows(channel, gradients_[id].denseValue(), mean, options_.bucketCapBytes);
+  const int64_t maskBytes = mean.size(0);
+  bytesSent_ += maskBytes + (rows * mean.size(1) * mean.element_size());
+  if (2 * rows > mean.size(0))
+    crowdedTables_.push_back(id);
 }
 
 void Reducer::settle() {

@@ -22,6 +22,8 @@ public:
   void follow(const Schedule& schedule);
 
   const ParameterIds& splitTables() const { return splitTables_; }
+  /// The split tables of which this round sent most rows late. The same on all ranks.
+  const ParameterIds& crowdedTables() const { return crowdedTables_; }
   void endPass();
 
   void launch(const Channel& channel, size_t bucket);
@@ -48,7 +50,9 @@ private:
   std::vector<BucketSlab> layOut(llvm::ArrayRef<Bucket> buckets, bool lends);
   std::vector<BucketSlab> launchRepair(const Channel& channel, llvm::ArrayRef<ParameterId> ids);
   void publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts);
-  void averageRowsAlone(const Channel& channel, Gradient& gradient);
+  void averageRowsAlone(const Channel& channel, ParameterId id);
+  void sendRows(const Channel& channel, ParameterId id, const SplitTable& table,
+                const at::Tensor& mean);
   Route routeOf(ParameterId id, llvm::ArrayRef<uint8_t> facts) const;
 
   const Model& model_;
@@ -57,6 +61,7 @@ private:
   Progress progress_;
   std::vector<BucketSlab> buckets_;
   ParameterIds splitTables_;
+  ParameterIds crowdedTables_;
   /// Theirs when the plan was taken up. No slab checks a table that has no bucket.
   std::vector<std::string> tableLayouts_;
   int64_t bytesSent_ = 0;

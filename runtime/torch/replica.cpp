@@ -221,7 +221,7 @@ std::optional<std::string> Replica::violation(llvm::ArrayRef<uint8_t> facts) con
 void Replica::conclude(const Channel& channel, uint8_t wrapperFacts, llvm::ArrayRef<uint8_t> facts,
                        const BackwardTracer* tracer) {
   reducer_.settle();
-  const bool leftPlan = replanner_.observe(facts);
+  const bool leftPlan = replanner_.observe(facts, !reducer_.crowdedTables().empty());
   if (wrapperFacts & kReshaped) {
     reducer_.follow({.parameters = model_.describe()});
     schedule_.reset();
@@ -245,11 +245,25 @@ void Replica::plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts,
     link_ = measureLink(channel, model_.tensor(0).device(), bytes, options_.bucketCapBytes);
   }
   trace_ = tracer && carried_ ? std::optional(buildTrace(*tracer)) : std::nullopt;
-  std::optional<Schedule> kept = schedule_ ? replanner_.stillNeeded(*schedule_) : std::nullopt;
-  if (kept)
-    kept->parameters = model_.describe(); // One that is not in a bucket may have been cast.
+  llvm::append_range(wholeTables_, reducer_.crowdedTables());
+  auto schedule =
+      planTogether(channel, trace_, schedule_ ? replanner_.stillNeeded(*schedule_) : std::nullopt,
+                   {.bucketCapBytes = options_.bucketCapBytes, .wholeTables = wholeTables_});
   replanner_.notePlanned(/*isFirst=*/!schedule_);
-  follow(planTogether(channel, trace_, kept, {options_.bucketCapBytes}));
+  if (!schedule) {
+    // A schedule decides only speed, so training goes on without a new one.
+    TORCH_WARN("gradplan: planning failed, which will cost speed: ",
+               llvm::toString(schedule.takeError()));
+    if (!schedule_)
+      follow({.parameters = model_.describe()});
+    return;
+  }
+
+  std::string layouts;
+  for (const Completion& completion : schedule->completions)
+    layouts += reducer_.layoutOf(completion.parameter) + '\n';
+  requireSameOnAllRanks(channel, layouts);
+  follow(std::move(*schedule));
   counts_.plans += 1;
 }
 

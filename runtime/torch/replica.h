@@ -111,6 +111,7 @@ private:
   IdleWatch idle_;
   Replanner replanner_;
   std::optional<Link> link_;
+  ParameterIds wholeTables_;
   std::optional<Schedule> schedule_;
   std::optional<Graph> trace_;
   Counts counts_;

@@ -5,11 +5,18 @@ namespace {
 
 /// One byte for each row. A NaN differs from itself, so its row is sent.
 at::Tensor changedRows(const at::Tensor& table, const at::Tensor& now, const at::Tensor& sent) {
-  if (!now.defined() && !sent.defined())
-    return at::zeros({table.size(0)}, table.options().dtype(at::kByte));
-  const at::Tensor& only = now.defined() ? now : sent;
-  const at::Tensor differs = now.defined() && sent.defined() ? now.ne(sent) : only.ne(0);
-  return differs.view(at::kByte).amax(1);
+  if (now.defined() && sent.defined())
+    return now.ne(sent).contiguous().view(at::kByte).amax(1);
+  // By bits, or a negative zero would stay on one rank alone.
+  if (const at::Tensor& only = now.defined() ? now : sent; only.defined())
+    return only.resolve_conj()
+        .resolve_neg()
+        .contiguous()
+        .flatten()
+        .view(at::kByte)
+        .view({table.size(0), -1})
+        .amax(1);
+  return at::zeros({table.size(0)}, table.options().dtype(at::kByte));
 }
 
 } // namespace
@@ -34,14 +41,14 @@ int64_t SplitTable::sendChangedRows(const Channel& channel, const at::Tensor& gr
   channel.reduceNow(changed, c10d::ReduceOp::MAX, capBytes);
   const at::Tensor rows = changed.nonzero().squeeze(1);
   if (rows.numel() == 0)
-    return changed.numel();
+    return 0;
 
   const at::Tensor values = at::zeros({rows.numel(), mean.size(1)}, mean.options());
   if (gradient.defined())
     values.add_(gradient.index_select(0, rows), 1.0 / channel.size());
   channel.reduceNow(values, c10d::ReduceOp::SUM, capBytes);
   mean.index_copy_(0, rows, values);
-  return changed.numel() + static_cast<int64_t>(values.nbytes());
+  return rows.numel();
 }
 
 } // namespace gradplan

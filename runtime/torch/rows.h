@@ -20,7 +20,7 @@ public:
   const at::Tensor& snapshot(const at::Tensor& gradient);
 
   /// A collective. Turns `mean` from the mean of the snapshots into that of the ranks' `gradient`,
-  /// which may be the same tensor. Returns the bytes that it sent.
+  /// which may be the same tensor. Returns how many rows that took.
   int64_t sendChangedRows(const Channel& channel, const at::Tensor& gradient,
                           const at::Tensor& mean, std::optional<int64_t> capBytes) const;
 

@@ -3,6 +3,9 @@
 #include "planner/ir/error.h"
 #include "runtime/torch/meeting.h"
 
+#include <list>
+#include <mutex>
+
 namespace gradplan {
 namespace {
 
@@ -12,6 +15,17 @@ std::string nameRanks(llvm::ArrayRef<int> ranks) {
 }
 
 } // namespace
+
+// Closing a backend waits for its collectives. If the other ranks are stuck, that would keep a rank
+// that has failed from exiting, and its launcher from learning of it.
+Session::~Session() {
+  if (abandoned_ && !abandoned_->merge.isDone()) {
+    static auto* const neverClosed = new std::list<Channel>;
+    static std::mutex mutex;
+    const std::scoped_lock lock(mutex);
+    neverClosed->push_back(channel_);
+  }
+}
 
 void Session::succeed(Session* previous, const std::shared_ptr<Replica>& newcomer) {
   std::vector<Member> candidates =

@@ -17,6 +17,10 @@ public:
   Session(const Group& group, const HostBackendFactory& makeHostBackend)
       : channel_(group, makeHostBackend) {}
 
+  ~Session();
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
   const Channel& channel() const { return channel_; }
 
   /// A collective. Starts with `newcomer`, and with the wrappers of the group's previous session

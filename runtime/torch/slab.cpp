@@ -3,6 +3,7 @@
 #include "planner/trace/model.h"
 
 #include <ATen/ScalarOps.h>
+#include <ATen/record_function.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/strides.h>
@@ -29,6 +30,7 @@ Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, bool lends)
 }
 
 void Slab::launch(const Channel& channel) {
+  RECORD_USER_SCOPE("gradplan::bucket");
   const c10::DeviceGuard device(options_.device());
   wait(); // An abandoned round leaves its collectives running.
   if (!ownsMemory()) {

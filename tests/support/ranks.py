@@ -95,6 +95,11 @@ def from_all_ranks(value):
 
 
 def assert_same_on_all_ranks(tensors):
-    mine = [None if t is None else t.detach().to_dense().cpu().clone() for t in tensors]
-    for theirs in from_all_ranks(mine):
-        torch.testing.assert_close(mine, theirs, rtol=0, atol=0, equal_nan=True)
+    def bits(tensor):
+        flat = tensor.detach().to_dense().cpu().flatten()
+        return flat.new_empty(flat.shape).copy_(flat).view(torch.uint8).numpy().tobytes()
+
+    mine = [None if tensor is None else bits(tensor) for tensor in tensors]
+    for rank, theirs in enumerate(from_all_ranks(mine)):
+        differing = [i for i, (a, b) in enumerate(zip(mine, theirs, strict=True)) if a != b]
+        assert not differing, f"tensors {differing} are not bit-identical with rank {rank}'s"
