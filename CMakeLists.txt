@@ -100,6 +100,7 @@ add_library(gradplan_torch STATIC
   runtime/torch/hooks.cpp
   runtime/torch/link_probe.cpp
   runtime/torch/meeting.cpp
+  runtime/torch/plan_keeper.cpp
   runtime/torch/reducer.cpp
   runtime/torch/replica.cpp
   runtime/torch/rows.cpp

@@ -11,7 +11,7 @@ namespace {
 /// Readers and passes recurse over bodies. Each level of checkpointing takes two.
 constexpr size_t kMaxNesting = 2048;
 constexpr llvm::StringLiteral kByteOrderMark = "\xEF\xBB\xBF";
-constexpr llvm::StringLiteral kBlanks = " \t\r";
+constexpr llvm::StringLiteral kBlanks = " \t";
 
 bool isControl(char c) {
   return static_cast<unsigned char>(c) < ' ' || c == '\x7F';
@@ -119,6 +119,8 @@ private:
     if (!rest_.consume_front("\"")) {
       atom = rest_.take_while(isBare).str();
       rest_ = rest_.drop_front(atom.size());
+      if (atom.empty() && !rest_.empty() && isControl(rest_.front()))
+        return fail("unexpected control character");
       return atom.empty() ? fail("expected a word or a quoted string") : llvm::Error::success();
     }
     while (!rest_.consume_front("\"")) {
@@ -148,8 +150,10 @@ public:
   /// A blank result means that the file is over.
   llvm::Expected<LineParser> next() {
     while (!rest_.empty()) {
-      llvm::StringRef text;
-      std::tie(text, rest_) = rest_.split('\n');
+      const llvm::StringRef text = rest_.take_front(rest_.find_first_of("\r\n"));
+      rest_ = rest_.drop_front(text.size());
+      if (!rest_.consume_front("\r\n"))
+        rest_ = rest_.substr(1);
       LineParser line(text, ++number_);
       if (auto error = line.run())
         return error;

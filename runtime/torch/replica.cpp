@@ -3,8 +3,6 @@
 #include "planner/ir/error.h"
 #include "planner/schedule/schedule_text.h"
 #include "runtime/protocol/status.h"
-#include "runtime/torch/agreement.h"
-#include "runtime/torch/link_probe.h"
 
 namespace gradplan {
 namespace {
@@ -27,39 +25,13 @@ Model makeModel(const NamedTensors& parameters) {
 
 Replica::Replica(const NamedTensors& parameters, Group group, Options options)
     : group_(std::move(group)), options_(std::move(options)), model_(makeModel(parameters)),
-      reducer_(model_, {options_.bucketCapBytes}), idle_(model_.size()), replanner_(model_.size()) {
-  TORCH_CHECK_VALUE(options_.bucketCapBytes.value_or(1) > 0,
-                    "gradplan: the bucket cap must be positive");
-  if (options_.plan)
-    load(*options_.plan);
-}
-
-void Replica::load(llvm::StringRef text) {
-  auto schedule = parseSchedule(text);
-  if (!schedule)
-    throw MismatchError("cannot read the plan: " + llvm::toString(schedule.takeError()));
-  if (const auto difference =
-          firstDifference(schedule->parameters, "the plan", model_.describe(), "the model"))
-    throw MismatchError("the plan is for another model: " + *difference);
-
-  const std::optional<int64_t> cap = options_.bucketCapBytes;
-  if (cap && llvm::any_of(schedule->buckets, [&](const Bucket& bucket) {
-        return schedule->pieceBytes(bucket) > *cap;
-      })) {
-    *schedule = mergeRanks(*schedule); // An edited file may list its completions in any order.
-    formBuckets({cap}, *schedule);
-  }
-  follow(std::move(*schedule));
-}
-
-void Replica::follow(Schedule schedule) {
-  reducer_.follow(schedule);
-  schedule_ = std::move(schedule);
-}
+      reducer_(model_, {options_.bucketCapBytes}), plans_(model_, reducer_, options_),
+      idle_(model_.size()) {}
 
 Counts Replica::counts() const {
   Counts counts = counts_;
   counts.bytes = reducer_.bytesSent();
+  counts.plans = plans_.plansMade();
   return counts;
 }
 
@@ -70,7 +42,8 @@ std::string Replica::describe() const {
   text += options_.bucketCapBytes ? compose("a bucket cap of {0} bytes\n", *options_.bucketCapBytes)
                                   : "no bucket cap\n";
   text += compose("strict={0}\nsync_unwrapped={1}\n", options_.strict, options_.syncUnwrapped);
-  return text + (schedule_ ? "a plan\n" + print(*schedule_) : "no plan\n");
+  const auto& given = schedule();
+  return text + (given ? "a plan\n" + print(*given) : "no plan\n");
 }
 
 void Replica::connect(uint64_t serial) {
@@ -202,11 +175,11 @@ uint8_t Replica::report(llvm::MutableArrayRef<uint8_t> facts) const {
 void Replica::reduce(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
   const bool repaired = reducer_.finish(channel, facts);
   counts_.rounds += 1;
-  counts_.repairs += repaired && schedule_ ? 1 : 0;
+  counts_.repairs += repaired && schedule() ? 1 : 0;
 }
 
 std::optional<std::string> Replica::violation(llvm::ArrayRef<uint8_t> facts) const {
-  if (!options_.strict || !schedule_)
+  if (!options_.strict || !schedule())
     return std::nullopt;
   const auto* offPlan = llvm::find_if(facts, [](uint8_t fact) { return fact & kOffPlan; });
   if (offPlan == facts.end())
@@ -221,55 +194,18 @@ std::optional<std::string> Replica::violation(llvm::ArrayRef<uint8_t> facts) con
 void Replica::conclude(const Channel& channel, uint8_t wrapperFacts, llvm::ArrayRef<uint8_t> facts,
                        const BackwardTracer* tracer) {
   reducer_.settle();
-  const bool leftPlan = replanner_.observe(facts, !reducer_.crowdedTables().empty());
-  if (wrapperFacts & kReshaped) {
-    reducer_.follow({.parameters = model_.describe()});
-    schedule_.reset();
-    link_.reset();
-  } else if ((wrapperFacts & kTraced) && (leftPlan || !schedule_)) {
-    plan(channel, facts, tracer);
-  }
-  if (schedule_) {
-    for (const std::string& warning : idle_.observe(facts, *schedule_))
+  plans_.afterRound(channel, wrapperFacts, facts, [&] {
+    return tracer && carried_ ? std::optional(buildTrace(*tracer)) : std::nullopt;
+  });
+  if (const auto& current = schedule()) {
+    for (const std::string& warning : idle_.observe(facts, *current))
       TORCH_WARN(warning);
   }
 }
 
-void Replica::plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts,
-                   const BackwardTracer* tracer) {
-  if (!link_) {
-    const std::vector<Parameter> parameters = model_.describe();
-    int64_t bytes = 0;
-    for (ParameterId id = 0; id < facts.size(); ++id)
-      bytes += facts[id] & kDense ? parameters[id].bytes() : 0;
-    link_ = measureLink(channel, model_.tensor(0).device(), bytes, options_.bucketCapBytes);
-  }
-  trace_ = tracer && carried_ ? std::optional(buildTrace(*tracer)) : std::nullopt;
-  llvm::append_range(wholeTables_, reducer_.crowdedTables());
-  auto schedule =
-      planTogether(channel, trace_, schedule_ ? replanner_.stillNeeded(*schedule_) : std::nullopt,
-                   {.bucketCapBytes = options_.bucketCapBytes, .wholeTables = wholeTables_});
-  replanner_.notePlanned(/*isFirst=*/!schedule_);
-  if (!schedule) {
-    // A schedule decides only speed, so training goes on without a new one.
-    TORCH_WARN("gradplan: planning failed, which will cost speed: ",
-               llvm::toString(schedule.takeError()));
-    if (!schedule_)
-      follow({.parameters = model_.describe()});
-    return;
-  }
-
-  std::string layouts;
-  for (const Completion& completion : schedule->completions)
-    layouts += reducer_.layoutOf(completion.parameter) + '\n';
-  requireSameOnAllRanks(channel, layouts);
-  follow(std::move(*schedule));
-  counts_.plans += 1;
-}
-
 Graph Replica::buildTrace(const BackwardTracer& tracer) const {
   Graph graph{.parameters = model_.describe(),
-              .link = link_,
+
               .carried = carried_.value_or(std::vector<Accumulate>())};
   llvm::SmallVector<engine::NodeRange> ranges;
   for (const LoggedForward& forward : feeding_) {

@@ -2,10 +2,9 @@
 
 #include "planner/trace/backward_tracer.h"
 #include "runtime/protocol/idle_watch.h"
-#include "runtime/protocol/replanner.h"
 #include "runtime/torch/forward_log.h"
 #include "runtime/torch/hooks.h"
-#include "runtime/torch/reducer.h"
+#include "runtime/torch/plan_keeper.h"
 
 #include <atomic>
 
@@ -13,7 +12,7 @@ namespace gradplan {
 
 class Session;
 
-/// One wrapper on one rank: its parameters, its plan, and its part in the current backward pass.
+/// One wrapper on one rank: its parameters, and its part in the current backward pass.
 /// Everything but `syncFlag` is guarded by the coordinator's lock.
 class Replica : public std::enable_shared_from_this<Replica> {
 public:
@@ -39,8 +38,8 @@ public:
 
   const Group& group() const { return group_; }
   const Model& model() const { return model_; }
-  const std::optional<Schedule>& schedule() const { return schedule_; }
-  const std::optional<Graph>& trace() const { return trace_; }
+  const std::optional<Schedule>& schedule() const { return plans_.schedule(); }
+  const std::optional<Graph>& trace() const { return plans_.trace(); }
   Progress& progress() { return reducer_.progress(); }
   Counts counts() const;
 
@@ -52,7 +51,7 @@ public:
 
   // Forwards.
 
-  bool wantsTrace() const { return !schedule_ || (replanner_.isStale() && !options_.strict); }
+  bool wantsTrace() const { return plans_.wantsTrace(); }
   bool expectsBackward() const { return armed_ || !forwards_.empty(); }
   uint64_t lastForward() const { return lastForward_; }
   void logForward(LoggedForward forward);
@@ -97,23 +96,16 @@ public:
   std::optional<std::string> violation(llvm::ArrayRef<uint8_t> facts) const;
 
 private:
-  void load(llvm::StringRef text);
-  void follow(Schedule schedule);
-  void plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts, const BackwardTracer* tracer);
   Graph buildTrace(const BackwardTracer& tracer) const;
 
   Group group_;
   Options options_;
   Model model_;
   Reducer reducer_;
+  PlanKeeper plans_;
   AccumulatorHooks hooks_;
   ForwardLog forwards_;
   IdleWatch idle_;
-  Replanner replanner_;
-  std::optional<Link> link_;
-  ParameterIds wholeTables_;
-  std::optional<Schedule> schedule_;
-  std::optional<Graph> trace_;
   Counts counts_;
   uint64_t serial_ = 0;
   uint64_t lastForward_ = 0;

@@ -29,7 +29,7 @@ TEST(Record, ReadsAFileAsEditorsSaveIt) {
   EXPECT_EQ(reprint(kClean), kClean);
   EXPECT_EQ(
       reprint("\xEF\xBB\xBF# note\r\n\r\ngradplan  sample 1 \r\nouter\t@x key=\"1\" a{ # why\r\n"
-              "inner\r\n\r\n\t@y  \r\n }\r\nend\r\n\r\n# over"),
+              "inner\r\r\n\t@y  \r\n }\r\nend\r\n\r\n# over"),
       kClean);
 }
 
@@ -70,6 +70,7 @@ TEST(Record, ErrorsNameTheLineAndTheCause) {
            {header + "{\n}\nend", "line 2: '{' must follow a keyword"},
            {header + "a \"b\nend", "line 2: the quoted string is not closed"},
            {header + "a \"\\n\"\nend", "line 2: a backslash must be followed"},
+           {header + "a \x1B[0m\nend", "line 2: unexpected control character"},
            {header + "a key=\nend", "line 2: expected a word"},
            {header + "end\na", "line 3: nothing may follow 'end'"},
            {header + "end {", "line 2: nothing may follow 'end'"},
