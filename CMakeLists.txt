@@ -44,7 +44,9 @@ target_link_libraries(gradplan_ir PUBLIC LLVMSupport)
 
 add_library(gradplan_passes STATIC
   passes/buckets.cpp
+  passes/chains.cpp
   passes/completion.cpp
+  passes/interleave.cpp
   passes/merge.cpp
   passes/pipeline.cpp
   passes/rows.cpp
@@ -56,6 +58,7 @@ target_link_libraries(gradplan_passes PUBLIC gradplan_ir)
 
 add_library(gradplan_protocol STATIC
   runtime/protocol/idle_watch.cpp
+  runtime/protocol/phases.cpp
   runtime/protocol/progress.cpp
   runtime/protocol/replanner.cpp
   runtime/protocol/roll_call.cpp
@@ -98,8 +101,10 @@ add_library(gradplan_torch STATIC
   runtime/torch/forward_log.cpp
   runtime/torch/gradient.cpp
   runtime/torch/hooks.cpp
+  runtime/torch/interleaving.cpp
   runtime/torch/link_probe.cpp
   runtime/torch/meeting.cpp
+  runtime/torch/pack.cpp
   runtime/torch/plan_keeper.cpp
   runtime/torch/reducer.cpp
   runtime/torch/replica.cpp

@@ -40,6 +40,9 @@ void findCompletion(const Graph& graph, Schedule& schedule) {
   std::ranges::reverse(schedule.completions);
   schedule.duration = graph.duration;
   schedule.collectives = collectives;
+  schedule.forwardDuration = 0;
+  for (const Forward& forward : graph.forwards)
+    schedule.forwardDuration = std::min(schedule.forwardDuration + forward.duration, kMaxTime);
 }
 
 } // namespace gradplan

@@ -47,6 +47,18 @@ std::vector<Entry> unite(llvm::ArrayRef<Schedule> ranks, std::vector<Entry> Sche
   return {entries.begin(), entries.end()};
 }
 
+std::optional<Chains> commonChains(llvm::ArrayRef<Schedule> ranks) {
+  Chains common;
+  for (const Schedule& rank : ranks) {
+    if (!rank.chains || (common.count != 0 && common.count != rank.chains->count))
+      return std::nullopt;
+    common = {rank.chains->count, std::max(common.firstAt, rank.chains->firstAt),
+              std::max(common.lastAt, rank.chains->lastAt),
+              common.interleaved || rank.chains->interleaved};
+  }
+  return common;
+}
+
 /// Ranks run at different speeds, so the latest times alone could put a fast rank's branch ahead of
 /// gradients that complete before it on every rank. This delays each past its predecessors.
 void keepEachRanksOrder(llvm::ArrayRef<Schedule> ranks, Schedule& merged) {
@@ -74,7 +86,8 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
                   .shared = unite(ranks, &Schedule::shared),
                   .unused = unite(ranks, &Schedule::unused),
                   .completions = unite(ranks, &Schedule::completions),
-                  .tables = unite(ranks, &Schedule::tables)};
+                  .tables = unite(ranks, &Schedule::tables),
+                  .chains = commonChains(ranks)};
   for (const Schedule& rank : ranks) {
     assert(rank.parameters.size() == merged.parameters.size());
     for (size_t id = 0; id < merged.parameters.size(); ++id)
@@ -85,6 +98,7 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
     if (!merged.link)
       merged.link = rank.link;
     merged.duration = std::max(merged.duration, rank.duration);
+    merged.forwardDuration = std::max(merged.forwardDuration, rank.forwardDuration);
     merged.collectives = std::max(merged.collectives, rank.collectives);
   }
 

@@ -34,6 +34,9 @@ void findCompletion(const Graph& graph, Schedule& schedule);
 /// Finds embedding tables, and when their uses other than lookups are done.
 void findTables(const Graph& graph, Schedule& schedule);
 
+/// Finds the chains of several forwards, if nothing in them depends on their order.
+void findChains(const Graph& graph, Schedule& schedule);
+
 /// Joins the analyses of several ranks into one that waits for whatever any of them waits for.
 /// All must be of the same model.
 Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks);
@@ -43,6 +46,9 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks);
 
 /// Chooses the tables of which only touched rows wait for the end of backward.
 void splitTables(const PlanOptions& options, Schedule& schedule);
+
+/// Chooses whether backward takes the chains in turn or side by side.
+void interleaveChains(const PlanOptions& options, Schedule& schedule);
 
 /// Groups dense gradients into buckets and puts those in launch order.
 void formBuckets(const PlanOptions& options, Schedule& schedule);

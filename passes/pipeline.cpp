@@ -22,7 +22,9 @@ Pipeline Pipeline::standard() {
       {.name = "unused", .summary = "find parameters without a gradient", .analyze = findUnused},
       {.name = "completion", .summary = "find when gradients complete", .analyze = findCompletion},
       {.name = "tables", .summary = "find embedding tables", .analyze = findTables},
+      {.name = "chains", .summary = "find each forward's part of backward", .analyze = findChains},
       {.name = "rows", .summary = "send only touched rows where that pays", .decide = splitTables},
+      {.name = "interleave", .summary = "run chains side by side", .decide = interleaveChains},
       {.name = "buckets", .summary = "group and order complete gradients", .decide = formBuckets},
   });
 }

@@ -10,25 +10,14 @@ namespace {
 /// Finding the touched rows takes a few passes over the table, and later batches may touch more.
 constexpr int64_t kRequiredSaving = 2;
 
-/// The time that the link could not hide with no limit on buckets.
-Microseconds unavoidableTime(const Schedule& schedule) {
-  const Link link = schedule.link.value_or(Link());
-  const std::vector<Load> loads = denseLoads(schedule);
-  Microseconds finish = schedule.duration;
-  int64_t laterBytes = 0;
-  for (const Load& load : llvm::reverse(loads)) {
-    laterBytes += load.bytes;
-    finish = std::max(finish, load.readyAt + link.transferTime(laterBytes));
-  }
-  return finish - schedule.duration;
-}
-
 } // namespace
 
 void splitTables(const PlanOptions& options, Schedule& schedule) {
   schedule.buckets.clear();
   for (Table& table : schedule.tables)
     table.split = false;
+  if (schedule.chains)
+    schedule.chains->interleaved = false;
   const Link link = schedule.link.value_or(Link());
   Microseconds exposed = unavoidableTime(schedule);
   for (Table& table : schedule.tables) {

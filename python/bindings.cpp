@@ -35,13 +35,13 @@ void bindDataParallel(py::module_& module) {
   py::class_<DataParallel>(module, "DataParallel", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const NamedTensors& parameters, Group group,
                        std::optional<int64_t> bucketCapBytes, std::optional<std::string> plan,
-                       bool strict, bool syncUnwrapped) {
+                       bool strict, bool syncUnwrapped, bool gradientsAsViews) {
              return std::make_unique<DataParallel>(
                  parameters, std::move(group),
-                 Options{bucketCapBytes, std::move(plan), strict, syncUnwrapped});
+                 Options{bucketCapBytes, std::move(plan), strict, syncUnwrapped, gradientsAsViews});
            }),
            py::arg("parameters"), py::arg("group"), py::arg("bucket_cap_bytes"), py::arg("plan"),
-           py::arg("strict"), py::arg("sync_unwrapped"))
+           py::arg("strict"), py::arg("sync_unwrapped"), py::arg("gradients_as_views"))
       .def("connect", &DataParallel::connect, WithoutGil())
       .def_property("syncs_gradients", &DataParallel::syncsGradients,
                     &DataParallel::setSyncsGradients)

@@ -3,6 +3,7 @@
 #include "passes/pipeline.h"
 #include "planner/ir/error.h"
 #include "planner/ir/graph_text.h"
+#include "planner/schedule/cost_model.h"
 #include "planner/schedule/explain.h"
 #include "planner/schedule/schedule_text.h"
 
@@ -37,8 +38,16 @@ struct CommandLine {
                             cl::desc("Plan for this latency"), cl::cat(category)};
   cl::opt<unsigned> bandwidth{"link-bandwidth", cl::value_desc("MB/s"),
                               cl::desc("Plan for this rate of all-reduce"), cl::cat(category)};
+  cl::opt<unsigned> ranks{"link-ranks", cl::value_desc("count"),
+                          cl::desc("Scale the link to a ring of this many ranks"),
+                          cl::cat(category)};
   cl::opt<std::string> output{"o", cl::init("-"), cl::value_desc("file"),
                               cl::desc("Write here (default: standard output)"), cl::cat(category)};
+
+  bool changesLink() const {
+    return latency.getNumOccurrences() + bandwidth.getNumOccurrences() + ranks.getNumOccurrences() >
+           0;
+  }
 };
 
 /// Calls `use` on the text of a file, and puts the file's name on any error.
@@ -79,9 +88,14 @@ llvm::Expected<Schedule> analyze(const Pipeline& pipeline, llvm::StringRef text)
 llvm::Error overrideLink(const CommandLine& arguments, std::optional<Link>& link) {
   const bool hasLatency = arguments.latency.getNumOccurrences() > 0;
   const bool hasBandwidth = arguments.bandwidth.getNumOccurrences() > 0;
-  if (!hasLatency && !hasBandwidth)
+  if (!arguments.changesLink())
     return llvm::Error::success();
   Link given = link.value_or(Link());
+  if (arguments.ranks.getNumOccurrences() > 0) {
+    if (arguments.ranks == 0 || arguments.ranks > INT32_MAX)
+      return makeError("--link-ranks must be from 1 to {0}", INT32_MAX);
+    given = scaleToRanks(given, arguments.ranks);
+  }
   given.latency = hasLatency ? arguments.latency : given.latency;
   given.bandwidth = hasBandwidth ? int64_t{arguments.bandwidth} * 1000 : given.bandwidth;
   if (given.bandwidth == 0 || given.bandwidth > kMaxBandwidth || given.latency > INT32_MAX)
@@ -131,9 +145,7 @@ llvm::Expected<std::string> produce(const CommandLine& arguments) {
   if (!arguments.reprint)
     return runPasses(arguments);
   if (arguments.inputs.size() > 1 || !arguments.passes.empty() ||
-      arguments.cap.getNumOccurrences() + arguments.latency.getNumOccurrences() +
-              arguments.bandwidth.getNumOccurrences() >
-          0)
+      arguments.cap.getNumOccurrences() > 0 || arguments.changesLink())
     return makeError("--reprint takes one file and runs no pass");
   return withFile(arguments.inputs.front(),
                   [&](llvm::StringRef text) { return reprint(text, arguments.explain); });

@@ -26,6 +26,7 @@ struct Forward {
   ParameterIds reads;
   ParameterIds noGradReads;
   std::vector<Call> calls;
+  Microseconds duration = 0;
 
   bool operator==(const Forward&) const = default;
 };

@@ -16,7 +16,7 @@ public:
     for (const Accumulate& carried : graph_.carried)
       name(file.add("carried").flag("sparse", carried.sparse), carried.parameter);
     for (const Forward& forward : graph_.forwards)
-      addForward(file.add("forward"), forward);
+      addForward(file.add("forward").fieldUnless("duration", forward.duration, 0), forward);
     addOps(file.add("backward").field("duration", graph_.duration), graph_.backward);
     return printFile(kGraphFormat, file);
   }
@@ -96,6 +96,7 @@ private:
       graph_.carried.push_back(readAccumulate(record));
     } else if (record.keyword == "forward") {
       Forward& forward = graph_.forwards.emplace_back();
+      forward.duration = optionalTime(record, "duration").value_or(0);
       readBody(record, [&](Record& child) { return readIntoForward(child, forward); });
     } else if (record.keyword == "backward" && !std::exchange(hasBackward_, true)) {
       graph_.duration = time(record, "duration");

@@ -3,7 +3,29 @@
 #include <llvm/ADT/DenseMap.h>
 #include <llvm/ADT/STLExtras.h>
 
+#include <cmath>
+
 namespace gradplan {
+namespace {
+
+/// Interleaved, what came some way into its chain comes that far into all of them together.
+Microseconds plannedTime(const Schedule& schedule, Microseconds traced) {
+  const std::optional<Chains>& chains = schedule.chains;
+  if (!chains || !chains->interleaved || traced < chains->firstAt)
+    return traced;
+  const auto since = [](Microseconds from, Microseconds to) {
+    return static_cast<double>(to - from);
+  };
+  const double chain = since(chains->firstAt, chains->lastAt) / (chains->count - 1);
+  const double share =
+      traced < chains->lastAt
+          ? std::fmod(since(chains->firstAt, traced), chain) / chain
+          : since(chains->lastAt, traced) / since(chains->lastAt, schedule.duration);
+  return chains->firstAt +
+         std::llround(std::min(share, 1.0) * since(chains->firstAt, schedule.duration));
+}
+
+} // namespace
 
 std::vector<Load> denseLoads(const Schedule& schedule) {
   llvm::DenseMap<ParameterId, const Table*> split;
@@ -16,7 +38,7 @@ std::vector<Load> denseLoads(const Schedule& schedule) {
     if (completion.sparse || (table && table->denseUses == 0))
       continue;
     loads.push_back({.parameter = completion.parameter,
-                     .readyAt = table ? table->denseAt : completion.at,
+                     .readyAt = plannedTime(schedule, table ? table->denseAt : completion.at),
                      .after = table ? table->denseAfter : completion.after,
                      .bytes = schedule.parameters[completion.parameter].bytes()});
   }
@@ -36,6 +58,30 @@ Microseconds rowExchangeTime(const Schedule& schedule, const Table& table) {
   const int64_t touched = std::min(rows, int64_t{table.lookups} * link.ranks);
   const int64_t maskBytes = rows;
   return (2 * link.latency) + link.transferTime(maskBytes + (parameter.bytes() / rows * touched));
+}
+
+Microseconds unavoidableTime(const Schedule& schedule) {
+  const Link link = schedule.link.value_or(Link());
+  const std::vector<Load> loads = denseLoads(schedule);
+  Microseconds finish = schedule.duration;
+  int64_t laterBytes = 0;
+  for (const Load& load : llvm::reverse(loads)) {
+    laterBytes += load.bytes;
+    finish = std::max(finish, load.readyAt + link.transferTime(laterBytes));
+  }
+  return finish - schedule.duration;
+}
+
+// A ring takes 2(n - 1) steps, in each of which a rank sends one nth of the bytes.
+Link scaleToRanks(const Link& link, uint32_t ranks) {
+  const double from = std::max(link.ranks, 2U);
+  const double to = std::max(ranks, 2U);
+  const double steps = (to - 1) / (from - 1);
+  const auto scaled = [](int64_t value, double factor, double limit) {
+    return static_cast<int64_t>(std::clamp(static_cast<double>(value) * factor, 1.0, limit));
+  };
+  return {ranks, scaled(link.latency, steps, INT32_MAX),
+          scaled(link.bandwidth, to / from / steps, kMaxBandwidth)};
 }
 
 Microseconds predictExposedTime(const Schedule& schedule) {

@@ -18,6 +18,12 @@ std::vector<Load> denseLoads(const Schedule& schedule);
 /// The time to agree on a table's touched rows and reduce them, if no two ranks share a row.
 Microseconds rowExchangeTime(const Schedule& schedule, const Table& table);
 
+/// The time that the link could not hide with no limit on buckets.
+Microseconds unavoidableTime(const Schedule& schedule);
+
+/// The same links joining another number of ranks in a ring. This is a prediction.
+Link scaleToRanks(const Link& link, uint32_t ranks);
+
 /// How much longer than backward alone a round is predicted to take.
 ///
 /// The link carries one bucket at a time, in order, each from when it is ready. Each launch also

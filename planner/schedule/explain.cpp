@@ -108,9 +108,16 @@ private:
                     size(bytes), counted(schedule_.buckets.size(), "bucket"),
                     milliseconds(schedule_.duration));
     const Link link = schedule_.link.value_or(Link());
-    out_ << compose("On {0} link of {1}/s and {2} us, communication is predicted to add {3}.\n",
+    const Microseconds exposed = predictExposedTime(schedule_);
+    out_ << compose("On {0} link of {1}/s and {2} us, forward and backward are predicted to take "
+                    "{3}, of which {4} is communication.\n",
                     schedule_.link ? "a" : "an assumed", size(link.bandwidth * 1000), link.latency,
-                    milliseconds(predictExposedTime(schedule_)));
+                    milliseconds(schedule_.forwardDuration + schedule_.duration + exposed),
+                    milliseconds(exposed));
+    if (schedule_.chains && schedule_.chains->interleaved)
+      out_ << compose("Backward takes the {0} forwards side by side, so that their gradients "
+                      "complete sooner.\n",
+                      schedule_.chains->count);
   }
 
   void segments() {

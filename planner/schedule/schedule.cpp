@@ -48,6 +48,10 @@ llvm::Error verifyFindings(const Schedule& schedule) {
     if (parameter.shape.size() != 2 || parameter.elements() == 0)
       return makeError("table '{0}' must have rows and columns", parameter.name);
   }
+  if (const auto& chains = schedule.chains;
+      chains && (chains->count < 2 || chains->firstAt >= chains->lastAt ||
+                 chains->lastAt >= schedule.duration))
+    return makeError("'chains' must count two or more, which begin in turn before backward ends");
   return verifyOnePerParameter(schedule, schedule.completions, "complete");
 }
 

@@ -90,6 +90,18 @@ struct Table {
   bool operator==(const Table&) const = default;
 };
 
+/// The parts of backward that belong to each of several forwards, where their order is free.
+struct Chains {
+  uint32_t count = 0;
+  /// When backward enters the first and the last of them, if it takes them in turn.
+  Microseconds firstAt = 0;
+  Microseconds lastAt = 0;
+  /// Backward takes them side by side instead.
+  bool interleaved = false;
+
+  bool operator==(const Chains&) const = default;
+};
+
 /// Why a bucket holds no more than it does.
 enum class BucketReason : uint8_t { Deadline, Cap, Rest };
 
@@ -110,8 +122,8 @@ struct Bucket {
   bool operator==(const Bucket&) const = default;
 };
 
-/// What the passes found and decided. The runtime acts on `completions`, split `tables` and
-/// `buckets`; the rest explains them. docs/formats.md has the text form.
+/// What the passes found and decided. The runtime acts on `completions`, split `tables`,
+/// interleaved `chains` and `buckets`; the rest explains them. docs/formats.md has the text form.
 struct Schedule {
   std::vector<Parameter> parameters;
   std::optional<Link> link;
@@ -120,11 +132,14 @@ struct Schedule {
   std::vector<Unused> unused;
   std::vector<Completion> completions;
   std::vector<Table> tables;
+  std::optional<Chains> chains;
   /// In launch order.
   std::vector<Bucket> buckets;
   /// How long backward took, and how many collectives the model issued in it.
   Microseconds duration = 0;
   uint32_t collectives = 0;
+  /// How long the forwards that feed it took.
+  Microseconds forwardDuration = 0;
 
   int64_t bytes(const Bucket& bucket) const;
   /// The size of the bucket's largest all-reduce.

@@ -15,12 +15,16 @@ public:
     addAll(schedule_.segments);
     addAll(schedule_.shared);
     addAll(schedule_.unused);
+    if (schedule_.forwardDuration != 0)
+      file_.add("forward").field("duration", schedule_.forwardDuration);
     if (schedule_.duration != 0 || schedule_.collectives != 0)
       file_.add("backward")
           .field("duration", schedule_.duration)
           .fieldUnless("collectives", schedule_.collectives, 0);
     addAll(schedule_.completions);
     addAll(schedule_.tables);
+    if (schedule_.chains)
+      add(*schedule_.chains);
     addAll(schedule_.buckets);
     return printFile(kScheduleFormat, file_);
   }
@@ -78,6 +82,14 @@ private:
         .fieldUnless("dense-after", table.denseAfter, 0);
   }
 
+  void add(const Chains& chains) {
+    file_.add("chains")
+        .flag("interleaved", chains.interleaved)
+        .field("count", chains.count)
+        .field("first-at", chains.firstAt)
+        .field("last-at", chains.lastAt);
+  }
+
   void add(const Bucket& bucket) {
     Record& record = file_.add("bucket").word(spell(bucket.reason));
     record.fieldUnless("after", bucket.after, 0).fieldUnless("pieces", bucket.pieces, 1);
@@ -113,6 +125,10 @@ private:
       schedule_.shared.push_back(readSharing(record));
     else if (record.keyword == "unused")
       schedule_.unused.push_back({parameter(record), enumerator<UnusedCause>(record, "a cause")});
+    else if (record.keyword == "chains" && !schedule_.chains)
+      schedule_.chains = readChains(record);
+    else if (record.keyword == "forward")
+      schedule_.forwardDuration = time(record, "duration");
     else if (record.keyword == "backward")
       readBackward(record);
     else if (record.keyword == "complete")
@@ -171,6 +187,13 @@ private:
             .denseAt = optionalTime(record, "dense-at").value_or(0),
             .denseAfter = optionalCount(record, "dense-after").value_or(0),
             .split = flag(record, "split")};
+  }
+
+  Chains readChains(Record& record) {
+    return {.count = count(record, "count"),
+            .firstAt = time(record, "first-at"),
+            .lastAt = time(record, "last-at"),
+            .interleaved = flag(record, "interleaved")};
   }
 
   Bucket readBucket(Record& record) {

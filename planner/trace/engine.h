@@ -47,6 +47,11 @@ inline bool isOver(const GraphTask& task) {
   return task.future_completed_ || task.has_error_;
 }
 
+/// Whether the node that is running is the only one that the engine has taken up.
+inline bool hasNothingQueued(const GraphTask& task) {
+  return task.outstanding_tasks_ == 1;
+}
+
 inline size_t finalCallbacks(GraphTask& task) {
   const std::scoped_lock lock(task.final_callbacks_lock_);
   return task.final_callbacks_.size();

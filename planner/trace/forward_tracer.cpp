@@ -76,8 +76,10 @@ void ForwardTracer::leave(const at::RecordFunction& call) {
 }
 
 Forward ForwardTracer::build(const Model& model) const {
+  const auto elapsed = std::chrono::steady_clock::now() - begin_;
   Forward forward{.reads = model.findAll(reads_.getArrayRef()),
-                  .noGradReads = model.findAll(noGradReads_.getArrayRef())};
+                  .noGradReads = model.findAll(noGradReads_.getArrayRef()),
+                  .duration = std::chrono::ceil<std::chrono::microseconds>(elapsed).count()};
   for (const TracedCall& call : calls_) {
     if (ParameterIds reads = model.findAll(call.reads.getArrayRef()); !reads.empty())
       forward.calls.push_back({call.name, call.detached, std::move(reads)});

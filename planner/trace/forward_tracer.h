@@ -3,6 +3,8 @@
 #include "planner/ir/graph.h"
 #include "planner/trace/model.h"
 
+#include <chrono>
+
 namespace gradplan {
 
 /// Records how one forward pass reads the trainable parameters. It watches the thread that
@@ -28,6 +30,7 @@ private:
   void enter(const at::RecordFunction& call);
   void leave(const at::RecordFunction& call);
 
+  std::chrono::steady_clock::time_point begin_ = std::chrono::steady_clock::now();
   Leaves reads_;
   Leaves noGradReads_;
   std::vector<TracedCall> calls_;

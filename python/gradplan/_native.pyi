@@ -24,6 +24,7 @@ class DataParallel:
         plan: str | None,
         strict: bool,
         sync_unwrapped: bool,
+        gradients_as_views: bool,
     ) -> None: ...
     def connect(
         self,

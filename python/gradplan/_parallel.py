@@ -51,6 +51,7 @@ class PlannedDataParallel(DdpSurface):
 
     Args:
         bucket_cap_mb: No all-reduce of gradients is larger than this many MiB.
+        gradient_as_bucket_view: Keep gradients in the buckets' memory, which halves what they take.
         plan: The path of a schedule from `save_plan`, to follow from the first round.
         strict: Raise on all ranks when a step leaves the plan, instead of going on.
         sync_unwrapped: Also average after a backward pass that no forward of this wrapper feeds:
@@ -93,7 +94,7 @@ class PlannedDataParallel(DdpSurface):
             refuse("mixed_precision=", "Use torch.autocast.")
         cap = _cap_bytes(bucket_cap_mb_list or [bucket_cap_mb])
         text = None if plan is None else _files.read_text(plan)
-        settings = Settings(cap, text, bool(strict), bool(sync_unwrapped))
+        settings = Settings(cap, text, *map(bool, (strict, sync_unwrapped, gradient_as_bucket_view)))
         self._runtime = Runtime(_choose_group(process_group, device_mesh), settings)
 
         self.module = module

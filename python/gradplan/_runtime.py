@@ -19,6 +19,7 @@ class Settings:
     plan: str | None
     strict: bool
     sync_unwrapped: bool
+    gradients_as_views: bool
 
 
 def default_group() -> dist.ProcessGroup:

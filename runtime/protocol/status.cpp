@@ -2,6 +2,8 @@
 
 #include <llvm/Support/Endian.h>
 
+#include <cassert>
+
 namespace gradplan {
 namespace {
 
@@ -11,6 +13,7 @@ namespace endian = llvm::support::endian;
 constexpr size_t kRoundBytes = sizeof(uint64_t);
 constexpr size_t kHeaderBytes = 2 * kRoundBytes;
 constexpr size_t kRankFacts = 2;
+constexpr size_t kReportHeaderBytes = sizeof(Report::wrapper) + sizeof(Report::contributions);
 
 size_t bitmapBytes(int ranks) {
   return (ranks + 7) / 8;
@@ -29,7 +32,7 @@ Route chooseRoute(uint8_t facts, bool launchedInBucket) {
 Status::Status(uint64_t round, int ranks, llvm::ArrayRef<size_t> parametersPerWrapper)
     : ranks_(ranks), sections_{kHeaderBytes + (kRankFacts * bitmapBytes(ranks))} {
   for (const size_t parameters : parametersPerWrapper)
-    sections_.push_back(sections_.back() + 1 + parameters);
+    sections_.push_back(sections_.back() + kReportHeaderBytes + parameters);
   bytes_.resize(sections_.back());
   endian::write64le(bytes_.data(), round);
   endian::write64le(&bytes_[kRoundBytes], ~round);
@@ -56,8 +59,20 @@ llvm::SmallVector<int> Status::ranksThat(RankFact fact) const {
   return found;
 }
 
-llvm::MutableArrayRef<uint8_t> Status::gradients(size_t index) {
-  return bytes().slice(sections_[index] + 1, sections_[index + 1] - sections_[index] - 1);
+void Status::write(size_t wrapper, const Report& report) {
+  uint8_t* section = &bytes_[sections_[wrapper]];
+  assert(sections_[wrapper] + kReportHeaderBytes + report.gradients.size() <=
+         sections_[wrapper + 1]);
+  section[0] = report.wrapper;
+  endian::write64le(section + 1, report.contributions);
+  std::ranges::copy(report.gradients, section + kReportHeaderBytes);
+}
+
+Report Status::read(size_t wrapper) const {
+  const uint8_t* section = &bytes_[sections_[wrapper]];
+  return {section[0],
+          endian::read64le(section + 1),
+          {section + kReportHeaderBytes, bytes_.data() + sections_[wrapper + 1]}};
 }
 
 } // namespace gradplan

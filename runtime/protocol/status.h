@@ -18,6 +18,8 @@ enum GradientFact : uint8_t {
   kLate = 1 << 3,
   kOffPlan = 1 << 4,
   kTrainable = 1 << 5,
+  /// It cannot move into its bucket, so all ranks must keep sending copies.
+  kPinned = 1 << 6,
 };
 
 /// The same for a wrapper.
@@ -38,6 +40,23 @@ enum class Route : uint8_t { Untouched, Bucket, Repair, Gather };
 /// Takes the merged facts, so that all ranks choose alike.
 Route chooseRoute(uint8_t facts, bool launchedInBucket);
 
+/// Scatters a number's bits, in the same way on every rank. LLVM's hashes may be seeded by process.
+constexpr uint64_t digest(uint64_t value) {
+  value = (value + 1) * 0x9e3779b97f4a7c15;
+  value = (value ^ (value >> 32)) * 0xd6e8feb86659fd93;
+  return value ^ (value >> 32);
+}
+
+/// One wrapper's part of a status.
+struct Report {
+  /// `WrapperFact`s.
+  uint8_t wrapper = 0;
+  /// A digest of how many contributions each gradient got.
+  uint64_t contributions = 0;
+  /// `GradientFact`s.
+  std::vector<uint8_t> gradients;
+};
+
 /// The one message that ends a round. Ranks merge theirs by a bitwise OR of `bytes()`.
 class Status {
 public:
@@ -51,8 +70,8 @@ public:
   void add(RankFact fact, int rank);
   llvm::SmallVector<int> ranksThat(RankFact fact) const;
 
-  uint8_t& wrapper(size_t index) { return bytes_[sections_[index]]; }
-  llvm::MutableArrayRef<uint8_t> gradients(size_t index);
+  void write(size_t wrapper, const Report& report);
+  Report read(size_t wrapper) const;
 
 private:
   size_t byteOf(RankFact fact, int rank) const;

@@ -44,7 +44,9 @@ std::vector<RankText> distinctTexts(const Channel& channel, llvm::StringRef text
 }
 
 std::string withoutTimes(Schedule analysis) {
-  analysis.duration = 0;
+  analysis.duration = analysis.forwardDuration = 0;
+  if (analysis.chains)
+    analysis.chains->firstAt = analysis.chains->lastAt = 0;
   for (Segment& segment : analysis.segments)
     segment.recompute = 0;
   for (Completion& completion : analysis.completions)

@@ -95,6 +95,11 @@ void Channel::Merge::receive(llvm::MutableArrayRef<uint8_t> bytes) const {
   std::copy_n(message_.const_data_ptr<uint8_t>(), bytes.size(), bytes.begin());
 }
 
+bool Channel::isSameOnAllRanks(uint64_t number) const {
+  const auto ranks = gatherNumbers({static_cast<int64_t>(number)});
+  return std::ranges::count(ranks, ranks.front()) == size();
+}
+
 std::vector<std::vector<int64_t>> Channel::gatherNumbers(llvm::ArrayRef<int64_t> numbers) const {
   std::vector inputs{hostTensor(numbers)};
   std::vector<std::vector<at::Tensor>> outputs{emptyLike(inputs[0], size())};

@@ -47,6 +47,7 @@ public:
   std::vector<at::Tensor> gather(const at::Tensor& tensor) const;
 
   Merge merge(llvm::ArrayRef<uint8_t> bytes, c10d::ReduceOp::RedOpType op) const;
+  bool isSameOnAllRanks(uint64_t number) const;
   /// Each rank's numbers, of which all give the same count.
   std::vector<std::vector<int64_t>> gatherNumbers(llvm::ArrayRef<int64_t> numbers) const;
   /// The text of `root`, whose size all ranks know.

@@ -145,7 +145,7 @@ void Coordinator::begin(engine::GraphTask& task) {
     watchForPasses(pass.awaitsForward());
     startTraceIfWanted(pass);
     for (const auto& session : pass.sessions)
-      session->begin();
+      session->begin(task);
     advance();
   } catch (const std::exception&) {
     pass.error = std::current_exception();

@@ -33,6 +33,9 @@ struct Options {
   bool strict = false;
   /// Whether a backward pass that no `Forward` feeds is a round.
   bool syncUnwrapped = true;
+  /// Halves the memory of gradients. A `.grad` is then undefined from when its bucket goes until
+  /// the round ends, and stays so if backward throws.
+  bool gradientsAsViews = false;
 };
 
 /// Totals on this rank.

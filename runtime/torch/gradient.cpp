@@ -1,7 +1,10 @@
 #include "runtime/torch/gradient.h"
 
+#include "planner/trace/model.h"
+
 #include <ATen/ATen.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/grad_layout_contract.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -39,8 +42,10 @@ void Gradient::beforeContribution() {
 
 bool Gradient::afterContribution() {
   contributed_ = true;
-  if (wasEmpty_)
-    fresh_ = Stamp(value());
+  if (wasEmpty_) {
+    allocated_ = Stamp(value());
+    isFresh_ = true;
+  }
   if (table)
     table->forgetParts();
   noteStream();
@@ -67,17 +72,70 @@ at::Tensor Gradient::takeForPacking() {
   return table ? table->snapshot(dense) : dense;
 }
 
+bool Gradient::isOurs() const {
+  return isDense() && allocated_.isOf(value()) && !value().is_view();
+}
+
+// Hooks must see the local gradient. Another wrapper's count among them.
+bool Gradient::canMove() const {
+  namespace autograd = torch::autograd::impl;
+  const auto accumulator = autograd::try_get_grad_accumulator(parameter_);
+  if (accumulator &&
+      (accumulator->pre_hooks().size() > 1 || accumulator->post_hooks().size() > 1 ||
+       !autograd::hooks(parameter_).empty() || autograd::post_acc_grad_hooks(parameter_)))
+    return false;
+  return !table && (!value().defined() ||
+                    (isOurs() && !value().requires_grad() && !value().is_conj() &&
+                     !value().is_neg() && !value().unsafeGetTensorImpl()->is_python_dispatch() &&
+                     value().scalar_type() == gradientType(parameter_)));
+}
+
+at::Tensor Gradient::moveInto(const at::Tensor& view) {
+  packed_ = Stamp();
+  if (!value().defined() || !canMove())
+    return {};
+  at::Tensor source = value().variable_data();
+  contributed_ = hasChanged();
+  if (!contributed_)
+    unchanged_ = source.is_alias_of(view) ? source.clone() : source;
+  settled_ = Stamp();
+  away_ = std::exchange(parameter_.mutable_grad(), {});
+  away_.set_data(view);
+  return source;
+}
+
+void Gradient::moveBack() {
+  if (!isInBucket())
+    return;
+  away_.set_data(std::exchange(unchanged_, {}));
+  parameter_.mutable_grad() = std::exchange(away_, {});
+}
+
+void Gradient::dropMoved() {
+  away_.reset();
+  unchanged_.reset();
+}
+
 void Gradient::publish(const at::Tensor& mean, bool mayBorrow) {
   at::Tensor& grad = parameter_.mutable_grad();
+  if (isInBucket()) {
+    grad = std::exchange(away_, {});
+    if (!grad.is_alias_of(mean))
+      grad.set_data(mean.clone());
+    grad.unsafeGetTensorImpl()->bump_version();
+    allocated_ = Stamp(grad);
+    return;
+  }
   if (!grad.defined() || grad.layout() != mean.layout() || grad.sparse_dim() != mean.sparse_dim()) {
     grad = mayBorrow ? mean.variable_data() : mean.clone();
+    allocated_ = Stamp(grad);
     return;
   }
   // The trainer has no claim on memory that autograd has just allocated, so the same tensor can
   // move elsewhere. It must if that memory is shared: autograd can give two parameters one buffer.
-  const bool canMove = isDense() && fresh_.isOf(grad) && !grad.is_view() &&
-                       grad.key_set() == mean.key_set() && grad.dtype() == mean.dtype();
-  if (canMove && (mayBorrow || grad.storage().use_count() > 1)) {
+  const bool isUnclaimed =
+      isFresh_ && isOurs() && grad.key_set() == mean.key_set() && grad.dtype() == mean.dtype();
+  if (isUnclaimed && (mayBorrow || grad.storage().use_count() > 1)) {
     grad.set_data(mayBorrow ? mean : mean.clone());
     grad.unsafeGetTensorImpl()->bump_version();
     return;
@@ -91,7 +149,7 @@ void Gradient::publish(const at::Tensor& mean, bool mayBorrow) {
 
 void Gradient::settle() {
   settled_ = Stamp(value());
-  fresh_ = Stamp();
+  isFresh_ = false;
   contributed_ = false;
 }
 

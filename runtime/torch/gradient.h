@@ -11,8 +11,8 @@ namespace gradplan {
 
 /// One parameter's `.grad`, and what has happened to it since the last round.
 ///
-/// No collective ever runs on the memory of a live `.grad`. So a late contribution cannot race
-/// with one, the trainer's hooks see local values, and an abandoned round changes nothing.
+/// No collective ever runs on the memory of a live `.grad`, so a late contribution cannot race
+/// with one. A bucket either carries a copy, or takes the tensor away until the round ends.
 class Gradient {
 public:
   explicit Gradient(at::Tensor parameter) : parameter_(std::move(parameter)) {}
@@ -43,6 +43,19 @@ public:
   at::Tensor takeForPacking();
   bool hasChangedSincePacked() const { return !packed_.matches(value()); }
 
+  /// Whether nobody could tell if it were taken away for the rest of backward.
+  bool canMove() const;
+  /// Set while some rank's could not. The same on all ranks.
+  bool pinned = false;
+  /// Like `takeForPacking`, but `.grad` is left empty, and its tensor is given the memory of
+  /// `view`. One that cannot move stays, and counts as changed since packed.
+  at::Tensor moveInto(const at::Tensor& view);
+  bool isInBucket() const { return away_.defined(); }
+  /// Undoes `moveInto` for one that had not changed, and so must not become the mean.
+  void moveBack();
+  /// Lets go of a tensor that an abandoned round took away.
+  void dropMoved();
+
   /// Makes `.grad` equal to `mean`. If `mayBorrow`, it can do so by sharing that memory.
   void publish(const at::Tensor& mean, bool mayBorrow);
   void settle();
@@ -61,12 +74,18 @@ private:
   };
 
   void noteStream();
+  bool isOurs() const;
 
   at::Tensor parameter_;
   Stamp settled_;
   Stamp packed_;
-  /// The `.grad` that autograd allocated since the last round, if it did.
-  Stamp fresh_;
+  /// The latest `.grad` that autograd or we allocated, and whether that was since the last round.
+  Stamp allocated_;
+  bool isFresh_ = false;
+  /// The tensor that `moveInto` took away, and its values if they are still those of the last
+  /// round.
+  at::Tensor away_;
+  at::Tensor unchanged_;
   std::optional<c10::Stream> stream_;
   int64_t parameterVersion_ = 0;
   uint64_t hookedContributions_ = 0;

@@ -88,14 +88,21 @@ void hookDenseUses(const engine::GraphTask& task, const std::shared_ptr<Replica>
   for (const ParameterId table : tables) {
     const auto accumulator =
         torch::autograd::impl::try_get_grad_accumulator(replica->model().tensor(table));
-    if (!accumulator || replica->progress().plannedContributions(table) == 0)
-      continue;
-    engine::forEachNode(task, [&](engine::Node& node) {
+    uint32_t missing = accumulator ? replica->progress().plannedContributions(table) : 0;
+    // Dense uses lie near the loss, so this rarely sees more than a few nodes.
+    llvm::SetVector<engine::Node*> queue(task.graph_roots_.begin(), task.graph_roots_.end());
+    for (size_t next = 0; next < queue.size() && missing > 0; ++next) {
+      engine::Node& node = *queue[next];
       for (size_t edge = 0; edge < node.num_outputs(); ++edge) {
-        if (node.next_edge(edge).function == accumulator && !engine::rowsLookedUp(node))
+        const engine::NodePtr& target = node.next_edge(edge).function;
+        if (target == accumulator && !engine::rowsLookedUp(node)) {
           node.add_post_hook(std::make_unique<AfterDenseUse>(replica, table, task.id_, edge));
+          missing -= missing > 0 ? 1 : 0;
+        } else if (target) {
+          queue.insert(target.get());
+        }
       }
-    });
+    }
   }
 }
 

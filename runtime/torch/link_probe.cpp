@@ -13,15 +13,19 @@ constexpr int64_t kSmallestProbe = int64_t{256} << 10;
 constexpr int64_t kLargestProbe = int64_t{16} << 20;
 constexpr int64_t kMostPieces = 64;
 
-Microseconds bestTime(const Channel& channel, c10::Device device, int64_t bytes,
-                      std::optional<int64_t> capBytes, int trials) {
-  const at::Tensor probe =
-      at::zeros({std::max<int64_t>(bytes / 4, 1)}, at::dtype(at::kFloat).device(device));
+/// One piece of zeros goes again and again, so that a probe takes no more memory than a bucket.
+Microseconds bestTime(const Channel& channel, c10::Device device, int64_t pieceBytes,
+                      int64_t pieces, int trials) {
+  const at::Tensor piece =
+      at::zeros({std::max<int64_t>(pieceBytes / 4, 1)}, at::dtype(at::kFloat).device(device));
   const c10::impl::VirtualGuardImpl backend(device.type());
   Microseconds best = INT64_MAX;
   for (int trial = 0; trial < trials; ++trial) {
     const auto start = std::chrono::steady_clock::now();
-    channel.reduceNow(probe, c10d::ReduceOp::SUM, capBytes);
+    std::vector<Work> works(pieces);
+    std::ranges::generate(works, [&] { return channel.reduce(piece); });
+    for (const Work& work : works)
+      work->wait();
     if (!device.is_cpu())
       backend.synchronizeStream(backend.getStream(device));
     const auto elapsed = std::chrono::steady_clock::now() - start;
@@ -34,12 +38,14 @@ Microseconds bestTime(const Channel& channel, c10::Device device, int64_t bytes,
 
 Link measureLink(const Channel& channel, c10::Device device, int64_t gradientBytes,
                  std::optional<int64_t> capBytes) {
-  const int64_t pieceBytes = std::min(capBytes.value_or(kLargestProbe), kLargestProbe);
-  const int64_t bytes = std::min({gradientBytes, kLargestProbe, kMostPieces * pieceBytes});
+  const int64_t wanted = std::clamp<int64_t>(gradientBytes, 1, kLargestProbe);
+  const int64_t pieceBytes = std::min(capBytes.value_or(wanted), wanted);
+  const int64_t pieces = std::min(wanted / pieceBytes, kMostPieces);
+  const int64_t bytes = pieces * pieceBytes;
   const bool probesBandwidth = bytes >= kSmallestProbe;
-  const Microseconds small = bestTime(channel, device, 0, capBytes, kSmallTrials);
+  const Microseconds small = bestTime(channel, device, 0, 1, kSmallTrials);
   const Microseconds large =
-      probesBandwidth ? bestTime(channel, device, bytes, capBytes, kLargeTrials) : 0;
+      probesBandwidth ? bestTime(channel, device, pieceBytes, pieces, kLargeTrials) : 0;
 
   Link link{.ranks = static_cast<uint32_t>(channel.size()), .latency = 1};
   Microseconds total = 0;

@@ -29,29 +29,54 @@ void PlanKeeper::load(llvm::StringRef text) {
     *schedule = mergeRanks(*schedule); // An edited file may list its completions in any order.
     formBuckets({cap}, *schedule);
   }
-  follow(std::move(*schedule));
+  replaceGeneralPlan(std::move(*schedule));
 }
 
-void PlanKeeper::follow(Schedule schedule) {
-  reducer_.follow(schedule);
+void PlanKeeper::replaceGeneralPlan(std::optional<Schedule> schedule) {
   schedule_ = std::move(schedule);
+  reducer_.follow(schedule_.value_or(Schedule{.parameters = model_.describe()}));
+  phasePlans_.clear();
+  followed_.reset();
 }
 
-void PlanKeeper::afterRound(const Channel& channel, uint8_t wrapperFacts,
-                            llvm::ArrayRef<uint8_t> facts,
-                            llvm::function_ref<std::optional<Graph>()> buildTrace) {
-  const bool leftPlan = replanner_.observe(facts, !reducer_.crowdedTables().empty());
-  if (wrapperFacts & kReshaped) {
-    reducer_.follow({.parameters = model_.describe()});
-    schedule_.reset();
+bool PlanKeeper::wantsTrace() const {
+  return !schedule_ || (!options_.strict && (replanner_.isStale() || expected_ != followed_));
+}
+
+void PlanKeeper::afterRound(const Channel& channel, const Report& merged, BuildTrace buildTrace) {
+  const llvm::ArrayRef<uint8_t> facts = merged.gradients;
+  const Phase phase = phaseOf(facts, merged.contributions);
+  const bool isTraced = (merged.wrapper & kTraced) != 0;
+  cycle_.observe(phase);
+
+  if (merged.wrapper & kReshaped) {
+    replaceGeneralPlan(std::nullopt);
     link_.reset();
-  } else if ((wrapperFacts & kTraced) && (leftPlan || !schedule_)) {
-    const Link measured = link(channel, facts);
-    trace_ = buildTrace();
-    if (trace_)
-      trace_->link = measured;
-    plan(channel);
+  } else if (isTraced && schedule_ && expected_ == phase && !followed_) {
+    std::optional<Graph> trace = buildTrace();
+    phasePlans_[phase] = plan(channel, facts, trace, std::nullopt);
+  } else {
+    const bool isDue = replanner_.isStale();
+    const bool leftPlan = replanner_.observe(facts, !reducer_.crowdedTables().empty());
+    if (isTraced && (!schedule_ || (isDue && leftPlan))) {
+      trace_ = buildTrace();
+      auto kept = schedule_ ? replanner_.stillNeeded(*schedule_) : std::nullopt;
+      replanner_.notePlanned(/*isFirst=*/!schedule_);
+      replaceGeneralPlan(plan(channel, facts, trace_, std::move(kept)));
+    }
   }
+  prepareNextRound();
+}
+
+void PlanKeeper::prepareNextRound() {
+  expected_ = options_.strict ? std::nullopt : cycle_.expected();
+  const auto own = expected_ ? phasePlans_.find(*expected_) : phasePlans_.end();
+  const std::optional<Phase> next = own == phasePlans_.end() ? std::nullopt : expected_;
+  if (!schedule_ || std::exchange(followed_, next) == next)
+    return;
+  reducer_.follow(next ? own->second : *schedule_, /*isLasting=*/!expected_);
+  if (phasePlans_.size() > PhaseCycle::kLongestPeriod && !next)
+    phasePlans_.clear(); // Some are of cycles that have ended.
 }
 
 Link PlanKeeper::link(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
@@ -65,27 +90,28 @@ Link PlanKeeper::link(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
       measureLink(channel, model_.tensor(0).device(), bytes, options_.bucketCapBytes));
 }
 
-void PlanKeeper::plan(const Channel& channel) {
+Schedule PlanKeeper::plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts,
+                          std::optional<Graph>& trace, std::optional<Schedule> kept) {
+  const Link measured = link(channel, facts);
+  if (trace)
+    trace->link = measured;
   llvm::append_range(wholeTables_, reducer_.crowdedTables());
   auto schedule =
-      planTogether(channel, trace_, schedule_ ? replanner_.stillNeeded(*schedule_) : std::nullopt,
+      planTogether(channel, trace, std::move(kept),
                    {.bucketCapBytes = options_.bucketCapBytes, .wholeTables = wholeTables_});
-  replanner_.notePlanned(/*isFirst=*/!schedule_);
   if (!schedule) {
     // A schedule decides only speed, so training goes on without a new one.
     TORCH_WARN("gradplan: planning failed, which will cost speed: ",
                llvm::toString(schedule.takeError()));
-    if (!schedule_)
-      follow({.parameters = model_.describe()});
-    return;
+    return schedule_.value_or(Schedule{.parameters = model_.describe()});
   }
 
   std::string layouts;
   for (const Completion& completion : schedule->completions)
     layouts += reducer_.layoutOf(completion.parameter) + '\n';
   requireSameOnAllRanks(channel, layouts);
-  follow(std::move(*schedule));
   plansMade_ += 1;
+  return std::move(*schedule);
 }
 
 } // namespace gradplan

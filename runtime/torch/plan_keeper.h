@@ -1,15 +1,20 @@
 #pragma once
 
-#include "planner/ir/graph.h"
+#include "passes/passes.h"
+#include "runtime/protocol/phases.h"
 #include "runtime/protocol/replanner.h"
 #include "runtime/torch/reducer.h"
+
+#include <map>
 
 namespace gradplan {
 
 /// Keeps a reducer supplied with a plan: the one given, the one from the first round, and a new
-/// one when that goes stale.
+/// one when that goes stale. Beside this general plan, each phase of a cycle gets its own.
 class PlanKeeper {
 public:
+  using BuildTrace = llvm::function_ref<std::optional<Graph>()>;
+
   /// Throws a MismatchError for a given plan that does not fit.
   PlanKeeper(const Model& model, Reducer& reducer, const Options& options);
 
@@ -17,17 +22,19 @@ public:
   /// This rank's part in the latest planning, if it had one.
   const std::optional<Graph>& trace() const { return trace_; }
   int64_t plansMade() const { return plansMade_; }
-  bool wantsTrace() const { return !schedule_ || (replanner_.isStale() && !options_.strict); }
+  bool wantsTrace() const;
 
   /// A collective, which takes all ranks' facts. `buildTrace` gives this rank's trace of the round.
-  void afterRound(const Channel& channel, uint8_t wrapperFacts, llvm::ArrayRef<uint8_t> facts,
-                  llvm::function_ref<std::optional<Graph>()> buildTrace);
+  void afterRound(const Channel& channel, const Report& merged, BuildTrace buildTrace);
 
 private:
   void load(llvm::StringRef text);
   Link link(const Channel& channel, llvm::ArrayRef<uint8_t> facts);
-  void plan(const Channel& channel);
-  void follow(Schedule schedule);
+  /// Plans from this round, and from what is `kept` of an older plan.
+  Schedule plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts, std::optional<Graph>& trace,
+                std::optional<Schedule> kept);
+  void replaceGeneralPlan(std::optional<Schedule> schedule);
+  void prepareNextRound();
 
   const Model& model_;
   Reducer& reducer_;
@@ -35,6 +42,11 @@ private:
   Replanner replanner_;
   std::optional<Schedule> schedule_;
   std::optional<Graph> trace_;
+  PhaseCycle cycle_;
+  std::map<Phase, Schedule> phasePlans_;
+  std::optional<Phase> expected_;
+  /// The phase whose plan the reducer has, if not the general one.
+  std::optional<Phase> followed_;
   std::optional<Link> link_;
   ParameterIds wholeTables_;
   int64_t plansMade_ = 0;

@@ -1,22 +1,27 @@
 #include "runtime/torch/reducer.h"
 
+#include "passes/passes.h"
 #include "planner/ir/error.h"
 #include "runtime/torch/agreement.h"
 #include "runtime/torch/sparse.h"
 
 namespace gradplan {
 
-Reducer::Reducer(const Model& model, PlanOptions options)
-    : model_(model), options_(std::move(options)), progress_(model.size()) {
+Reducer::Reducer(const Model& model, const Options& options)
+    : model_(model), options_(options), progress_(model.size()) {
   gradients_.reserve(model.size());
   for (ParameterId id = 0; id < model.size(); ++id)
     gradients_.emplace_back(model.tensor(id));
 }
 
-void Reducer::follow(const Schedule& schedule) {
+void Reducer::follow(const Schedule& schedule, bool isLasting) {
   progress_.follow(schedule);
-  buckets_.clear(); // First, so that the old and the new never take memory at once.
-  buckets_ = layOut(schedule.buckets, /*lends=*/true);
+  interleaves_ = schedule.chains && schedule.chains->interleaved;
+  const Slab::Memory forCopies = isLasting ? Slab::Memory::Lent : Slab::Memory::Private;
+  buckets_.clear();
+  for (const Bucket& bucket : schedule.buckets)
+    buckets_.push_back(
+        layOut(bucket, options_.gradientsAsViews ? Slab::Memory::Shared : forCopies));
   for (const ParameterId id : std::exchange(splitTables_, {}))
     gradients_[id].table.reset();
   tableLayouts_.clear();
@@ -24,6 +29,7 @@ void Reducer::follow(const Schedule& schedule) {
     if (!table.split)
       continue;
     gradients_[table.parameter].table.emplace();
+    gradients_[table.parameter].pinned = true;
     splitTables_.push_back(table.parameter);
     tableLayouts_.push_back(layoutOf(table.parameter));
   }
@@ -31,43 +37,49 @@ void Reducer::follow(const Schedule& schedule) {
 
 void Reducer::endPass() {
   crowdedTables_.clear();
+  if (options_.gradientsAsViews)
+    llvm::for_each(gradients_, std::mem_fn(&Gradient::dropMoved));
   for (const ParameterId id : splitTables_)
     gradients_[id].table.emplace();
 }
 
-std::vector<Reducer::BucketSlab> Reducer::layOut(llvm::ArrayRef<Bucket> buckets, bool lends) {
-  std::vector<BucketSlab> slabs;
-  for (const Bucket& bucket : buckets) {
-    llvm::SmallVector<Gradient*> members;
-    for (const ParameterId id : bucket.parameters)
-      members.push_back(&gradients_[id]);
-    slabs.push_back({bucket.parameters, Slab(members, bucket.pieces, lends)});
-  }
-  return slabs;
+Reducer::BucketSlab Reducer::layOut(const Bucket& bucket, Slab::Memory memory) {
+  llvm::SmallVector<Gradient*> members;
+  for (const ParameterId id : bucket.parameters)
+    members.push_back(&gradients_[id]);
+  return {bucket.parameters, Slab(members, bucket.pieces, memory)};
 }
 
-void Reducer::launch(const Channel& channel, size_t bucket) {
-  buckets_[bucket].slab.launch(channel);
-  bytesSent_ += buckets_[bucket].slab.bytes();
+void Reducer::launch(const Channel& channel, size_t bucket, bool blank) {
+  Slab& slab = buckets_[bucket].slab;
+  blank ? slab.launchBlank(channel) : slab.launch(channel);
+  bytesSent_ += slab.bytes();
 }
 
-void Reducer::report(llvm::MutableArrayRef<uint8_t> facts) const {
+Report Reducer::report() const {
   const bool misfit = hadMisfit();
+  Report report{.wrapper = misfit ? uint8_t{kReshaped} : uint8_t{0}};
+  report.gradients.reserve(gradients_.size());
   for (ParameterId id = 0; id < gradients_.size(); ++id) {
     const Gradient& gradient = gradients_[id];
     const bool changed = gradient.hasChanged();
+    const bool pinned = options_.gradientsAsViews && !gradient.canMove();
     // Nothing is late for a split table: its changed rows follow in any case.
     const bool late =
         gradient.table ? misfit
                        : progress_.wasLaunched(id) &&
                              (progress_.isLate(id) || misfit || gradient.hasChangedSincePacked());
+    // Missing its bucket for being newly pinned is no fault of the plan.
+    const bool overdue = late && (!pinned || gradient.pinned || progress_.isLate(id));
     const bool unplanned = !progress_.isPlanned(id) && changed && gradient.value().defined();
     const bool miscounted = progress_.contributions(id) != progress_.plannedContributions(id);
-    facts[id] = (gradient.isDense() ? kDense : 0) | (gradient.isSparse() ? kSparse : 0) |
-                (changed ? kChanged : 0) | (late ? kLate : 0) |
-                (late || unplanned || miscounted ? kOffPlan : 0) |
-                (gradient.parameter().requires_grad() ? kTrainable : 0);
+    report.gradients.push_back(
+        (gradient.isDense() || gradient.isInBucket() ? kDense : 0) |
+        (gradient.isSparse() ? kSparse : 0) | (changed ? kChanged : 0) | (late ? kLate : 0) |
+        (overdue || unplanned || miscounted ? kOffPlan : 0) |
+        (gradient.parameter().requires_grad() ? kTrainable : 0) | (pinned ? kPinned : 0));
   }
+  return report;
 }
 
 bool Reducer::hadMisfit() const {
@@ -95,14 +107,10 @@ bool Reducer::finish(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
     }
   }
 
-  std::vector<BucketSlab> repairs = launchRepair(channel, toRepair);
+  Remainders remainders;
   for (size_t bucket = 0; bucket < progress_.launched(); ++bucket)
-    publish(channel, buckets_[bucket], facts);
-  for (BucketSlab& repair : repairs) {
-    repair.slab.wait();
-    for (size_t i = 0; i < repair.parameters.size(); ++i)
-      repair.slab.publish(i);
-  }
+    publish(channel, buckets_[bucket], facts, remainders);
+  repair(channel, toRepair, remainders);
   for (const ParameterId id : splitTables_) {
     if (!progress_.wasLaunched(id) && routeOf(id, facts) == Route::Bucket)
       averageRowsAlone(channel, id);
@@ -112,12 +120,30 @@ bool Reducer::finish(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
   return repaired;
 }
 
-// `.grad` still holds the whole local gradient, so a repair is a fresh average that replaces
-// whatever the bucket carried.
-std::vector<Reducer::BucketSlab> Reducer::launchRepair(const Channel& channel,
-                                                       llvm::ArrayRef<ParameterId> ids) {
+void Reducer::publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts,
+                      Remainders& remainders) {
+  bucket.slab.wait();
+  for (size_t i = 0; i < bucket.parameters.size(); ++i) {
+    const ParameterId id = bucket.parameters[i];
+    const Route route = routeOf(id, facts);
+    if (route == Route::Bucket) {
+      if (const auto& table = gradients_[id].table)
+        sendRows(channel, id, *table, bucket.slab.mean(i));
+      bucket.slab.publish(i);
+    } else if (route == Route::Untouched) {
+      gradients_[id].moveBack();
+    } else if (bucket.slab.holdsOnlyCopy(i)) {
+      remainders[id] = bucket.slab.mean(i);
+    }
+  }
+}
+
+// A repair averages whatever `.grad` holds. That is the whole local gradient, unless the bucket
+// took its first part away. One slab lives at a time.
+void Reducer::repair(const Channel& channel, llvm::ArrayRef<ParameterId> ids,
+                     const Remainders& remainders) {
   if (ids.empty())
-    return {};
+    return;
   Schedule schedule{.parameters = model_.describe()};
   std::string layouts;
   for (const ParameterId id : ids) {
@@ -127,24 +153,18 @@ std::vector<Reducer::BucketSlab> Reducer::launchRepair(const Channel& channel,
     layouts += compose("{0} on device {1}\n", layoutOf(id), schedule.parameters[id].device);
   }
   requireSameOnAllRanks(channel, layouts);
-  formBuckets(options_, schedule);
+  formBuckets({options_.bucketCapBytes}, schedule);
 
-  std::vector<BucketSlab> repairs = layOut(schedule.buckets, /*lends=*/false);
-  for (BucketSlab& repair : repairs) {
-    repair.slab.launch(channel);
-    bytesSent_ += repair.slab.bytes();
-  }
-  return repairs;
-}
-
-void Reducer::publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts) {
-  bucket.slab.wait();
-  for (size_t i = 0; i < bucket.parameters.size(); ++i) {
-    if (routeOf(bucket.parameters[i], facts) != Route::Bucket)
-      continue;
-    if (const auto& table = gradients_[bucket.parameters[i]].table)
-      sendRows(channel, bucket.parameters[i], *table, bucket.slab.mean(i));
-    bucket.slab.publish(i);
+  for (const Bucket& bucket : schedule.buckets) {
+    Slab slab = layOut(bucket, Slab::Memory::Private).slab;
+    slab.launch(channel);
+    bytesSent_ += slab.bytes();
+    slab.wait();
+    for (size_t i = 0; i < bucket.parameters.size(); ++i) {
+      if (const at::Tensor remainder = remainders.lookup(bucket.parameters[i]); remainder.defined())
+        slab.mean(i).add_(remainder);
+      slab.publish(i);
+    }
   }
 }
 
@@ -174,9 +194,11 @@ void Reducer::sendRows(const Channel& channel, ParameterId id, const SplitTable&
     crowdedTables_.push_back(id);
 }
 
-void Reducer::settle() {
-  for (Gradient& gradient : gradients_)
-    gradient.settle();
+void Reducer::settle(llvm::ArrayRef<uint8_t> facts) {
+  for (ParameterId id = 0; id < facts.size(); ++id) {
+    gradients_[id].settle();
+    gradients_[id].pinned = (facts[id] & kPinned) != 0;
+  }
 }
 
 std::string Reducer::layoutOf(ParameterId id) const {

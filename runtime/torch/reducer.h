@@ -1,6 +1,5 @@
 #pragma once
 
-#include "passes/passes.h"
 #include "planner/trace/model.h"
 #include "runtime/protocol/progress.h"
 #include "runtime/protocol/status.h"
@@ -11,32 +10,33 @@ namespace gradplan {
 /// Moves one model's gradients: through their buckets, and by repair where those fell short.
 class Reducer {
 public:
-  Reducer(const Model& model, PlanOptions options);
+  Reducer(const Model& model, const Options& options);
 
   Gradient& gradient(ParameterId id) { return gradients_[id]; }
+  const Gradient& gradient(ParameterId id) const { return gradients_[id]; }
   Progress& progress() { return progress_; }
   const Progress& progress() const { return progress_; }
   int64_t bytesSent() const { return bytesSent_; }
 
-  /// Call between rounds.
-  void follow(const Schedule& schedule);
+  /// Call between rounds. The buckets of a plan that will soon give way lend no memory.
+  void follow(const Schedule& schedule, bool isLasting = true);
+  bool interleaves() const { return interleaves_; }
 
   const ParameterIds& splitTables() const { return splitTables_; }
   /// The split tables of which this round sent most rows late. The same on all ranks.
   const ParameterIds& crowdedTables() const { return crowdedTables_; }
   void endPass();
 
-  void launch(const Channel& channel, size_t bucket);
+  void launch(const Channel& channel, size_t bucket, bool blank);
 
-  /// Writes this rank's `GradientFact`s, once its buckets have gone.
-  void report(llvm::MutableArrayRef<uint8_t> facts) const;
-  bool hadMisfit() const;
+  /// Call once the buckets have gone.
+  Report report() const;
 
   /// Takes all ranks' facts and makes each `.grad` the mean. Returns whether that took a repair.
   bool finish(const Channel& channel, llvm::ArrayRef<uint8_t> facts);
 
   /// Takes the gradients as they are now as the ones that all ranks share.
-  void settle();
+  void settle(llvm::ArrayRef<uint8_t> facts);
 
   /// A line that must be the same on all ranks for the parameter to share a slab.
   std::string layoutOf(ParameterId id) const;
@@ -47,16 +47,22 @@ private:
     Slab slab;
   };
 
-  std::vector<BucketSlab> layOut(llvm::ArrayRef<Bucket> buckets, bool lends);
-  std::vector<BucketSlab> launchRepair(const Channel& channel, llvm::ArrayRef<ParameterId> ids);
-  void publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts);
+  /// For each gradient that is being repaired, the mean of the part that only its bucket has.
+  using Remainders = llvm::DenseMap<ParameterId, at::Tensor>;
+
+  BucketSlab layOut(const Bucket& bucket, Slab::Memory memory);
+  bool hadMisfit() const;
+  void publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts,
+               Remainders& remainders);
+  void repair(const Channel& channel, llvm::ArrayRef<ParameterId> ids,
+              const Remainders& remainders);
   void averageRowsAlone(const Channel& channel, ParameterId id);
   void sendRows(const Channel& channel, ParameterId id, const SplitTable& table,
                 const at::Tensor& mean);
   Route routeOf(ParameterId id, llvm::ArrayRef<uint8_t> facts) const;
 
   const Model& model_;
-  PlanOptions options_;
+  const Options& options_;
   std::vector<Gradient> gradients_;
   Progress progress_;
   std::vector<BucketSlab> buckets_;
@@ -64,6 +70,7 @@ private:
   ParameterIds crowdedTables_;
   /// Theirs when the plan was taken up. No slab checks a table that has no bucket.
   std::vector<std::string> tableLayouts_;
+  bool interleaves_ = false;
   int64_t bytesSent_ = 0;
 };
 

@@ -7,6 +7,14 @@
 namespace gradplan {
 namespace {
 
+/// Gradients wait outside their bucket until it is full, so views save nothing in a huge one.
+Options withDefaults(Options options) {
+  constexpr int64_t kCapForViews = int64_t{25} << 20;
+  if (options.gradientsAsViews && !options.bucketCapBytes)
+    options.bucketCapBytes = kCapForViews;
+  return options;
+}
+
 Model makeModel(const NamedTensors& parameters) {
   Model model;
   for (const auto& [name, tensor] : parameters) {
@@ -24,8 +32,8 @@ Model makeModel(const NamedTensors& parameters) {
 } // namespace
 
 Replica::Replica(const NamedTensors& parameters, Group group, Options options)
-    : group_(std::move(group)), options_(std::move(options)), model_(makeModel(parameters)),
-      reducer_(model_, {options_.bucketCapBytes}), plans_(model_, reducer_, options_),
+    : group_(std::move(group)), options_(withDefaults(std::move(options))),
+      model_(makeModel(parameters)), reducer_(model_, options_), plans_(model_, reducer_, options_),
       idle_(model_.size()) {}
 
 Counts Replica::counts() const {
@@ -42,6 +50,7 @@ std::string Replica::describe() const {
   text += options_.bucketCapBytes ? compose("a bucket cap of {0} bytes\n", *options_.bucketCapBytes)
                                   : "no bucket cap\n";
   text += compose("strict={0}\nsync_unwrapped={1}\n", options_.strict, options_.syncUnwrapped);
+  text += compose("gradient_as_bucket_view={0}\n", options_.gradientsAsViews);
   const auto& given = schedule();
   return text + (given ? "a plan\n" + print(*given) : "no plan\n");
 }
@@ -136,6 +145,8 @@ std::optional<std::string> Replica::refusal() const {
   std::optional<ParameterId> stepped = stepped_;
   for (const ParameterId id : reached_) {
     const at::Tensor& parameter = model_.tensor(id);
+    if (reducer_.gradient(id).isInBucket())
+      continue;
     if (!parameter.grad().defined())
       stepped = id;
     else if (dtypeOf(parameter) == DType::Opaque ||
@@ -160,16 +171,22 @@ void Replica::endPass() {
   carried_.reset();
 }
 
-void Replica::launch(const Channel& channel, size_t bucket, bool duringBackward) {
-  reducer_.launch(channel, bucket);
-  counts_.bucketsLaunched += 1;
-  counts_.bucketsOverlapped += duringBackward ? 1 : 0;
+llvm::SmallVector<engine::NodeRange> Replica::forwardNodes() const {
+  return llvm::to_vector(llvm::map_range(feeding_, [](auto& forward) { return forward.nodes; }));
 }
 
-uint8_t Replica::report(llvm::MutableArrayRef<uint8_t> facts) const {
-  reducer_.report(facts);
-  return (syncs() ? kSyncs : 0) | (syncs() && carried_ ? kTraced : 0) |
-         (reducer_.hadMisfit() ? kReshaped : 0);
+void Replica::launch(const Channel& channel, size_t bucket, Moment moment) {
+  reducer_.launch(channel, bucket, /*blank=*/moment == Moment::AfterThrow);
+  counts_.bucketsLaunched += 1;
+  counts_.bucketsOverlapped += moment == Moment::InBackward ? 1 : 0;
+}
+
+Report Replica::report() const {
+  Report report = reducer_.report();
+  report.wrapper |= (syncs() ? kSyncs : 0) | (syncs() && carried_ ? kTraced : 0);
+  for (const ParameterId id : reached_)
+    report.contributions += digest(id);
+  return report;
 }
 
 void Replica::reduce(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
@@ -191,28 +208,23 @@ std::optional<std::string> Replica::violation(llvm::ArrayRef<uint8_t> facts) con
                  reducer_.progress().contributions(id));
 }
 
-void Replica::conclude(const Channel& channel, uint8_t wrapperFacts, llvm::ArrayRef<uint8_t> facts,
-                       const BackwardTracer* tracer) {
-  reducer_.settle();
-  plans_.afterRound(channel, wrapperFacts, facts, [&] {
+void Replica::conclude(const Channel& channel, const Report& merged, const BackwardTracer* tracer) {
+  reducer_.settle(merged.gradients);
+  plans_.afterRound(channel, merged, [&] {
     return tracer && carried_ ? std::optional(buildTrace(*tracer)) : std::nullopt;
   });
   if (const auto& current = schedule()) {
-    for (const std::string& warning : idle_.observe(facts, *current))
+    for (const std::string& warning : idle_.observe(merged.gradients, *current))
       TORCH_WARN(warning);
   }
 }
 
 Graph Replica::buildTrace(const BackwardTracer& tracer) const {
   Graph graph{.parameters = model_.describe(),
-
               .carried = carried_.value_or(std::vector<Accumulate>())};
-  llvm::SmallVector<engine::NodeRange> ranges;
-  for (const LoggedForward& forward : feeding_) {
+  for (const LoggedForward& forward : feeding_)
     graph.forwards.push_back(forward.trace);
-    ranges.push_back(forward.nodes);
-  }
-  tracer.build(model_, ranges, graph);
+  tracer.build(model_, forwardNodes(), graph);
   return graph;
 }
 

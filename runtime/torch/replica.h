@@ -12,6 +12,9 @@ namespace gradplan {
 
 class Session;
 
+/// When a bucket is launched.
+enum class Moment : uint8_t { InBackward, AfterBackward, AfterThrow };
+
 /// One wrapper on one rank: its parameters, and its part in the current backward pass.
 /// Everything but `syncFlag` is guarded by the coordinator's lock.
 class Replica : public std::enable_shared_from_this<Replica> {
@@ -84,14 +87,16 @@ public:
 
   // A round.
 
-  void launch(const Channel& channel, size_t bucket, bool duringBackward);
-  /// Writes this rank's `GradientFact`s, and returns its `WrapperFact`s.
-  uint8_t report(llvm::MutableArrayRef<uint8_t> facts) const;
+  /// The same on all ranks. A traced round keeps the engine's order.
+  bool interleaves() const { return reducer_.interleaves() && !wantsTrace(); }
+  /// Those of each forward that feeds the pass.
+  llvm::SmallVector<engine::NodeRange> forwardNodes() const;
+  void launch(const Channel& channel, size_t bucket, Moment moment);
+  Report report() const;
   /// These take all ranks' facts. Replicas can share parameters, so all reduce before any
   /// concludes.
   void reduce(const Channel& channel, llvm::ArrayRef<uint8_t> facts);
-  void conclude(const Channel& channel, uint8_t wrapperFacts, llvm::ArrayRef<uint8_t> facts,
-                const BackwardTracer* tracer);
+  void conclude(const Channel& channel, const Report& merged, const BackwardTracer* tracer);
   /// Under `strict`, how the round left the plan, if it did.
   std::optional<std::string> violation(llvm::ArrayRef<uint8_t> facts) const;
 

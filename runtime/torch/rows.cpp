@@ -28,10 +28,9 @@ void SplitTable::addDensePart(const at::Tensor& part) {
 }
 
 const at::Tensor& SplitTable::snapshot(const at::Tensor& gradient) {
+  sent_ = std::exchange(parts_, {});
   if (gradient.defined())
-    sent_ = parts_.defined() ? gradient + parts_ : gradient.clone();
-  else
-    sent_ = parts_;
+    sent_ = sent_.defined() ? sent_ + gradient : gradient.clone();
   return sent_;
 }
 

@@ -1,6 +1,7 @@
 #include "runtime/torch/session.h"
 
 #include "planner/ir/error.h"
+#include "runtime/torch/interleaving.h"
 #include "runtime/torch/meeting.h"
 
 #include <list>
@@ -91,18 +92,30 @@ bool Session::hasRole(Replica::Role role) const {
   });
 }
 
-void Session::begin() {
+void Session::begin(const engine::GraphTask& task) {
   if (!hasRole(Replica::Role::Synced))
     return;
   requireInStep();
   rounds_ += 1;
-  guarded([&] { open(); });
+  guarded([&] { open(&task); });
 }
 
-void Session::open() {
+// Ranks that ran their chains in different orders could issue the model's collectives so, should
+// it begin to have any.
+void Session::interleaveIfAllCan(const Replica& replica, const engine::GraphTask* task) const {
+  const bool isSafe = task && rounds_ > 1 && !modelHasCollectives_;
+  const Interleaving order = isSafe ? Interleaving(*task, replica.forwardNodes()) : Interleaving();
+  if (channel_.isSameOnAllRanks(order.fingerprint()))
+    order.apply();
+}
+
+void Session::open(const engine::GraphTask* task) {
   OpenRound& round = round_.emplace();
-  if (members_.size() == 1)
+  if (members_.size() == 1) {
+    if (const Replica& replica = *members_.front().pinned; replica.interleaves())
+      interleaveIfAllCan(replica, task);
     return;
+  }
   llvm::SmallVector<RollCall::Entry> entries;
   for (const Member& member : members_) {
     const Replica* replica = member.pinned.get();
@@ -134,37 +147,40 @@ Round& Session::awaitLaunchOrder(OpenRound& round) {
   return round.launches.emplace(std::move(progress));
 }
 
-void Session::launch(void (Round::*step)(Round::Launch)) {
+void Session::launch(void (Round::*step)(Round::Launch), Moment moment) {
   if (!round_)
     return;
   OpenRound& round = *round_;
   (awaitLaunchOrder(round).*step)([&](size_t wrapper, size_t bucket) {
-    round.order[wrapper]->launch(channel_, bucket, /*duringBackward=*/step != &Round::finish);
+    round.order[wrapper]->launch(channel_, bucket, moment);
   });
 }
 
 void Session::advance() {
   if (round_ && (round_->launches || !round_->rollCall || round_->rollCall->second.isDone()))
-    guarded([&] { launch(&Round::advance); });
+    guarded([&] { launch(&Round::advance, Moment::InBackward); });
 }
 
 void Session::yieldToModel() {
+  modelHasCollectives_ = true;
   if (round_)
-    guarded([&] { launch(&Round::yieldToModel); });
+    guarded([&] { launch(&Round::yieldToModel, Moment::InBackward); });
 }
 
 Session::SentStatus Session::close(bool threw) {
-  launch(&Round::finish);
+  launch(&Round::finish, threw ? Moment::AfterThrow : Moment::AfterBackward);
   round_.reset();
 
   llvm::SmallVector<size_t> sizes;
   for (const Member& member : members_)
     sizes.push_back(member.parameters);
   Status status(rounds_, channel_.size(), sizes);
-  for (size_t i = 0; i < members_.size(); ++i) {
+  // After a throw, the trainer's thread may be at the gradients already.
+  for (size_t i = 0; i < members_.size() && !threw; ++i) {
     const Replica* replica = members_[i].pinned.get();
-    status.wrapper(i) = replica ? replica->report(status.gradients(i)) : uint8_t{kDropped};
-    if (replica && replica->syncs() && replica->violation(status.gradients(i)))
+    const Report report = replica ? replica->report() : Report{.wrapper = kDropped};
+    status.write(i, report);
+    if (replica && replica->syncs() && replica->violation(report.gradients))
       status.add(RankFact::LeftPlan, channel_.rank());
   }
   if (threw)
@@ -184,24 +200,25 @@ void Session::receive(SentStatus& sent, bool threw) {
     throw std::runtime_error(compose("backward threw on {0}, but not on all", nameRanks(failed)));
 }
 
-std::optional<std::string> Session::reduce(Status& status, const BackwardTracer* tracer) {
-  llvm::SmallVector<size_t> syncing;
+std::optional<std::string> Session::reduce(const Status& status, const BackwardTracer* tracer) {
+  llvm::SmallVector<std::pair<Replica*, Report>, 1> syncing;
   for (size_t i = 0; i < members_.size(); ++i) {
-    if (!(status.wrapper(i) & kSyncs))
+    Report report = status.read(i);
+    if (!(report.wrapper & kSyncs))
       continue;
-    if (status.wrapper(i) & kDropped)
+    if (report.wrapper & kDropped)
       throw std::runtime_error("some ranks train a wrapper that others have dropped");
-    syncing.push_back(i);
+    syncing.emplace_back(members_[i].pinned.get(), std::move(report));
   }
 
   std::optional<std::string> violation;
-  for (const size_t i : syncing) {
-    members_[i].pinned->reduce(channel_, status.gradients(i));
+  for (const auto& [replica, report] : syncing) {
+    replica->reduce(channel_, report.gradients);
     if (!violation)
-      violation = members_[i].pinned->violation(status.gradients(i));
+      violation = replica->violation(report.gradients);
   }
-  for (const size_t i : syncing)
-    members_[i].pinned->conclude(channel_, status.wrapper(i), status.gradients(i), tracer);
+  for (const auto& [replica, report] : syncing)
+    replica->conclude(channel_, report, tracer);
   if (!violation)
     return std::nullopt;
   const auto ranks = status.ranksThat(RankFact::LeftPlan);
@@ -227,7 +244,7 @@ void Session::finish(const BackwardTracer* tracer) {
     if (occasion)
       meetOtherRanks(channel_, *occasion);
     if (!round_)
-      open();
+      open(nullptr);
     SentStatus sent = close(/*threw=*/false);
     receive(sent, /*threw=*/false);
     if (occasion)

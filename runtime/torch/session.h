@@ -9,9 +9,9 @@ namespace gradplan {
 
 /// The rounds of one process group, which all of its wrappers share.
 ///
-/// A round's collectives are, in order: a roll call if there are several wrappers, the buckets, the
-/// status, and whatever the status calls for. Its replicas own it, and the coordinator's lock
-/// guards it.
+/// A round's collectives are, in order: a roll call if there are several wrappers or a vote if the
+/// one interleaves, the buckets, the status, and whatever the status calls for. Its replicas own
+/// it, and the coordinator's lock guards it.
 class Session : public std::enable_shared_from_this<Session> {
 public:
   Session(const Group& group, const HostBackendFactory& makeHostBackend)
@@ -35,7 +35,7 @@ public:
   void unpin();
 
   /// These follow the events of a backward pass, and do nothing unless it is a round here.
-  void begin();
+  void begin(const engine::GraphTask& task);
   void advance();
   void yieldToModel();
   void finish(const BackwardTracer* tracer);
@@ -65,14 +65,16 @@ private:
   };
 
   bool hasRole(Replica::Role role) const;
-  void open();
+  /// `task` is null if backward is over.
+  void open(const engine::GraphTask* task);
+  void interleaveIfAllCan(const Replica& replica, const engine::GraphTask* task) const;
   Round& awaitLaunchOrder(OpenRound& round);
-  void launch(void (Round::*step)(Round::Launch));
+  void launch(void (Round::*step)(Round::Launch), Moment moment);
   SentStatus close(bool threw);
   /// Waits for the status, and throws unless the round ended the same way on all ranks.
   void receive(SentStatus& sent, bool threw);
   /// Returns the complaint of a strict wrapper, if one has any.
-  std::optional<std::string> reduce(Status& status, const BackwardTracer* tracer);
+  std::optional<std::string> reduce(const Status& status, const BackwardTracer* tracer);
 
   /// Runs `step`. If that throws, the ranks can no longer be trusted to be in step.
   void guarded(llvm::function_ref<void()> step);
@@ -81,6 +83,7 @@ private:
   std::vector<Member> members_;
   /// Counts abandoned rounds too.
   uint64_t rounds_ = 0;
+  bool modelHasCollectives_ = false;
   std::optional<OpenRound> round_;
   std::optional<SentStatus> abandoned_;
   std::string failure_;

@@ -1,8 +1,8 @@
 #include "runtime/torch/slab.h"
 
 #include "planner/trace/model.h"
+#include "runtime/torch/pack.h"
 
-#include <ATen/ScalarOps.h>
 #include <ATen/record_function.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -16,34 +16,63 @@ at::DimVector gradientStrides(const at::Tensor& parameter) {
                                                   : c10::contiguous_strides(parameter.sizes());
 }
 
-Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, bool lends)
-    : pieceCount_(pieces), lends_(lends) {
+Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory)
+    : pieceCount_(pieces), memory_(memory) {
   const at::Tensor& first = gradients.front()->parameter();
   options_ = at::dtype(gradientType(first)).device(first.device());
   for (Gradient* gradient : gradients) {
     const at::Tensor& parameter = gradient->parameter();
-    slots_.push_back(
-        {gradient, at::DimVector(parameter.sizes()), gradientStrides(parameter), elements_, {}});
+    slots_.push_back({gradient, at::DimVector(parameter.sizes()), gradientStrides(parameter)});
     elements_ += parameter.numel();
   }
-  allocate();
 }
 
 void Slab::launch(const Channel& channel) {
   RECORD_USER_SCOPE("gradplan::bucket");
   const c10::DeviceGuard device(options_.device());
-  wait(); // An abandoned round leaves its collectives running.
-  if (!ownsMemory()) {
-    // The trainer keeps its gradients. Lending again could cost a whole slab for each that it
-    // keeps.
-    lends_ = false;
-    allocate();
+  size_t residents = 0;
+  for (size_t i = 0; memory_ == Memory::Shared && i < views_.size(); ++i) {
+    const Gradient& gradient = *slots_[i].gradient;
+    residents += holdsOnlyCopy(i) && gradient.isDense() && gradient.value().is_set_to(views_[i]) &&
+                         gradient.canMove()
+                     ? 1
+                     : 0;
   }
+  claimMemory(residents);
   awaitContributions();
+
+  std::vector<at::Tensor> sources(slots_.size());
+  hadMisfit_ = false;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    Gradient& gradient = *slots_[i].gradient;
+    if (fits(slots_[i]))
+      sources[i] = movesIn(i) ? gradient.moveInto(views_[i]) : gradient.takeForPacking();
+    else
+      hadMisfit_ = true;
+  }
   // Scaling before the sum keeps half-precision gradients from overflowing.
-  pack(1.0 / channel.size());
+  packScaled(flat_, views_, sources, 1.0 / channel.size());
+  send(channel);
+}
+
+void Slab::launchBlank(const Channel& channel) {
+  const c10::DeviceGuard device(options_.device());
+  claimMemory(0);
+  flat_.zero_();
+  send(channel);
+}
+
+void Slab::send(const Channel& channel) {
   for (const at::Tensor& piece : pieces_)
     works_.push_back(channel.reduce(piece));
+}
+
+void Slab::publish(size_t index) {
+  slots_[index].gradient->publish(views_[index], memory_ == Memory::Lent || movesIn(index));
+}
+
+bool Slab::movesIn(size_t index) const {
+  return memory_ == Memory::Shared && !slots_[index].gradient->pinned;
 }
 
 void Slab::wait() {
@@ -57,27 +86,39 @@ bool Slab::fits(const Slot& slot) const {
   const at::Tensor& parameter = slot.gradient->parameter();
   return gradientType(parameter) == options_.dtype() && parameter.device() == options_.device() &&
          parameter.sizes() == at::IntArrayRef(slot.sizes) &&
-         gradientStrides(parameter) == slot.strides;
+         (parameter.strides() == at::IntArrayRef(slot.strides) ||
+          gradientStrides(parameter) == slot.strides);
 }
 
 // While a gradient that borrowed the memory lives, in a `.grad` or elsewhere, the memory is its
 // own.
-bool Slab::ownsMemory() const {
-  return flat_.storage().use_count() == ownReferences_ &&
-         static_cast<int64_t>(flat_.storage().nbytes()) == bytes();
-}
-
-void Slab::allocate() {
+void Slab::claimMemory(size_t residents) {
+  if (flat_.defined()) {
+    wait(); // An abandoned round leaves its collectives running.
+    if (flat_.storage().use_count() == ownReferences_ + residents &&
+        static_cast<int64_t>(flat_.storage().nbytes()) == bytes())
+      return;
+    // The trainer keeps its gradients. Lending again could cost a whole slab for each that it
+    // keeps.
+    if (memory_ == Memory::Lent)
+      memory_ = Memory::Private;
+  }
   const c10::InferenceMode writable(false);
   flat_ = at::empty({elements_}, options_);
-  for (Slot& slot : slots_)
-    slot.view = flat_.as_strided(slot.sizes, slot.strides, slot.offset);
+  views_.clear();
+  int64_t offset = 0;
+  for (const Slot& slot : slots_) {
+    views_.push_back(flat_.as_strided(slot.sizes, slot.strides, offset));
+    offset += views_.back().numel();
+  }
   pieces_ = elements_ == 0 ? std::vector<at::Tensor>() : flat_.tensor_split(pieceCount_);
   ownReferences_ = flat_.storage().use_count();
 }
 
 // Backward nodes run on the streams of their forwards, which need not be the one that packs.
 void Slab::awaitContributions() const {
+  if (options_.device().is_cpu())
+    return;
   const c10::impl::VirtualGuardImpl backend(options_.device().type());
   const c10::Stream packing = backend.getStream(options_.device());
   llvm::SmallVector<c10::Stream> awaited;
@@ -93,20 +134,6 @@ void Slab::awaitContributions() const {
     c10::Event produced(producing->device_type());
     produced.record(*producing);
     produced.block(packing);
-  }
-}
-
-void Slab::pack(double scale) {
-  const at::AutoDispatchBelowADInplaceOrView untracked;
-  const at::Tensor factor = at::native::wrapped_scalar_tensor(scale);
-  hadMisfit_ = false;
-  for (Slot& slot : slots_) {
-    const bool isFit = fits(slot);
-    hadMisfit_ |= !isFit;
-    if (const at::Tensor source = slot.gradient->takeForPacking(); isFit && source.defined())
-      at::mul_out(slot.view, source, factor);
-    else
-      slot.view.zero_();
   }
 }
 

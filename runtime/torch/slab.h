@@ -11,19 +11,32 @@ at::DimVector gradientStrides(const at::Tensor& parameter);
 /// The flat memory in which one bucket's gradients are averaged.
 class Slab {
 public:
-  /// Lays the gradients out for their parameters as they are now. One that `lends` lets them point
-  /// into its memory between rounds, which saves a copy.
-  Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, bool lends);
+  /// What the gradients may do with the memory.
+  enum class Memory : uint8_t {
+    /// Nothing. The means are copied back.
+    Private,
+    /// Point into it between rounds, which saves that copy.
+    Lent,
+    /// Move into it at the launch, so that they never take memory twice.
+    Shared,
+  };
+
+  /// Lays the gradients out for their parameters as they are now. Takes no memory until a launch.
+  Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory);
 
   int64_t bytes() const { return elements_ * static_cast<int64_t>(options_.dtype().itemsize()); }
 
   /// Copies the gradients in, with zeros for those that are missing, and starts to average them.
   void launch(const Channel& channel);
+  /// Issues the same collectives on zeros, and leaves the gradients alone.
+  void launchBlank(const Channel& channel);
   /// Makes the means safe to read on the current stream.
   void wait();
-  const at::Tensor& mean(size_t index) const { return slots_[index].view; }
+  const at::Tensor& mean(size_t index) const { return views_[index]; }
+  /// Whether the mean holds a part of the gradient that `.grad` no longer does, on any rank.
+  bool holdsOnlyCopy(size_t index) const { return movesIn(index) && fits(slots_[index]); }
   /// Makes a gradient its mean. Call it after `wait`.
-  void publish(size_t index) { slots_[index].gradient->publish(slots_[index].view, lends_); }
+  void publish(size_t index);
 
   /// Whether a parameter had been cast, moved or reshaped at the latest launch, and went as zeros.
   bool hadMisfit() const { return hadMisfit_; }
@@ -33,23 +46,23 @@ private:
     Gradient* gradient;
     at::DimVector sizes;
     at::DimVector strides;
-    int64_t offset;
-    at::Tensor view;
   };
 
   bool fits(const Slot& slot) const;
-  void allocate();
-  bool ownsMemory() const;
+  bool movesIn(size_t index) const;
+  /// Makes sure of memory that nothing else uses, but for `residents` that are about to move in.
+  void claimMemory(size_t residents);
   void awaitContributions() const;
-  void pack(double scale);
+  void send(const Channel& channel);
 
   std::vector<Slot> slots_;
   at::TensorOptions options_;
   int64_t elements_ = 0;
   uint32_t pieceCount_;
-  bool lends_;
+  Memory memory_;
 
   at::Tensor flat_;
+  std::vector<at::Tensor> views_;
   std::vector<at::Tensor> pieces_;
   /// How many tensors point into `flat_` when none has been handed out.
   size_t ownReferences_ = 0;

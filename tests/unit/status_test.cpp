@@ -1,6 +1,7 @@
 #include "runtime/protocol/status.h"
 
 #include "runtime/protocol/idle_watch.h"
+#include "runtime/protocol/phases.h"
 #include "runtime/protocol/replanner.h"
 #include "runtime/protocol/roll_call.h"
 #include "tests/unit/support.h"
@@ -18,20 +19,21 @@ TEST(Status, MergesWhatAnyRankSaid) {
   Status first(7, 20, {2, 1});
   Status second = first;
   first.add(RankFact::Threw, 0);
-  first.gradients(0)[1] = kDense;
+  first.write(0, {.contributions = 1, .gradients = {0, kDense}});
   second.add(RankFact::Threw, 19);
   second.add(RankFact::LeftPlan, 8);
-  second.gradients(0)[1] = kLate;
-  second.wrapper(1) = kSyncs;
+  second.write(0, {.contributions = 1 << 20, .gradients = {0, kLate}});
+  second.write(1, {.wrapper = kSyncs});
 
-  Status all = merged(first, second, std::bit_or<>());
+  const Status all = merged(first, second, std::bit_or<>());
   EXPECT_TRUE(all.roundsAgree());
   EXPECT_THAT(all.ranksThat(RankFact::Threw), ElementsAre(0, 19));
   EXPECT_THAT(all.ranksThat(RankFact::LeftPlan), ElementsAre(8));
-  EXPECT_THAT(all.gradients(0).vec(), ElementsAre(0, kDense | kLate));
-  EXPECT_THAT(all.gradients(1).vec(), ElementsAre(0));
-  EXPECT_EQ(all.wrapper(0), 0);
-  EXPECT_EQ(all.wrapper(1), kSyncs);
+  EXPECT_THAT(all.read(0).gradients, ElementsAre(0, kDense | kLate));
+  EXPECT_THAT(all.read(1).gradients, ElementsAre(0));
+  EXPECT_EQ(all.read(0).contributions, 1 + (1 << 20));
+  EXPECT_EQ(all.read(0).wrapper, 0);
+  EXPECT_EQ(all.read(1).wrapper, kSyncs);
 }
 
 TEST(Status, ShowsRanksInDifferentRounds) {
@@ -80,6 +82,30 @@ TEST(Replanner, ForgivesRareDepartures) {
   for (uint32_t round = 0; round < 1000; ++round) {
     replanner.observe(round % (Replanner::kRoundsToForgive + 1) == 0 ? kOffPlan : kDense);
     EXPECT_FALSE(replanner.isStale());
+  }
+}
+
+TEST(PhaseCycle, ForeseesEveryRoundOfAnyPeriod) {
+  for (uint32_t period = 2; period <= PhaseCycle::kLongestPeriod; ++period) {
+    SCOPED_TRACE(period);
+    PhaseCycle cycle;
+    for (uint32_t round = 0; round < 200; ++round) {
+      const Phase phase = round % period == 0 ? 7 : 9;
+      if (round >= (2 * period) + PhaseCycle::kProofRounds) {
+        EXPECT_EQ(cycle.expected(), phase);
+      }
+      cycle.observe(phase);
+    }
+    cycle.observe(11);
+    EXPECT_EQ(cycle.expected(), std::nullopt);
+  }
+}
+
+TEST(PhaseCycle, SeesNoneInASteadyJob) {
+  PhaseCycle cycle;
+  for (int round = 0; round < 200; ++round) {
+    cycle.observe(round < 3 ? round : 3);
+    EXPECT_EQ(cycle.expected(), std::nullopt);
   }
 }
 

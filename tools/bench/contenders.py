@@ -8,16 +8,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 import gradplan
+from tools.bench.results import DDP, GRADPLAN, LIMIT, REPLICATE, TUNED
+from tools.bench.workloads import Workload
 
 Wrap = Callable[[nn.Module], nn.Module]
 
-LIMIT = "no communication"
-GRADPLAN = "gradplan"
-TUNED_PREFIX = "DDP, hand-tuned: "
-_SWEPT_CAPS_MB = (0.25, 1, 4)
+_SWEPT_CAPS_MB = (0.01, 0.25, 1, 4, 25)
 
 
 class ReduceAfterBackward(nn.Module):
@@ -39,20 +40,45 @@ class ReduceAfterBackward(nn.Module):
             p.grad = mean.view_as(p)
 
 
-def contenders(ddp_flag: str | None) -> dict[str, Wrap]:
-    """`ddp_flag` is the one that DDP needs to run the workload, or runs it best with."""
-    flags: dict[str, Any] = {ddp_flag: True} if ddp_flag else {}
-    ddp = partial(DistributedDataParallel, gradient_as_bucket_view=True, **flags)
+def _replicate(workload: Workload, model: nn.Module) -> nn.Module:
+    assert workload.blocks is not None
+    world: Any = dist.group.WORLD
+    mesh = DeviceMesh.from_group(world, next(model.parameters()).device.type)
+    for block in [*workload.blocks(model), model]:
+        replicate(block, mesh=mesh)
+    return model
+
+
+def _ddp(workload: Workload, **settings: Any) -> Wrap:
+    flags: dict[str, Any] = {workload.ddp_flag: True} if workload.ddp_flag else {}
+    return partial(DistributedDataParallel, **flags, **settings)
+
+
+def untuned(workload: Workload) -> dict[str, Wrap]:
     wraps: dict[str, Wrap] = {
         LIMIT: lambda model: model,
         GRADPLAN: gradplan.PlannedDataParallel,
-        f"DDP, default buckets, {ddp_flag or 'no flag'}": ddp,
+        DDP: _ddp(workload, gradient_as_bucket_view=True),
+        "DDP, default buckets, no views": _ddp(workload),
         "reducing after backward": ReduceAfterBackward,
     }
-    can_batch = "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters
-    for cap in _SWEPT_CAPS_MB:
-        wraps[f"{TUNED_PREFIX}{cap} MiB"] = partial(ddp, bucket_cap_mb=cap)
-        if can_batch:
-            batched = partial(ddp, bucket_cap_mb=cap, batched_grad_copy=True)
-            wraps[f"{TUNED_PREFIX}{cap} MiB, batched copy"] = batched
+    if workload.blocks:
+        wraps[REPLICATE] = partial(_replicate, workload)
     return wraps
+
+
+def sweep(workload: Workload) -> dict[str, Wrap]:
+    """DDP's settings, of which the best stands for tuning by hand."""
+    ddp = partial(_ddp, workload, gradient_as_bucket_view=True)
+    can_batch = "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters
+    wraps: dict[str, Wrap] = {}
+    for cap in _SWEPT_CAPS_MB:
+        wraps[f"{TUNED}: {cap} MiB"] = ddp(bucket_cap_mb=cap)
+        if can_batch:
+            wraps[f"{TUNED}: {cap} MiB, batched"] = ddp(bucket_cap_mb=cap, batched_grad_copy=True)
+    return wraps
+
+
+def untimed() -> dict[str, Wrap]:
+    """Only weighed: a second wrapper in the race would add a roll call to the first."""
+    return {"gradplan, views": partial(gradplan.PlannedDataParallel, gradient_as_bucket_view=True)}

@@ -1,5 +1,7 @@
 """Times the contenders on one workload. Every rank runs this."""
 
+import copy
+import gc
 import random
 import statistics
 import time
@@ -8,31 +10,32 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradplan import PlannedDataParallel
 from tools.bench import link
-from tools.bench.contenders import GRADPLAN, LIMIT, ReduceAfterBackward, Wrap
+from tools.bench.contenders import ReduceAfterBackward, Wrap
+from tools.bench.memory import peak_bytes
 from tools.bench.workloads import Workload
 
+# DDP with `static_graph` rebuilds its buckets after two steps.
 _WARM_UP_ROUNDS = 3
 _CALIBRATIONS = 3
 _SAMPLES = 5
 
 
-class Race:
-    """One model for each contender, all on the same weights and data."""
+class Track:
+    """Runs a workload's steps, on copies of one model."""
 
-    def __init__(self, workload: Workload, wraps: dict[str, Wrap], device: torch.device) -> None:
+    def __init__(self, workload: Workload, device: torch.device) -> None:
         self._workload = workload
         self._device = device
-        self._nets: dict[str, nn.Module] = {}
-        for name, wrap in wraps.items():
-            torch.manual_seed(0)
-            self._nets[name] = wrap(workload.build().to(device))
+        torch.manual_seed(0)
+        self._model = workload.build().to(device)
+        trainable = [p for p in self._model.parameters() if p.requires_grad]
+        self._gradient_count = sum(p.numel() for p in trainable)
 
-    def explain_plan(self) -> str:
-        net = self._nets[GRADPLAN]
-        assert isinstance(net, PlannedDataParallel)
-        return net.explain()
+    def enter(self, wrap: Wrap) -> nn.Module:
+        """No step changes the weights, so all copies share them."""
+        shared = {id(p): nn.Parameter(p.data, p.requires_grad) for p in self._model.parameters()}
+        return wrap(copy.deepcopy(self._model, shared))
 
     def _now(self) -> float:
         if self._device.type == "cuda":
@@ -44,24 +47,23 @@ class Race:
         dist.all_reduce(value, dist.ReduceOp.MAX)
         return value.item()
 
-    def _step(self, name: str, index: int) -> tuple[float, float]:
+    def _step(self, net: nn.Module, index: int) -> tuple[float, float]:
         """Returns the seconds that the whole step took, and its backward alone."""
-        net = self._nets[name]
         torch.manual_seed(index * dist.get_world_size() + dist.get_rank())
         dist.barrier()
         start = self._now()
-        net.zero_grad()
         loss = self._workload.loss(net, self._device)
-        middle = self._now()
+        before = self._now()
         loss.backward()
+        after = self._now()
         if isinstance(net, ReduceAfterBackward):
             net.finish()
-        end = self._now()
-        return self._slowest_rank(end - start), self._slowest_rank(end - middle)
+        del loss
+        net.zero_grad()
+        return self._slowest_rank(self._now() - start), self._slowest_rank(after - before)
 
     def _gradients(self) -> torch.Tensor:
-        trainable = [p for p in self._nets[LIMIT].parameters() if p.requires_grad]
-        return torch.zeros(sum(p.numel() for p in trainable), device=self._device)
+        return torch.zeros(self._gradient_count, device=self._device)
 
     def all_reduce_cpu_seconds(self) -> float:
         """What moving all gradients costs the host. On a rank with one core, no plan hides it."""
@@ -71,28 +73,44 @@ class Race:
             dist.all_reduce(gradients)
         return (time.process_time() - start) / _SAMPLES
 
-    def _all_reduce_seconds(self, gradients: torch.Tensor) -> float:
-        dist.barrier()
-        start = self._now()
-        dist.all_reduce(gradients)
-        return self._slowest_rank(self._now() - start)
+    def _all_reduce_seconds(self) -> float:
+        gradients, samples = self._gradients(), []
+        for _ in range(3):
+            dist.barrier()
+            start = self._now()
+            dist.all_reduce(gradients)
+            samples.append(self._slowest_rank(self._now() - start))
+        return statistics.median(samples)
 
-    def shape_link(self, share: float) -> float:
-        """Makes one all-reduce of all gradients take `share` of backward. Returns what it got."""
-        backward = statistics.median(self._step(LIMIT, i)[1] for i in range(2 * _SAMPLES))
-        gradients = self._gradients()
-        rate, achieved = gradients.nbytes / (share * backward), share
+    def set_link(self, share: float | None) -> float:
+        """Makes one all-reduce of all gradients take `share` of backward. Returns what it takes."""
+        net = self.enter(lambda model: model)
+        backward = statistics.median(self._step(net, i)[1] for i in range(2 * _SAMPLES - 1))
+        if share is None:
+            return self._all_reduce_seconds() / backward
+        rate, achieved = self._gradients().nbytes / (share * backward), share
         for _ in range(_CALIBRATIONS):
             rate *= achieved / share
             link.shape(rate)
-            samples = [self._all_reduce_seconds(gradients) for _ in range(_SAMPLES)]
-            achieved = statistics.median(samples) / backward
+            achieved = self._all_reduce_seconds() / backward
         return achieved
 
-    def run(self, rounds: int) -> dict[str, list[float]]:
+    def warm_up(self, nets: dict[str, nn.Module], rounds: int = _WARM_UP_ROUNDS) -> None:
+        for net in nets.values():
+            for index in range(rounds):
+                self._step(net, index)
+
+    def race(self, nets: dict[str, nn.Module], rounds: int) -> dict[str, list[float]]:
         """Each round gives every contender a step, in a new order, so drift hits all alike."""
-        seconds: dict[str, list[float]] = {name: [] for name in self._nets}
-        for index in range(_WARM_UP_ROUNDS + rounds):
-            for name in random.Random(index).sample(list(seconds), len(seconds)):
-                seconds[name].append(self._step(name, index)[0])
-        return {name: times[_WARM_UP_ROUNDS:] for name, times in seconds.items()}
+        gc.collect()
+        gc.freeze()  # Or a collection would charge one contender for the objects of all.
+        seconds: dict[str, list[float]] = {name: [] for name in nets}
+        for index in range(_WARM_UP_ROUNDS, _WARM_UP_ROUNDS + rounds):
+            for name in random.Random(index).sample(list(nets), len(nets)):
+                seconds[name].append(self._step(nets[name], index)[0])
+        gc.unfreeze()
+        return seconds
+
+    def weigh(self, wrap: Wrap) -> int:
+        """The peak beyond the weights, from wrapping to the first steady step."""
+        return peak_bytes(lambda: self.warm_up({"": self.enter(wrap)}), self._device)

@@ -1,23 +1,84 @@
-"""One rank of one benchmark run. `python -m tools.bench` starts these."""
+"""One rank of one benchmark run. `python -m tools.bench` or torchrun starts these."""
 
 import argparse
 import os
+import statistics
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import transformers
+from torch import nn
 
-from tools.bench.contenders import contenders
-from tools.bench.measure import Race
-from tools.bench.report import table
+from gradplan import PlannedDataParallel
+from tools.bench import contenders
+from tools.bench.measure import Track
+from tools.bench.memory import return_freed_memory
+from tools.bench.report import details
+from tools.bench.results import DDP, GRADPLAN, Result
 from tools.bench.workloads import WORKLOADS
+
+# The sweep is short, so its runner-up goes on to the race too.
+_FINALISTS = 2
+_ROUNDS_PER_SWEEP_ROUND = 5
+
+
+def _plan_of(net: nn.Module) -> str:
+    assert isinstance(net, PlannedDataParallel)
+    with tempfile.TemporaryDirectory() as folder:
+        net.save_plan(Path(folder, "plan"))
+        return Path(folder, "plan").read_text()
+
+
+def _tune(track: Track, wraps: dict[str, contenders.Wrap], rounds: int) -> dict[str, nn.Module]:
+    nets = {name: track.enter(wrap) for name, wrap in wraps.items()}
+    track.warm_up(nets, 2)
+    seconds = track.race(nets, rounds)
+    ranking = sorted(nets, key=lambda name: statistics.median(seconds[name]))
+    return {name: nets[name] for name in ranking[:_FINALISTS]}
+
+
+def time_contenders(arguments: argparse.Namespace, device: torch.device) -> Result:
+    workload = WORKLOADS[arguments.workload]
+    rounds = arguments.rounds or workload.rounds
+    track = Track(workload, device)
+    achieved_link = track.set_link(arguments.share)
+    nets = _tune(track, contenders.sweep(workload), max(rounds // _ROUNDS_PER_SWEEP_ROUND, 3))
+    nets |= {name: track.enter(wrap) for name, wrap in contenders.untuned(workload).items()}
+    track.warm_up(nets)
+    return Result(
+        workload=arguments.workload,
+        backend=dist.get_backend(),
+        link=arguments.share,
+        achieved_link=achieved_link,
+        seconds=track.race(nets, rounds),
+        peak_bytes={},
+        all_reduce_cpu_seconds=track.all_reduce_cpu_seconds(),
+        plan=_plan_of(nets[GRADPLAN]),
+    )
+
+
+def weigh_contenders(result: Result, device: torch.device) -> Result:
+    """The link is as the timed run left it."""
+    return_freed_memory()
+    workload = WORKLOADS[result.workload]
+    track = Track(workload, device)
+    wraps = contenders.untuned(workload) | contenders.untimed()
+    for name in (GRADPLAN, DDP):  # Pages in the code that they run.
+        track.warm_up({name: track.enter(wraps[name])}, 2)
+    return replace(result, peak_bytes={name: track.weigh(wrap) for name, wrap in wraps.items()})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, help="default: the workload's own")
     parser.add_argument("--share", type=float, help="shape the link to this share of backward")
+    parser.add_argument("--weigh", action="store_true", help="add peak memory to the output file")
+    parser.add_argument("--output", type=Path, help="also save the result here, as JSON")
+    parser.add_argument("--quiet", action="store_true")
     parser.add_argument("--init-method", default="env://")
     arguments = parser.parse_args()
 
@@ -31,16 +92,18 @@ def main() -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, arguments.init_method, rank=rank, world_size=size)
 
-    workload = WORKLOADS[arguments.workload]
-    race = Race(workload, contenders(workload.ddp_flag), device)
-    link = f"link {race.shape_link(arguments.share):.2f}" if arguments.share else "unshaped"
-    seconds = race.run(arguments.rounds)
-    cpu_seconds = race.all_reduce_cpu_seconds()
+    if arguments.weigh:
+        result = weigh_contenders(Result.load(arguments.output), device)
+    else:
+        result = time_contenders(arguments, device)
+        if device.type == "cuda":  # On CPU it takes a process whose heap no race has grown.
+            result = weigh_contenders(result, device)
     if rank == 0:
-        print(table(f"{arguments.workload}, {backend}, {link}", seconds))
-        print(f"One all-reduce of all gradients takes {1000 * cpu_seconds:.0f} ms of CPU.")
-        print(*race.explain_plan().splitlines()[:2], sep="\n", end="\n\n", flush=True)
-    del race
+        if arguments.output:
+            result.save(arguments.output)
+        if not arguments.quiet:
+            print(details(result), flush=True)
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -1,33 +1,112 @@
-"""Turns step times into a table."""
+"""Turns results into Markdown tables."""
 
 import statistics
+from collections.abc import Iterable, Sequence
 
-from tools.bench.contenders import GRADPLAN, LIMIT, TUNED_PREFIX
+from tools.bench.planner import planning_seconds, predict
+from tools.bench.results import DDP, GRADPLAN, LIMIT, REPLICATE, TUNED, Result
+
+_RANK_COUNTS = (2, 8, 64, 256, 1024)
+_PLANNED_SIZES = (10_000, 100_000)
 
 
-def _ratios(times: list[float], base: list[float]) -> list[float]:
-    """Round by round, since the machine's speed drifts."""
-    return [time / reference for time, reference in zip(times, base, strict=True)]
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def table(title: str, seconds: dict[str, list[float]]) -> str:
-    limit = seconds[LIMIT]
-    swept = [name for name in seconds if name.startswith(TUNED_PREFIX)]
-    best = min(swept, key=lambda name: statistics.median(_ratios(seconds[name], limit)), default="")
-    lines = [
-        f"{title}; {len(limit)} rounds; the limit is {1000 * statistics.median(limit):.0f} ms",
-        "",
-        "| Contender | Step / limit | Quartiles | Exposed, ms | Step / gradplan's |",
-        "|---|---|---|---|---|",
-    ]
-    for name, times in seconds.items():
-        if name == LIMIT or (name in swept and name != best):
-            continue
-        low, middle, high = statistics.quantiles(_ratios(times, limit), n=4)
-        exposed = statistics.median(time - base for time, base in zip(times, limit, strict=True))
-        versus = statistics.median(_ratios(times, seconds[GRADPLAN]))
-        lines.append(
-            f"| {name} | {middle:.2f} | {low:.2f} to {high:.2f} | {1000 * exposed:.0f} "
-            f"| {versus:.2f} |"
-        )
-    return "\n".join(lines) + "\n"
+def _ms(seconds: float) -> str:
+    return f"{1000 * seconds:.{0 if abs(seconds) >= 0.02 else 1}f}"
+
+
+def _mib(result: Result, name: str | None) -> str:
+    return f"{result.peak_bytes[name] / 2**20:.1f}" if name in result.peak_bytes else ""
+
+
+def _ratio(result: Result, name: str | None) -> str:
+    return f"{result.quartiles(name)[1]:.2f}" if name else ""
+
+
+def _limit(result: Result) -> float:
+    return statistics.median(result.seconds[LIMIT])
+
+
+def details(result: Result) -> str:
+    """Every contender of one run."""
+
+    def row(name: str) -> list[str]:
+        if name not in result.seconds:
+            return [name, "", "", "", "", _mib(result, name)]
+        low, middle, high = result.quartiles(name)
+        times = [f"{middle:.2f}", f"{low:.2f} to {high:.2f}", _ms(result.exposed_seconds(name))]
+        return [name, *times, f"{result.over_gradplan(name):.2f}", _mib(result, name)]
+
+    header = ["Contender", "Step / limit", "Quartiles", "Exposed, ms", "/ gradplan", "Peak, MiB"]
+    names = sorted((result.seconds.keys() | result.peak_bytes.keys()) - {LIMIT})
+    return (
+        f"{result.title}, {result.backend}, {len(result.seconds[LIMIT])} rounds. The limit is "
+        f"{_ms(_limit(result))} ms. Reducing all gradients takes {result.achieved_link:.2f} of "
+        f"backward, and {_ms(result.all_reduce_cpu_seconds)} ms of CPU.\n\n"
+        + _table(header, map(row, names))
+    )
+
+
+def _speed(results: list[Result]) -> str:
+    def row(result: Result) -> list[str]:
+        low, middle, high = result.quartiles(GRADPLAN)
+        peers = [result.best(prefix) for prefix in (TUNED, REPLICATE, "reducing")]
+        closest = min(map(result.over_gradplan, result.seconds.keys() - {LIMIT, GRADPLAN}))
+        return [
+            result.title,
+            _ms(_limit(result)),
+            f"**{middle:.2f}** ({low:.2f} to {high:.2f})",
+            *(_ratio(result, name) for name in [DDP, f"{DDP}, no views", *peers]),
+            f"{closest:.2f}",
+        ]
+
+    peers = ["DDP", "DDP, no views", "DDP, tuned", "FSDP2", "After backward"]
+    return _table(["Run", "Limit, ms", GRADPLAN, *peers, "Best peer / gradplan"], map(row, results))
+
+
+def _costs(results: list[Result]) -> str:
+    def row(result: Result) -> list[str]:
+        prediction, step = predict(result.plan), statistics.median(result.seconds[GRADPLAN])
+        return [
+            result.title,
+            _ms(result.all_reduce_cpu_seconds),
+            _ms(result.exposed_seconds(GRADPLAN)),
+            _ms(result.exposed_seconds(result.best(TUNED) or DDP)),
+            _ms(prediction.added_seconds),
+            _ms(step),
+            f"{_ms(prediction.step_seconds)} ({prediction.step_seconds / step - 1:+.0%})",
+        ]
+
+    exposed = ["Exposed", "Exposed, tuned DDP", "Exposed, predicted"]
+    header = ["Run, in ms", "All-reduce CPU", *exposed, "Step", "Step, predicted"]
+    return _table(header, map(row, results))
+
+
+def _memory(results: list[Result]) -> str:
+    names = [LIMIT, GRADPLAN, f"{DDP}, no views", "gradplan, views", DDP, REPLICATE]
+    header = ["Peak, MiB", "Limit", GRADPLAN, "DDP", "gradplan, views", "DDP, views", "FSDP2"]
+    weighed = [result for result in results if result.peak_bytes]
+    return _table(header, ([r.title, *(_mib(r, name) for name in names)] for r in weighed))
+
+
+def _scaling(results: list[Result]) -> str:
+    def row(result: Result) -> list[str]:
+        steps = [predict(result.plan, ranks) for ranks in _RANK_COUNTS]
+        alone = steps[0].step_seconds - steps[0].added_seconds
+        return [result.title, *(f"{step.step_seconds / alone:.2f}" for step in steps)]
+
+    header = ["Predicted step / limit", *(f"{ranks:,} ranks" for ranks in _RANK_COUNTS)]
+    return _table(header, (row(result) for result in results if result.link))
+
+
+def _planning() -> str:
+    rows = ([f"{size:,}", f"{planning_seconds(size):.2f}"] for size in _PLANNED_SIZES)
+    return _table(["Parameters", "Planning, s"], rows)
+
+
+def summary(results: list[Result]) -> str:
+    return "\n".join([*(part(results) for part in (_speed, _costs, _memory, _scaling)), _planning()])

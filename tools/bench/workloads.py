@@ -1,5 +1,6 @@
-"""The models and steps that are timed."""
+"""The models and steps that are timed. Running this downloads what the named ones need."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +18,14 @@ class Workload:
     build: Callable[[], nn.Module]
     loss: Callable[[nn.Module, torch.device], torch.Tensor]
     """Draws its data from the global generator, which is seeded by rank and round."""
+    blocks: Callable[[Any], list[nn.Module]] | None
+    """The units that FSDP2 reduces. None where it cannot run the step."""
     ddp_flag: str | None = "static_graph"
+    """The one that DDP needs to run the step, or runs it best with."""
+    rounds: int = 15
 
 
-def _qwen2(vocabulary: int, tied: bool) -> Any:
+def _qwen2(vocabulary: int, tied: bool, reentrant: bool = True) -> Any:
     config = transformers.Qwen2Config(
         vocab_size=vocabulary,
         hidden_size=256,
@@ -32,7 +37,7 @@ def _qwen2(vocabulary: int, tied: bool) -> Any:
         use_cache=False,
     )
     model = transformers.Qwen2ForCausalLM(config).train()
-    model.activation_checkpointing_enable({"use_reentrant": True})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     return model
 
 
@@ -40,6 +45,14 @@ def _text_loss(net: nn.Module, device: torch.device, rows: int, vocabulary: int)
     ids = torch.randint(vocabulary, (rows, _TOKENS)).to(device)
     loss: torch.Tensor = net(input_ids=ids, labels=ids).loss
     return loss
+
+
+def _tied_loss(net: nn.Module, device: torch.device) -> torch.Tensor:
+    return _text_loss(net, device, 4, 12000)
+
+
+def _decoder_layers(model: Any) -> list[nn.Module]:
+    return list(model.get_decoder().layers)
 
 
 def _lora_pair() -> nn.Module:
@@ -58,6 +71,11 @@ def _many_small() -> nn.Module:
     for layer in layers:
         nn.init.orthogonal_(layer.weight)  # Or the gradients decay into slow denormals.
     return nn.Sequential(*layers)
+
+
+def _small_loss(net: nn.Module, device: torch.device) -> torch.Tensor:
+    output: torch.Tensor = net(torch.randn(32, 16).to(device))
+    return output.square().mean()
 
 
 class _Branchy(nn.Module):
@@ -98,14 +116,24 @@ def _distilgpt2() -> nn.Module:
 
 
 WORKLOADS = {
-    "tied-lm": Workload(
-        lambda: _qwen2(12000, tied=True), lambda net, device: _text_loss(net, device, 4, 12000)
+    "tied-lm": Workload(lambda: _qwen2(12000, tied=True), _tied_loss, _decoder_layers),
+    "tied-lm-non-reentrant": Workload(
+        lambda: _qwen2(12000, tied=True, reentrant=False), _tied_loss, _decoder_layers, None
     ),
-    "lora-pair": Workload(_lora_pair, _pair_loss),
-    "many-small": Workload(
-        _many_small, lambda net, device: net(torch.randn(32, 16).to(device)).square().mean()
+    "lora-pair": Workload(_lora_pair, _pair_loss, _decoder_layers),
+    "many-small": Workload(_many_small, _small_loss, lambda model: [], rounds=150),
+    "branchy": Workload(_Branchy, _branchy_loss, None, "find_unused_parameters", rounds=40),
+    "resnet-50": Workload(_resnet, _image_loss, lambda model: list(model.resnet.encoder.stages)),
+    "distilgpt2": Workload(
+        _distilgpt2,
+        lambda net, device: _text_loss(net, device, 1, 50257),
+        lambda model: list(model.transformer.h),
+        rounds=10,
     ),
-    "branchy": Workload(_Branchy, _branchy_loss, ddp_flag="find_unused_parameters"),
-    "resnet-50": Workload(_resnet, _image_loss),
-    "distilgpt2": Workload(_distilgpt2, lambda net, device: _text_loss(net, device, 1, 50257)),
 }
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        if name not in WORKLOADS:
+            sys.exit(f"There is no workload '{name}'. There are {', '.join(WORKLOADS)}.")
+        WORKLOADS[name].build()

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace gradplan {
+
+/// Sets each of `views`, which tile `flat`, to its source times `scale`. An undefined source stands
+/// for zeros, and a source may be the memory of its own view.
+void packScaled(const at::Tensor& flat, at::TensorList views, at::TensorList sources, double scale);
+
+} // namespace gradplan

@@ -1,0 +1,59 @@
+"""What one run of the benchmark measured."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+LIMIT = "no communication"
+GRADPLAN = "gradplan"
+DDP = "DDP, default buckets"
+TUNED = "DDP, hand-tuned"
+REPLICATE = "FSDP2 replicate"
+
+
+def ratios(times: list[float], base: list[float]) -> list[float]:
+    """Round by round, since the machine's speed drifts."""
+    return [time / reference for time, reference in zip(times, base, strict=True)]
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    backend: str
+    link: float | None
+    """The share of backward that was asked for. None on an unshaped link."""
+    achieved_link: float
+    seconds: dict[str, list[float]]
+    peak_bytes: dict[str, int]
+    all_reduce_cpu_seconds: float
+    plan: str
+
+    @property
+    def title(self) -> str:
+        return f"{self.workload}, {f'link {self.link}' if self.link else 'unshaped'}"
+
+    def quartiles(self, name: str) -> list[float]:
+        """Of the contender's step over the limit."""
+        return statistics.quantiles(ratios(self.seconds[name], self.seconds[LIMIT]), n=4)
+
+    def over_gradplan(self, name: str) -> float:
+        return statistics.median(ratios(self.seconds[name], self.seconds[GRADPLAN]))
+
+    def exposed_seconds(self, name: str) -> float:
+        pairs = zip(self.seconds[name], self.seconds[LIMIT], strict=True)
+        return statistics.median(time - limit for time, limit in pairs)
+
+    def best(self, prefix: str) -> str | None:
+        """The fastest contender whose name starts so."""
+        names = [name for name in self.seconds if name.startswith(prefix)]
+        return min(names, key=lambda name: self.quartiles(name)[1], default=None)
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+    @staticmethod
+    def load(path: Path) -> Result:
+        return Result(**json.loads(path.read_text()))
