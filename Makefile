@@ -25,7 +25,8 @@ test: build
 
 build: $(READY)
 	pip install --quiet --no-build-isolation --no-deps --editable . \
-	  -Cbuild-dir=$(BUILD) -Ccmake.define.GRADPLAN_TESTS=ON -Ccmake.define.GRADPLAN_WERROR=ON \
+	  -Cbuild-dir=$(BUILD) -Cinstall.strip=false \
+	  -Ccmake.define.GRADPLAN_TESTS=ON -Ccmake.define.GRADPLAN_WERROR=ON \
 	  -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER="$$(command -v ccache)"
 
 bench: build

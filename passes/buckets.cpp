@@ -24,7 +24,9 @@ public:
         cap_(options.bucketCapBytes.value_or(INT64_MAX)), bytesFrom_(loads.size() + 1) {
     for (size_t i = loads.size(); i-- > 0;)
       bytesFrom_[i] = bytesFrom_[i + 1] + loads[i].bytes;
-    for (const int64_t percent : {100 - options.driftPercent, 100 + options.driftPercent}) {
+    // The extremes are not the worst: one is bound by the link, and the other has time to spare.
+    for (int64_t step = -kPacesEachWay; step <= kPacesEachWay; ++step) {
+      const int64_t percent = 100 + (options.driftPercent * step / kPacesEachWay);
       Pace pace{percent, schedule.duration * percent / 100};
       for (size_t i = 0; i < loads.size(); ++i)
         pace.ideal = std::max(pace.ideal, readyAt(i, pace) + link_.transferTime(bytesFrom_[i]));
@@ -57,6 +59,7 @@ public:
 private:
   static constexpr Microseconds kNoDeadline = INT64_MAX / 4;
   static constexpr size_t kExactUpTo = 64;
+  static constexpr int64_t kPacesEachWay = 4;
 
   /// Backward running at some percentage of its traced time, and when the link could at best be
   /// done.
@@ -69,7 +72,7 @@ private:
     return loads_[load].readyAt * pace.percent / 100;
   }
 
-  /// How far past the ideal the round ends, at the worse pace, if this bucket holds the link up.
+  /// How far past the ideal the round ends, at the worst pace, if this bucket holds the link up.
   Microseconds delayFrom(size_t begin, size_t end, size_t bucketsAfter) const {
     const Microseconds sending = (link_.latency * static_cast<int64_t>(bucketsAfter + 1)) +
                                  link_.transferTime(bytesFrom_[begin]);
@@ -113,7 +116,7 @@ private:
   Link link_;
   int64_t cap_;
   std::vector<int64_t> bytesFrom_;
-  llvm::SmallVector<Pace, 2> paces_;
+  llvm::SmallVector<Pace> paces_;
 };
 
 void appendBuckets(llvm::ArrayRef<Load> loads, BucketReason reason, const PlanOptions& options,

@@ -1,4 +1,4 @@
-"""With `gradient_as_bucket_view=True`, gradients live in their buckets and are right all the same."""
+"""With `gradient_as_bucket_view=True`, gradients live in their buckets and are still right."""
 
 import contextlib
 import copy
@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from bench.memory import peak_bytes, return_freed_memory
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from bench.memory import peak_bytes, return_freed_memory
 from gradplan import PlannedDataParallel
 from support.models import Chain, cost, data, in_backward, plain_step
 from support.ranks import assert_same_on_all_ranks, on_ranks

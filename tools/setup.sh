@@ -34,4 +34,4 @@ fi
 
 [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
 echo "Installing Python packages into .venv (torch is a large download)"
-.venv/bin/pip install --quiet --requirement requirements-dev.txt
+.venv/bin/pip install --quiet --no-compile --requirement requirements-dev.txt

@@ -94,7 +94,9 @@ class PlannedDataParallel(DdpSurface):
             refuse("mixed_precision=", "Use torch.autocast.")
         cap = _cap_bytes(bucket_cap_mb_list or [bucket_cap_mb])
         text = None if plan is None else _files.read_text(plan)
-        settings = Settings(cap, text, *map(bool, (strict, sync_unwrapped, gradient_as_bucket_view)))
+        settings = Settings(
+            cap, text, *map(bool, (strict, sync_unwrapped, gradient_as_bucket_view))
+        )
         self._runtime = Runtime(_choose_group(process_group, device_mesh), settings)
 
         self.module = module

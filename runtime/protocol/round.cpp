@@ -2,12 +2,20 @@
 
 namespace gradplan {
 
+bool Round::mayGoNow(const Progress& progress, size_t bucket) const {
+  return progress.collectivesBefore(bucket) <= modelCollectives_ && progress.isDue(bucket);
+}
+
+bool Round::canAdvance() const {
+  if (current_ == wrappers_.size())
+    return false;
+  const Progress& progress = *wrappers_[current_];
+  return progress.launched() == progress.buckets() || mayGoNow(progress, progress.launched());
+}
+
 void Round::advance(Launch launch) {
-  launchWhile(
-      [&](const Progress& progress, size_t bucket) {
-        return progress.collectivesBefore(bucket) <= modelCollectives_ && progress.isDue(bucket);
-      },
-      launch);
+  launchWhile([&](const Progress& progress, size_t bucket) { return mayGoNow(progress, bucket); },
+              launch);
 }
 
 void Round::yieldToModel(Launch launch) {

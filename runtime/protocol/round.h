@@ -22,6 +22,8 @@ public:
 
   /// Launches the buckets that are due. Call it after each contribution.
   void advance(Launch launch);
+  /// False if `advance` would do nothing, as it does after most contributions.
+  bool canAdvance() const;
 
   /// The model is about to issue a collective. Launches every bucket whose place is before it,
   /// due or not. Before one that the plan does not know, that is all of them.
@@ -31,6 +33,7 @@ public:
   void finish(Launch launch);
 
 private:
+  bool mayGoNow(const Progress& progress, size_t bucket) const;
   void launchWhile(llvm::function_ref<bool(const Progress&, size_t)> mayGo, Launch launch);
 
   std::vector<Progress*> wrappers_;

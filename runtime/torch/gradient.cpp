@@ -14,7 +14,8 @@ namespace gradplan {
 namespace {
 
 int64_t versionOf(const at::Tensor& tensor) {
-  return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return tensor.defined() && !impl.is_inference() ? impl.version_counter().current_version() : 0;
 }
 
 } // namespace
@@ -63,7 +64,8 @@ void Gradient::addDensePart(const at::Tensor& part) {
 
 void Gradient::noteStream() {
   const c10::Device device = parameter_.device();
-  stream_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  if (!device.is_cpu())
+    stream_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
 at::Tensor Gradient::takeForPacking() {

@@ -18,7 +18,8 @@ public:
   explicit Gradient(at::Tensor parameter) : parameter_(std::move(parameter)) {}
 
   const at::Tensor& parameter() const { return parameter_; }
-  const at::Tensor& value() const { return parameter_.grad(); }
+  /// `Tensor::grad` would check each time that the parameter is a leaf.
+  const at::Tensor& value() const { return parameter_.mutable_grad(); }
   bool isDense() const { return value().defined() && value().layout() == at::kStrided; }
   bool isSparse() const { return value().defined() && value().is_sparse(); }
 

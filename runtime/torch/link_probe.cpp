@@ -13,7 +13,7 @@ constexpr int64_t kSmallestProbe = int64_t{256} << 10;
 constexpr int64_t kLargestProbe = int64_t{16} << 20;
 constexpr int64_t kMostPieces = 64;
 
-/// One piece of zeros goes again and again, so that a probe takes no more memory than a bucket.
+/// One piece of zeros goes again and again, so that a probe takes less memory than a bucket.
 Microseconds bestTime(const Channel& channel, c10::Device device, int64_t pieceBytes,
                       int64_t pieces, int trials) {
   const at::Tensor piece =
@@ -39,7 +39,7 @@ Microseconds bestTime(const Channel& channel, c10::Device device, int64_t pieceB
 Link measureLink(const Channel& channel, c10::Device device, int64_t gradientBytes,
                  std::optional<int64_t> capBytes) {
   const int64_t wanted = std::clamp<int64_t>(gradientBytes, 1, kLargestProbe);
-  const int64_t pieceBytes = std::min(capBytes.value_or(wanted), wanted);
+  const int64_t pieceBytes = capBytes ? std::clamp<int64_t>(*capBytes / 2, 1, wanted) : wanted;
   const int64_t pieces = std::min(wanted / pieceBytes, kMostPieces);
   const int64_t bytes = pieces * pieceBytes;
   const bool probesBandwidth = bytes >= kSmallestProbe;

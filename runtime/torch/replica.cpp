@@ -144,13 +144,13 @@ void Replica::claimUnwrapped(llvm::ArrayRef<Replica*> replicas) {
 std::optional<std::string> Replica::refusal() const {
   std::optional<ParameterId> stepped = stepped_;
   for (const ParameterId id : reached_) {
-    const at::Tensor& parameter = model_.tensor(id);
-    if (reducer_.gradient(id).isInBucket())
+    const Gradient& gradient = reducer_.gradient(id);
+    if (gradient.isInBucket())
       continue;
-    if (!parameter.grad().defined())
+    if (!gradient.value().defined())
       stepped = id;
-    else if (dtypeOf(parameter) == DType::Opaque ||
-             (parameter.grad().layout() != at::kStrided && !parameter.grad().is_sparse()))
+    else if (dtypeOf(gradient.parameter()) == DType::Opaque ||
+             !(gradient.isDense() || gradient.isSparse()))
       return compose("cannot average a gradient of the type or layout of '{0}'", model_.name(id));
   }
   if (stepped)

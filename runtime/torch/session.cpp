@@ -157,7 +157,10 @@ void Session::launch(void (Round::*step)(Round::Launch), Moment moment) {
 }
 
 void Session::advance() {
-  if (round_ && (round_->launches || !round_->rollCall || round_->rollCall->second.isDone()))
+  if (!round_)
+    return;
+  const auto& [rollCall, order, launches] = *round_;
+  if (launches ? launches->canAdvance() : !rollCall || rollCall->second.isDone())
     guarded([&] { launch(&Round::advance, Moment::InBackward); });
 }
 

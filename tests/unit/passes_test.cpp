@@ -85,6 +85,16 @@ TEST(Buckets, AreTheBestThatTheCostModelAllows) {
   }
 }
 
+TEST(Buckets, LoseLittleAtTheTracedPaceForBeingRobust) {
+  Schedule schedule{.link = Link{.latency = 10, .bandwidth = 1100}};
+  for (ParameterId id = 0; id < 50; ++id) {
+    schedule.parameters.push_back({.shape = {2500}});
+    schedule.completions.push_back({.parameter = id, .at = schedule.duration += 10'000});
+  }
+  formBuckets({}, schedule);
+  EXPECT_LT(predictExposedTime(schedule), unavoidableTime(schedule) + 1000);
+}
+
 TEST(CostModel, CountsWhatOutlastsBackwardAndEachLaunch) {
   const Schedule schedule = valueOf(scheduleOf(R"(
     parameter a f32[1000]

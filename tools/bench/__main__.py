@@ -2,38 +2,52 @@
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from tools.bench import link
 from tools.bench.chart import draw
 from tools.bench.report import details, summary
 from tools.bench.results import Result
 
-Run = tuple[str, float | None]
-
 LOOPBACK = "loopback"
 # Memory is measured in a workload's first run.
-DEFAULT_RUNS: list[Run] = [
-    *(("tied-lm", share) for share in (0.7, 0.3, 1.5, None)),
-    ("tied-lm-non-reentrant", 0.7),
-    *(("lora-pair", share) for share in (0.7, 0.3, 1.5, None)),
-    ("many-small", None),
-    ("branchy", 0.7),
-    *((workload, share) for workload in ("resnet-50", "distilgpt2") for share in (0.7, None)),
+DEFAULT_RUNS = [
+    "tied-lm:0.7:15",
+    "lora-pair:0.7:15",
+    "many-small:loopback:60",
+    "branchy:0.7:20",
+    "resnet-50:0.7:7",
+    "resnet-50:loopback:7",
+    "distilgpt2:0.7:5",
+    "distilgpt2:loopback:5",
+    "tied-lm-non-reentrant:0.7:5",
+    "tied-lm:0.3:5",
+    "tied-lm:1.5:5",
+    "tied-lm:loopback:5",
 ]
 
 
-def workload_and_link(text: str) -> Run:
-    workload, _, speed = text.partition(":")
-    if speed in ("", LOOPBACK):
-        return workload, None
-    if not 0 < float(speed) < 100:
-        raise ValueError(speed)
-    return workload, float(speed)
+class Run(NamedTuple):
+    workload: str
+    share: float | None
+    rounds: int
+
+
+def parse_run(text: str) -> Run:
+    found = re.fullmatch(rf"([\w-]+):({LOOPBACK}|\d{{1,2}}(?:\.\d+)?)(?::(\d+))?", text)
+    if found:
+        run = Run(found[1], None if found[2] == LOOPBACK else float(found[2]), int(found[3] or 15))
+        if run.share != 0 and run.rounds >= 2:
+            return run
+    raise argparse.ArgumentTypeError(
+        f"'{text}' is not like tied-lm:0.7 or many-small:{LOOPBACK}:60"
+    )
 
 
 def launch(arguments: list[str], namespaces: list[str] | None) -> None:
@@ -63,39 +77,35 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "runs",
         nargs="*",
-        type=workload_and_link,
-        default=DEFAULT_RUNS,
-        metavar="WORKLOAD:LINK",
+        type=parse_run,
+        default=[parse_run(run) for run in DEFAULT_RUNS],
+        metavar="WORKLOAD:LINK[:ROUNDS]",
         help=f"LINK is '{LOOPBACK}', or the share of backward that reducing all gradients takes "
         "(default: all that docs/performance.md reports)",
     )
-    parser.add_argument("--rounds", type=int, help="default: each workload's own")
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for the results")
     parser.add_argument("--resume", action="store_true", help="keep the runs that the folder has")
-    arguments = parser.parse_args()
-    if arguments.rounds is not None and arguments.rounds < 2:
-        parser.error("--rounds must be at least 2")
-    return arguments
+    return parser.parse_args()
 
 
 def main() -> None:
     arguments = _parse()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     runs: list[Run] = arguments.runs
+    first_runs = {run.workload: run for run in reversed(runs)}
     # The namespaces have no route out, so pretrained weights must be here first.
-    if status := subprocess.call([sys.executable, "-m", "tools.bench.workloads", *dict(runs)]):
+    if status := subprocess.call([sys.executable, "-m", "tools.bench.workloads", *first_runs]):
         sys.exit(status)
 
     results: list[Result] = []
     with link.namespaces() as namespaces:
         if namespaces is None:
             print("A shaped link needs root and iproute2, so all runs use loopback.\n", flush=True)
-            runs = [(workload, None) for workload in dict(runs)]
-        for workload, share in runs:
+            runs = [run._replace(share=None) for run in runs if run is first_runs[run.workload]]
+        for workload, share, rounds in runs:
             output = arguments.folder / f"{workload}-{share or LOOPBACK}.json"
-            options = [workload, f"--output={output}", "--quiet"]
+            options = [workload, f"--rounds={rounds}", f"--output={output}", "--quiet"]
             options += [f"--share={share}"] if share else []
-            options += [f"--rounds={arguments.rounds}"] if arguments.rounds else []
             if not (arguments.resume and output.exists()):
                 launch(options, namespaces if share else None)
                 if all(result.workload != workload for result in results):

@@ -13,12 +13,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 import gradplan
-from tools.bench.results import DDP, GRADPLAN, LIMIT, REPLICATE, TUNED
+from tools.bench.results import (
+    AFTERWARDS,
+    DDP,
+    DDP_WITHOUT_VIEWS,
+    GRADPLAN,
+    GRADPLAN_WITH_VIEWS,
+    LIMIT,
+    REPLICATE,
+    TUNED,
+)
 from tools.bench.workloads import Workload
 
 Wrap = Callable[[nn.Module], nn.Module]
-
-_SWEPT_CAPS_MB = (0.01, 0.25, 1, 4, 25)
 
 
 class ReduceAfterBackward(nn.Module):
@@ -59,8 +66,8 @@ def untuned(workload: Workload) -> dict[str, Wrap]:
         LIMIT: lambda model: model,
         GRADPLAN: gradplan.PlannedDataParallel,
         DDP: _ddp(workload, gradient_as_bucket_view=True),
-        "DDP, default buckets, no views": _ddp(workload),
-        "reducing after backward": ReduceAfterBackward,
+        DDP_WITHOUT_VIEWS: _ddp(workload),
+        AFTERWARDS: ReduceAfterBackward,
     }
     if workload.blocks:
         wraps[REPLICATE] = partial(_replicate, workload)
@@ -72,7 +79,7 @@ def sweep(workload: Workload) -> dict[str, Wrap]:
     ddp = partial(_ddp, workload, gradient_as_bucket_view=True)
     can_batch = "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters
     wraps: dict[str, Wrap] = {}
-    for cap in _SWEPT_CAPS_MB:
+    for cap in workload.swept_caps_mb:
         wraps[f"{TUNED}: {cap} MiB"] = ddp(bucket_cap_mb=cap)
         if can_batch:
             wraps[f"{TUNED}: {cap} MiB, batched"] = ddp(bucket_cap_mb=cap, batched_grad_copy=True)
@@ -81,4 +88,6 @@ def sweep(workload: Workload) -> dict[str, Wrap]:
 
 def untimed() -> dict[str, Wrap]:
     """Only weighed: a second wrapper in the race would add a roll call to the first."""
-    return {"gradplan, views": partial(gradplan.PlannedDataParallel, gradient_as_bucket_view=True)}
+    return {
+        GRADPLAN_WITH_VIEWS: partial(gradplan.PlannedDataParallel, gradient_as_bucket_view=True)
+    }

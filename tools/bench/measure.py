@@ -15,10 +15,10 @@ from tools.bench.contenders import ReduceAfterBackward, Wrap
 from tools.bench.memory import peak_bytes
 from tools.bench.workloads import Workload
 
-# DDP with `static_graph` rebuilds its buckets after two steps.
-_WARM_UP_ROUNDS = 3
-_CALIBRATIONS = 3
-_SAMPLES = 5
+# DDP with `static_graph` takes two steps to learn the order of its buckets.
+_WARM_UP_ROUNDS = 2
+_CALIBRATIONS = 2
+_SAMPLES = 3
 
 
 class Track:
@@ -75,7 +75,7 @@ class Track:
 
     def _all_reduce_seconds(self) -> float:
         gradients, samples = self._gradients(), []
-        for _ in range(3):
+        for _ in range(_SAMPLES):
             dist.barrier()
             start = self._now()
             dist.all_reduce(gradients)
@@ -85,7 +85,8 @@ class Track:
     def set_link(self, share: float | None) -> float:
         """Makes one all-reduce of all gradients take `share` of backward. Returns what it takes."""
         net = self.enter(lambda model: model)
-        backward = statistics.median(self._step(net, i)[1] for i in range(2 * _SAMPLES - 1))
+        self._step(net, 0)
+        backward = statistics.median(self._step(net, i)[1] for i in range(_SAMPLES))
         if share is None:
             return self._all_reduce_seconds() / backward
         rate, achieved = self._gradients().nbytes / (share * backward), share
@@ -95,22 +96,25 @@ class Track:
             achieved = self._all_reduce_seconds() / backward
         return achieved
 
-    def warm_up(self, nets: dict[str, nn.Module], rounds: int = _WARM_UP_ROUNDS) -> None:
+    def warm_up(
+        self,
+        nets: dict[str, nn.Module],
+    ) -> None:
         for net in nets.values():
-            for index in range(rounds):
+            for index in range(_WARM_UP_ROUNDS):
                 self._step(net, index)
 
-    def race(self, nets: dict[str, nn.Module], rounds: int) -> dict[str, list[float]]:
+    def race(self, nets: dict[str, nn.Module], rounds: range) -> dict[str, list[float]]:
         """Each round gives every contender a step, in a new order, so drift hits all alike."""
         gc.collect()
         gc.freeze()  # Or a collection would charge one contender for the objects of all.
         seconds: dict[str, list[float]] = {name: [] for name in nets}
-        for index in range(_WARM_UP_ROUNDS, _WARM_UP_ROUNDS + rounds):
+        for index in rounds:
             for name in random.Random(index).sample(list(nets), len(nets)):
-                seconds[name].append(self._step(nets[name], index)[0])
+                seconds[name].append(self._step(nets[name], _WARM_UP_ROUNDS + index)[0])
         gc.unfreeze()
         return seconds
 
     def weigh(self, wrap: Wrap) -> int:
-        """The peak beyond the weights, from wrapping to the first steady step."""
+        """The peak beyond the weights, from wrapping to the second step."""
         return peak_bytes(lambda: self.warm_up({"": self.enter(wrap)}), self._device)

@@ -17,12 +17,13 @@ from tools.bench import contenders
 from tools.bench.measure import Track
 from tools.bench.memory import return_freed_memory
 from tools.bench.report import details
-from tools.bench.results import DDP, GRADPLAN, Result
+from tools.bench.results import DDP, GRADPLAN, LIMIT, TUNED, Result
 from tools.bench.workloads import WORKLOADS
 
-# The sweep is short, so its runner-up goes on to the race too.
+# A heat of a fifth of the rounds picks DDP's best settings, and drops peers that are far behind.
+_HEAT_SHARE = 5
+_SHORTEST_HEAT = 2
 _FINALISTS = 2
-_ROUNDS_PER_SWEEP_ROUND = 5
 
 
 def _plan_of(net: nn.Module) -> str:
@@ -32,28 +33,34 @@ def _plan_of(net: nn.Module) -> str:
         return Path(folder, "plan").read_text()
 
 
-def _tune(track: Track, wraps: dict[str, contenders.Wrap], rounds: int) -> dict[str, nn.Module]:
-    nets = {name: track.enter(wrap) for name, wrap in wraps.items()}
-    track.warm_up(nets, 2)
-    seconds = track.race(nets, rounds)
-    ranking = sorted(nets, key=lambda name: statistics.median(seconds[name]))
-    return {name: nets[name] for name in ranking[:_FINALISTS]}
+def _compete(track: Track, nets: dict[str, nn.Module], rounds: int) -> dict[str, list[float]]:
+    heat = max(rounds // _HEAT_SHARE, _SHORTEST_HEAT)
+    seconds = track.race(nets, range(heat))
+    peers = sorted(
+        nets.keys() - {LIMIT, GRADPLAN, DDP}, key=lambda n: (statistics.median(seconds[n]), n)
+    )
+    tuned = [name for name in peers if name.startswith(TUNED)]
+    final = dict.fromkeys([LIMIT, GRADPLAN, DDP, tuned[0], *peers[:_FINALISTS]])
+    for name, times in track.race(
+        {name: nets[name] for name in final}, range(heat, rounds)
+    ).items():
+        seconds[name] += times
+    return {name: times for name, times in seconds.items() if name in final or name not in tuned}
 
 
 def time_contenders(arguments: argparse.Namespace, device: torch.device) -> Result:
     workload = WORKLOADS[arguments.workload]
-    rounds = arguments.rounds or workload.rounds
     track = Track(workload, device)
     achieved_link = track.set_link(arguments.share)
-    nets = _tune(track, contenders.sweep(workload), max(rounds // _ROUNDS_PER_SWEEP_ROUND, 3))
-    nets |= {name: track.enter(wrap) for name, wrap in contenders.untuned(workload).items()}
+    wraps = contenders.untuned(workload) | contenders.sweep(workload)
+    nets = {name: track.enter(wrap) for name, wrap in wraps.items()}
     track.warm_up(nets)
     return Result(
         workload=arguments.workload,
         backend=dist.get_backend(),
         link=arguments.share,
         achieved_link=achieved_link,
-        seconds=track.race(nets, rounds),
+        seconds=_compete(track, nets, arguments.rounds),
         peak_bytes={},
         all_reduce_cpu_seconds=track.all_reduce_cpu_seconds(),
         plan=_plan_of(nets[GRADPLAN]),
@@ -66,15 +73,14 @@ def weigh_contenders(result: Result, device: torch.device) -> Result:
     workload = WORKLOADS[result.workload]
     track = Track(workload, device)
     wraps = contenders.untuned(workload) | contenders.untimed()
-    for name in (GRADPLAN, DDP):  # Pages in the code that they run.
-        track.warm_up({name: track.enter(wraps[name])}, 2)
+    track.weigh(wraps[GRADPLAN])  # Pages in the code that a step runs.
     return replace(result, peak_bytes={name: track.weigh(wrap) for name, wrap in wraps.items()})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--rounds", type=int, help="default: the workload's own")
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--share", type=float, help="shape the link to this share of backward")
     parser.add_argument("--weigh", action="store_true", help="add peak memory to the output file")
     parser.add_argument("--output", type=Path, help="also save the result here, as JSON")

@@ -4,7 +4,17 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from tools.bench.planner import planning_seconds, predict
-from tools.bench.results import DDP, GRADPLAN, LIMIT, REPLICATE, TUNED, Result
+from tools.bench.results import (
+    AFTERWARDS,
+    DDP,
+    DDP_WITHOUT_VIEWS,
+    GRADPLAN,
+    GRADPLAN_WITH_VIEWS,
+    LIMIT,
+    REPLICATE,
+    TUNED,
+    Result,
+)
 
 _RANK_COUNTS = (2, 8, 64, 256, 1024)
 _PLANNED_SIZES = (10_000, 100_000)
@@ -54,18 +64,21 @@ def details(result: Result) -> str:
 def _speed(results: list[Result]) -> str:
     def row(result: Result) -> list[str]:
         low, middle, high = result.quartiles(GRADPLAN)
-        peers = [result.best(prefix) for prefix in (TUNED, REPLICATE, "reducing")]
+        peers = [result.best(prefix) for prefix in (TUNED, REPLICATE, AFTERWARDS)]
         closest = min(map(result.over_gradplan, result.seconds.keys() - {LIMIT, GRADPLAN}))
         return [
             result.title,
+            str(len(result.seconds[LIMIT])),
             _ms(_limit(result)),
             f"**{middle:.2f}** ({low:.2f} to {high:.2f})",
-            *(_ratio(result, name) for name in [DDP, f"{DDP}, no views", *peers]),
+            *(_ratio(result, name) for name in [DDP, DDP_WITHOUT_VIEWS, *peers]),
             f"{closest:.2f}",
         ]
 
     peers = ["DDP", "DDP, no views", "DDP, tuned", "FSDP2", "After backward"]
-    return _table(["Run", "Limit, ms", GRADPLAN, *peers, "Best peer / gradplan"], map(row, results))
+    return _table(
+        ["Run", "Rounds", "Limit, ms", GRADPLAN, *peers, "Best peer / gradplan"], map(row, results)
+    )
 
 
 def _costs(results: list[Result]) -> str:
@@ -87,7 +100,7 @@ def _costs(results: list[Result]) -> str:
 
 
 def _memory(results: list[Result]) -> str:
-    names = [LIMIT, GRADPLAN, f"{DDP}, no views", "gradplan, views", DDP, REPLICATE]
+    names = [LIMIT, GRADPLAN, DDP_WITHOUT_VIEWS, GRADPLAN_WITH_VIEWS, DDP, REPLICATE]
     header = ["Peak, MiB", "Limit", GRADPLAN, "DDP", "gradplan, views", "DDP, views", "FSDP2"]
     weighed = [result for result in results if result.peak_bytes]
     return _table(header, ([r.title, *(_mib(r, name) for name in names)] for r in weighed))
@@ -109,4 +122,6 @@ def _planning() -> str:
 
 
 def summary(results: list[Result]) -> str:
-    return "\n".join([*(part(results) for part in (_speed, _costs, _memory, _scaling)), _planning()])
+    return "\n".join(
+        [*(part(results) for part in (_speed, _costs, _memory, _scaling)), _planning()]
+    )

@@ -12,11 +12,14 @@ GRADPLAN = "gradplan"
 DDP = "DDP, default buckets"
 TUNED = "DDP, hand-tuned"
 REPLICATE = "FSDP2 replicate"
+DDP_WITHOUT_VIEWS = "DDP, no views"
+AFTERWARDS = "reducing after backward"
+GRADPLAN_WITH_VIEWS = "gradplan, views"
 
 
 def ratios(times: list[float], base: list[float]) -> list[float]:
-    """Round by round, since the machine's speed drifts."""
-    return [time / reference for time, reference in zip(times, base, strict=True)]
+    """Round by round, since the machine's speed drifts. Either may have left the race early."""
+    return [time / reference for time, reference in zip(times, base, strict=False)]
 
 
 @dataclass(frozen=True)
@@ -37,13 +40,15 @@ class Result:
 
     def quartiles(self, name: str) -> list[float]:
         """Of the contender's step over the limit."""
-        return statistics.quantiles(ratios(self.seconds[name], self.seconds[LIMIT]), n=4)
+        return statistics.quantiles(
+            ratios(self.seconds[name], self.seconds[LIMIT]), n=4, method="inclusive"
+        )
 
     def over_gradplan(self, name: str) -> float:
         return statistics.median(ratios(self.seconds[name], self.seconds[GRADPLAN]))
 
     def exposed_seconds(self, name: str) -> float:
-        pairs = zip(self.seconds[name], self.seconds[LIMIT], strict=True)
+        pairs = zip(self.seconds[name], self.seconds[LIMIT], strict=False)
         return statistics.median(time - limit for time, limit in pairs)
 
     def best(self, prefix: str) -> str | None:

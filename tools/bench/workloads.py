@@ -22,7 +22,7 @@ class Workload:
     """The units that FSDP2 reduces. None where it cannot run the step."""
     ddp_flag: str | None = "static_graph"
     """The one that DDP needs to run the step, or runs it best with."""
-    rounds: int = 15
+    swept_caps_mb: tuple[float, ...] = (0.25, 1, 4)
 
 
 def _qwen2(vocabulary: int, tied: bool, reentrant: bool = True) -> Any:
@@ -121,14 +121,16 @@ WORKLOADS = {
         lambda: _qwen2(12000, tied=True, reentrant=False), _tied_loss, _decoder_layers, None
     ),
     "lora-pair": Workload(_lora_pair, _pair_loss, _decoder_layers),
-    "many-small": Workload(_many_small, _small_loss, lambda model: [], rounds=150),
-    "branchy": Workload(_Branchy, _branchy_loss, None, "find_unused_parameters", rounds=40),
-    "resnet-50": Workload(_resnet, _image_loss, lambda model: list(model.resnet.encoder.stages)),
+    "many-small": Workload(_many_small, _small_loss, lambda model: []),
+    "branchy": Workload(_Branchy, _branchy_loss, None, "find_unused_parameters", (1, 4)),
+    "resnet-50": Workload(
+        _resnet, _image_loss, lambda model: list(model.resnet.encoder.stages), swept_caps_mb=(4, 25)
+    ),
     "distilgpt2": Workload(
         _distilgpt2,
         lambda net, device: _text_loss(net, device, 1, 50257),
         lambda model: list(model.transformer.h),
-        rounds=10,
+        swept_caps_mb=(4, 25),
     ),
 }
 
