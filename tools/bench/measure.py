@@ -116,5 +116,11 @@ class Track:
         return seconds
 
     def weigh(self, wrap: Wrap) -> int:
-        """The peak beyond the weights, from wrapping to the second step."""
-        return peak_bytes(lambda: self.warm_up({"": self.enter(wrap)}), self._device)
+        """The peak beyond the weights, from wrapping to the end of the first steady step."""
+
+        def train() -> None:
+            net = self.enter(wrap)
+            for index in range(_WARM_UP_ROUNDS + 1):
+                self._step(net, index)
+
+        return peak_bytes(train, self._device)

@@ -17,7 +17,7 @@ from tools.bench import contenders
 from tools.bench.measure import Track
 from tools.bench.memory import return_freed_memory
 from tools.bench.report import details
-from tools.bench.results import DDP, GRADPLAN, LIMIT, TUNED, Result
+from tools.bench.results import AFTERWARDS, DDP, GRADPLAN, LIMIT, TUNED, Result
 from tools.bench.workloads import WORKLOADS
 
 # A heat of a fifth of the rounds picks DDP's best settings, and drops peers that are far behind.
@@ -73,7 +73,8 @@ def weigh_contenders(result: Result, device: torch.device) -> Result:
     workload = WORKLOADS[result.workload]
     track = Track(workload, device)
     wraps = contenders.untuned(workload) | contenders.untimed()
-    track.weigh(wraps[GRADPLAN])  # Pages in the code that a step runs.
+    del wraps[AFTERWARDS]
+    track.warm_up({GRADPLAN: track.enter(wraps[GRADPLAN])})  # Pages in the code that a step runs.
     return replace(result, peak_bytes={name: track.weigh(wrap) for name, wrap in wraps.items()})
 
 
