@@ -94,8 +94,10 @@ add_library(gradplan_torch STATIC
   planner/trace/forward_tracer.cpp
   planner/trace/model.cpp
   runtime/torch/agreement.cpp
+  runtime/torch/attendance.cpp
   runtime/torch/channel.cpp
   runtime/torch/collective_tap.cpp
+  runtime/torch/comm_hook.cpp
   runtime/torch/coordinator.cpp
   runtime/torch/data_parallel.cpp
   runtime/torch/forward_log.cpp

@@ -3,20 +3,7 @@
 
 #include "passes/passes.h"
 
-#include <llvm/ADT/StringExtras.h>
-
 namespace gradplan {
-namespace {
-
-/// A custom function could keep a stack that counts on the engine's usual order. Torch's own
-/// functions do not, and generated ones end in a number.
-bool isIndifferentToOrder(llvm::StringRef name) {
-  if (name.consume_front("torch::autograd::"))
-    return !name.contains("CppNode");
-  return name == "CheckpointFunctionBackward" || (!name.empty() && llvm::isDigit(name.back()));
-}
-
-} // namespace
 
 void findChains(const Graph& graph, Schedule& schedule) {
   schedule.chains.reset();

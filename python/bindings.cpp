@@ -7,6 +7,7 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/distributed/c10d/comm.hpp>
 #include <torch/csrc/utils/pybind.h>
 
 namespace gradplan {
@@ -31,6 +32,9 @@ private:
 };
 
 void bindDataParallel(py::module_& module) {
+  py::class_<UnevenInputs>(module, "UnevenInputs")
+      .def(py::init<bool, std::function<void()>, std::function<void(int)>>());
+
   // Destroying a backend joins threads that may need the GIL.
   py::class_<DataParallel>(module, "DataParallel", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const NamedTensors& parameters, Group group,
@@ -46,6 +50,10 @@ void bindDataParallel(py::module_& module) {
       .def_property("syncs_gradients", &DataParallel::syncsGradients,
                     &DataParallel::setSyncsGradients)
       .def("sync_next_backward", &DataParallel::syncNextBackward, WithoutGil())
+      .def("compress_to", &DataParallel::compressTo, WithoutGil())
+      .def("set_comm_hook", &DataParallel::setCommHook, WithoutGil())
+      .def("expect_uneven_inputs", &DataParallel::expectUnevenInputs, WithoutGil())
+      .def("shadow_round", &DataParallel::shadowRound, WithoutGil())
       .def("counts", &DataParallel::counts, WithoutGil())
       .def("plan", &DataParallel::plan, WithoutGil())
       .def("trace", &DataParallel::trace, WithoutGil())
@@ -91,9 +99,9 @@ PYBIND11_MODULE(_native, module) {
   gradplan::bindErrors(module);
   gradplan::bindDataParallel(module);
   module.def(
-      "copy_from_rank_zero",
-      [](const gradplan::Group& group, const std::vector<at::Tensor>& tensors) {
-        gradplan::copyFromRankZero(group, tensors);
+      "copy_from_rank",
+      [](const gradplan::Group& group, const std::vector<at::Tensor>& tensors, int source) {
+        gradplan::copyFromRank(group, tensors, source);
       },
       gradplan::WithoutGil());
 }

@@ -12,10 +12,12 @@ from support.reference import check_step, wrap_with_twin
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-def wrap_on_gpu(rank):
+def wrap_on_gpu(rank, **options):
     os.environ["NCCL_HOSTID"] = f"rank{rank}"  # NCCL refuses two ranks of one host on one GPU.
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    return wrap_with_twin(Chain(reentrant=True).cuda(), device_ids=[torch.cuda.current_device()])
+    return wrap_with_twin(
+        Chain(reentrant=True).cuda(), device_ids=[torch.cuda.current_device()], **options
+    )
 
 
 @on_ranks(backend="nccl")
@@ -45,6 +47,18 @@ def test_layers_on_a_side_stream(rank):
 
     for index in range(4):
         check_step(net, solo, step, index)
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+@on_ranks(backend="nccl")
+def test_a_planned_step_makes_no_device_sync(rank, as_view):
+    net, solo = wrap_on_gpu(rank, gradient_as_bucket_view=as_view)
+    for index in range(3):
+        check_step(net, solo, lambda net, *_: cost(net(data().cuda())).backward(), index)
+    x = data().cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    cost(net(x)).backward()
+    assert net.counts().repairs == 0
 
 
 @on_ranks(backend="nccl")

@@ -1,6 +1,7 @@
 """Backward takes the chains of several forwards side by side, where the plan says so."""
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from gradplan import PlannedDataParallel
@@ -88,7 +89,33 @@ def test_steps_that_leave_an_interleaved_plan_are_right(rank, tmp_path):
 
 
 @on_ranks()
+def test_a_custom_function_that_the_plan_never_saw_keeps_its_order(rank, tmp_path):
+    stack = []
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            stack.append(x.detach())
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * stack.pop() * gradient
+
+    def step(net, rank, index):
+        outputs = [net(data(), after_layer=lambda _, x: Square.apply(x)) for _ in range(2)]
+        cost(sum(outputs)).backward()
+
+    net, solo = wrap_interleaved(tmp_path)
+    order_of_step(net, solo, 0)
+    check_step(net, solo, step, 1)
+
+
+@on_ranks()
 def test_a_model_that_has_shown_a_collective_keeps_its_order(rank, tmp_path):
     net, solo = wrap_interleaved(tmp_path)
+    order_of_step(net, solo, 0)
+    cost(Chain()(data(), after_layer=in_backward(dist.barrier, at={0}))).backward()
+    assert order_of_step(net, solo, 1) == [1, 0] * DEPTH, "another model's do not count"
     cost(net(data(), after_layer=in_backward(dist.barrier, at={0}))).backward()
     assert order_of_step(net, solo, 1) == [1] * DEPTH + [0] * DEPTH

@@ -60,6 +60,16 @@ def test_a_cycle_that_breaks_falls_back_on_the_general_plan(rank, tmp_path):
 
 
 @on_ranks()
+def test_a_cast_of_an_idle_phases_layer_on_one_rank_raises_on_all(rank):
+    net, _ = train(lambda _, index: [0, 4 + index % 2], 20)
+    if rank:
+        net.module.layers[5].double()
+    cost(net(data(), [0, 4])).backward()
+    with pytest.raises(RuntimeError, match=r"the ranks differ.*layers\.5"):
+        cost(net(data().double() if rank else data(), [5])).backward()
+
+
+@on_ranks()
 def test_random_branches_are_not_taken_for_a_cycle(rank):
     _, history = train(lambda r, index: [0, random.Random(2 * index + r).choice([4, 5])], 60)
     assert history[-1].repairs == history[20].repairs and history[-1].plans <= 4

@@ -102,6 +102,19 @@ def test_hooks_see_the_local_gradient_and_cost_one_repair(rank):
 
 
 @on_ranks()
+def test_a_final_callback_finds_the_gradients(rank):
+    def step(net, rank, index):
+        def scale():
+            for parameter in net.parameters():
+                parameter.grad.mul_(2 + rank)
+
+        queue = partial(torch.autograd.Variable._execution_engine.queue_callback, scale)
+        cost(net(data(), after_layer=in_backward(queue, at={5}))).backward()
+
+    check_training(Chain(), step, **VIEWS)
+
+
+@on_ranks()
 def test_assigned_gradients_keep_their_memory(rank):
     net, solo = wrap_with_twin(Chain(), **VIEWS)
     check_step(net, solo, plain_step, 0)

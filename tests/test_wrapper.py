@@ -89,8 +89,8 @@ def test_bad_arguments_and_unsupported_features_say_so(rank):
     ]:
         with pytest.raises(error, match=message):
             PlannedDataParallel(model, **options)
-    with pytest.raises(NotImplementedError, match="communication hooks"):
-        PlannedDataParallel(Chain()).register_comm_hook(None, print)
+    with pytest.raises(NotImplementedError, match="buffer hooks"):
+        PlannedDataParallel(Chain())._register_buffer_comm_hook(None, print)
 
 
 @on_ranks()
@@ -221,3 +221,31 @@ def test_a_group_can_be_destroyed_and_made_again(rank, tmp_path):
         dist.destroy_process_group()
         dist.init_process_group("gloo", f"file://{tmp_path}/{job}", rank=rank, world_size=2)
         check_training(Chain(), plain_step, steps=2)
+
+
+@on_ranks()
+def test_state_moves_both_ways_with_stock_ddp(rank):
+    stock, net = DistributedDataParallel(Chain()), PlannedDataParallel(Chain())
+    for source, target in [(stock, net), (net, stock)]:
+        nn.init.normal_(source.module.layers[0].weight)
+        target.load_state_dict(source.state_dict())
+        torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+@on_ranks()
+def test_all_ranks_skip_a_step_that_overflowed_on_one(rank):
+    net = PlannedDataParallel(Chain(reentrant=True))
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    moved = []
+    for index in range(4):
+        before = net.module.layers[0].weight.clone()
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = net(data()).float().sum() + net(data()).float().sum()
+        scaler.scale(loss * (1e30 if (index, rank) == (2, 1) else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        moved.append(not torch.equal(before, net.module.layers[0].weight))
+    assert moved == [True, True, False, True] and scaler.get_scale() == 4
+    assert_same_on_all_ranks(net.parameters())

@@ -4,6 +4,8 @@
 
 #include <llvm/ADT/DenseSet.h>
 
+#include <llvm/ADT/StringExtras.h>
+
 namespace gradplan {
 namespace {
 
@@ -98,6 +100,14 @@ void walk(llvm::ArrayRef<Op> ops, llvm::function_ref<void(const Op&, Place)> vis
     here.depth += op.as<Task>() ? 1 : 0;
     walk(op.body, visit, here);
   }
+}
+
+// The names of torch's generated functions end in a number.
+bool isIndifferentToOrder(llvm::StringRef nodeName) {
+  if (nodeName.consume_front("torch::autograd::"))
+    return !nodeName.contains("CppNode");
+  return nodeName == "CheckpointFunctionBackward" ||
+         (!nodeName.empty() && llvm::isDigit(nodeName.back()));
 }
 
 llvm::Error verify(const Graph& graph) {

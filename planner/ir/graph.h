@@ -112,6 +112,10 @@ struct Place {
 void walk(llvm::ArrayRef<Op> ops, llvm::function_ref<void(const Op&, Place)> visit,
           Place place = {});
 
+/// Whether a node of this name may run at any time after its inputs are there. A custom function
+/// could keep a stack that counts on the engine's usual order.
+bool isIndifferentToOrder(llvm::StringRef nodeName);
+
 llvm::Error verify(const Graph& graph);
 
 } // namespace gradplan

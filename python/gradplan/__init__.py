@@ -7,6 +7,7 @@ require_torch(_build.TORCH_VERSION)
 
 from gradplan._native import MismatchError  # noqa: E402
 from gradplan._parallel import Counts, PlannedDataParallel  # noqa: E402
+from gradplan._patch import Patch, patch, unpatch  # noqa: E402
 
 __version__ = _build.VERSION
-__all__ = ["Counts", "MismatchError", "PlannedDataParallel"]
+__all__ = ["Counts", "MismatchError", "Patch", "PlannedDataParallel", "patch", "unpatch"]

@@ -88,17 +88,8 @@ class DdpSurface(DistributedDataParallel):
     def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
         refuse("DDP's runtime logging", "Use counts().")
 
-    def join(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self.join_hook()
-
-    def join_hook(self, **kwargs: Any) -> NoReturn:
-        refuse("join()", "Give all ranks the same number of batches, as DistributedSampler does.")
-
-    def register_comm_hook(self, state: object, hook: Any) -> NoReturn:
-        refuse("communication hooks", "Remove the hook, or use DistributedDataParallel.")
-
-    def _register_builtin_comm_hook(self, comm_hook_type: object) -> NoReturn:
-        self.register_comm_hook(None, comm_hook_type)
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> NoReturn:
+        refuse("torch's composable replicate()", "Wrap the module in PlannedDataParallel.")
 
     def _register_buffer_comm_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse("buffer hooks", "Pass forward_sync_buffers=False and sync the buffers yourself.")

@@ -1,6 +1,7 @@
 """The wrapper that takes the place of DistributedDataParallel."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -9,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._utils import _get_device_index
-from torch.distributed.algorithms.join import Joinable
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _to_kwargs
 
-from gradplan import _files, _native
+from gradplan import _comm_hooks, _files, _join, _native
 from gradplan._ddp_surface import DdpSurface, refuse
 from gradplan._inventory import Inventory
 from gradplan._outputs import find_tensors
@@ -86,6 +87,10 @@ class PlannedDataParallel(DdpSurface):
         strict: bool = False,
         sync_unwrapped: bool = True,
     ) -> None:
+        preset = vars(self).pop("_preset", None)  # From `patch`.
+        if preset:
+            plan, strict = preset["plan"], preset["strict"]
+            sync_unwrapped = preset["sync_unwrapped"]
         nn.Module.__init__(self)
         Joinable.__init__(self)
         if not isinstance(module, nn.Module):
@@ -100,6 +105,7 @@ class PlannedDataParallel(DdpSurface):
         self._runtime = Runtime(_choose_group(process_group, device_mesh), settings)
 
         self.module = module
+        self._announces = preset is not None
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self.dim = dim
         self.find_unused_parameters = find_unused_parameters
@@ -115,7 +121,7 @@ class PlannedDataParallel(DdpSurface):
         )
 
         inventory = self._inventory()
-        parameters = list(dict.fromkeys(tensor for _, tensor in inventory.parameters))
+        parameters = self._own_parameters()
         _check_trainable(parameters)
         self._place(parameters, device_ids, output_device)
         try:
@@ -125,7 +131,7 @@ class PlannedDataParallel(DdpSurface):
             raise _native.MismatchError(f"gradplan: {where}{error}") from None
         if init_sync:
             buffers = self.modules_buffers if starts_with_buffers else []
-            _native.copy_from_rank_zero(self.process_group, parameters + buffers)
+            _native.copy_from_rank(self.process_group, parameters + buffers, 0)
 
     def _place(
         self,
@@ -153,6 +159,15 @@ class PlannedDataParallel(DdpSurface):
 
     def _inventory(self) -> Inventory:
         return self._runtime.inventory(self.module, self.parameters_to_ignore)
+
+    def _own_parameters(self) -> list[torch.Tensor]:
+        return list(dict.fromkeys(tensor for _, tensor in self._inventory().parameters))
+
+    def _connected(self) -> _native.DataParallel:
+        """For a copy that has not trained yet, this takes all ranks."""
+        return self._runtime.native or self._runtime.connect(
+            self._inventory(), self.forward_sync_buffers
+        )
 
     @property
     def modules_buffers(self) -> list[torch.Tensor]:  # type: ignore[override]
@@ -185,12 +200,25 @@ class PlannedDataParallel(DdpSurface):
         if self.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
             refuse("CUDA graph capture", "A replay would skip the hooks that guard the plan.")
         if self._runtime.native is None and any(p.requires_grad for _, p in inventory.parameters):
-            self._runtime.connect(inventory, self.forward_sync_buffers)
+            self._connected()
+        if self._announces and self.counts().rounds > 0:
+            self._announce()
+
+    def _announce(self) -> None:
+        """Tells a user who never constructed this wrapper that it is there."""
+        self._announces = False
+        words = self._connected().explain()
+        if words and self.process_group.rank() == 0:
+            summary = words.partition("\n")[0]
+            print(f"gradplan: planned {type(self.module).__name__}. {summary}", file=sys.stderr)
 
     @torch._disable_dynamo
     def _prepare(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        if self.will_sync_module_buffers():
-            _native.copy_from_rank_zero(self.process_group, self.modules_buffers)
+        if self._runtime.on_uneven_inputs == "throw":
+            Join.notify_join_context(self)
+        # A rank that is out of inputs runs no forward, so then the round syncs the buffers.
+        if self._runtime.on_uneven_inputs != "shadow" and self.will_sync_module_buffers():
+            _native.copy_from_rank(self.process_group, self.modules_buffers, 0)
         if not self.device_ids or not (inputs or kwargs):
             return inputs, kwargs
         device = torch.device(self.device_type, self.device_ids[0])
@@ -202,6 +230,18 @@ class PlannedDataParallel(DdpSurface):
         self.require_forward_param_sync = torch.is_grad_enabled() and self._runtime.syncs
         if scope:
             scope.finish(find_tensors(output))
+
+    def register_comm_hook(self, state: object, hook: _comm_hooks.Hook) -> None:
+        """Torch's fp16 and bf16 hooks overlap with backward. Any other runs when it has ended."""
+        if not callable(hook):
+            raise TypeError("gradplan: a communication hook must be callable")
+        self._runtime.set_comm_hook(state, hook)
+
+    def _register_builtin_comm_hook(self, comm_hook_type: dist.BuiltinCommHookType) -> None:
+        self.register_comm_hook(self.process_group, _comm_hooks.builtin_hook(comm_hook_type))
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return _join.ShadowHook(self, bool(kwargs.get("divide_by_initial_world_size", True)))
 
     def counts(self) -> Counts:
         """Totals on this rank since wrapping."""

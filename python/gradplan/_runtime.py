@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import nn
 
-from gradplan import _native
+from gradplan import _comm_hooks, _native
 from gradplan._inventory import Inventory
 
 
@@ -36,6 +36,8 @@ class Runtime:
         self.group = group
         self.settings = settings
         self.native: _native.DataParallel | None = None
+        self.on_uneven_inputs: Literal["shadow", "throw"] | None = None
+        self._comm_hook: tuple[object, _comm_hooks.Hook] | None = None
         self._inventory: Inventory | None = None
         self._syncs_once_connected = syncs
 
@@ -55,11 +57,22 @@ class Runtime:
         self._inventory.refresh(module)
         return self._inventory
 
-    def connect(self, inventory: Inventory, with_buffers: bool) -> None:
+    def connect(self, inventory: Inventory, with_buffers: bool) -> _native.DataParallel:
         native = _native.DataParallel(inventory.parameters, self.group, **asdict(self.settings))
         native.syncs_gradients = self._syncs_once_connected
         native.connect(dist.ProcessGroupGloo, inventory.buffers() if with_buffers else [])
         self.native = native
+        if self._comm_hook:
+            _comm_hooks.install(native, self.group, *self._comm_hook)
+        return native
+
+    def set_comm_hook(self, state: object, hook: _comm_hooks.Hook) -> None:
+        """As under DDP, a copy does not get it."""
+        if self._comm_hook:
+            raise RuntimeError("gradplan: a communication hook can be registered only once")
+        self._comm_hook = state, hook
+        if self.native:
+            _comm_hooks.install(self.native, self.group, state, hook)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Runtime:
         return Runtime(self.group, self.settings, self.syncs)

@@ -35,6 +35,9 @@ public:
 
   int rank() const { return host_->getRank(); }
   int size() const { return host_->getSize(); }
+  /// What turns a sum over the ranks into their mean.
+  double share() const { return 1.0 / divisor_.value_or(size()); }
+  void divideBy(std::optional<int> ranks) { divisor_ = ranks; }
   std::chrono::milliseconds timeout() const { return timeout_; }
   c10d::Store& store() const { return *store_; }
 
@@ -56,6 +59,7 @@ public:
 private:
   Group group_;
   int64_t generation_;
+  std::optional<int> divisor_;
   std::chrono::milliseconds timeout_;
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<c10d::Backend> host_;

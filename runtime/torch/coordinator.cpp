@@ -238,10 +238,12 @@ void Coordinator::finishAfterOtherCallbacks(uint64_t id, int patience) {
     const auto held = lock();
     if (!pass_ || pass_->id != id)
       return;
-    if (patience > 0 && engine::finalCallbacks(*engine::currentTask()) > queuedBefore + 1)
-      finishAfterOtherCallbacks(id, patience - 1);
-    else
+    if (patience == 0 || engine::finalCallbacks(*engine::currentTask()) == queuedBefore + 1) {
       finish(*pass_);
+      return;
+    }
+    llvm::for_each(pass_->replicas, std::mem_fn(&Replica::noteOtherFinalCallback));
+    finishAfterOtherCallbacks(id, patience - 1);
   });
 }
 

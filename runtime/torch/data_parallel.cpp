@@ -73,6 +73,29 @@ void DataParallel::syncNextBackward() {
   replica_->armNextPass();
 }
 
+void DataParallel::compressTo(at::ScalarType wireType) {
+  TORCH_CHECK_VALUE(at::isFloatingType(wireType), "gradplan: cannot send gradients as ", wireType);
+  const auto lock = Coordinator::get().lock();
+  replica_->reconfigure([&](Options& options) { options.wireType = wireType; });
+}
+
+void DataParallel::setCommHook(CommHook hook) {
+  const auto lock = Coordinator::get().lock();
+  replica_->reconfigure([&](Options& options) { options.commHook = std::move(hook); });
+}
+
+void DataParallel::expectUnevenInputs(std::optional<UnevenInputs> policy) {
+  const auto lock = Coordinator::get().lock();
+  replica_->unevenInputs = std::move(policy);
+}
+
+void DataParallel::shadowRound() {
+  const auto lock = Coordinator::get().lock();
+  Coordinator::get().beforeForward(*replica_);
+  TORCH_CHECK(replica_->unevenInputs, "gradplan: call expectUnevenInputs() on all ranks first");
+  replica_->session->shadow();
+}
+
 Counts DataParallel::counts() const {
   const auto lock = Coordinator::get().lock();
   return replica_->counts();
@@ -96,7 +119,7 @@ std::optional<std::string> DataParallel::explain() const {
   return schedule ? std::optional(gradplan::explain(*schedule)) : std::nullopt;
 }
 
-void copyFromRankZero(const Group& group, at::TensorList tensors) {
+void copyFromRank(const Group& group, at::TensorList tensors, int source) {
   // An alias with its own version counter hides the write from autograd's check of saved tensors.
   std::vector<at::Tensor> aliases;
   for (const at::Tensor& tensor : tensors) {
@@ -105,7 +128,7 @@ void copyFromRankZero(const Group& group, at::TensorList tensors) {
   }
   const at::AutoDispatchBelowADInplaceOrView untracked;
   if (!aliases.empty())
-    c10d::broadcast_coalesced(group, aliases, kBroadcastBytes);
+    c10d::broadcast_coalesced(group, aliases, kBroadcastBytes, source);
 }
 
 } // namespace gradplan

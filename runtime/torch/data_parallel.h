@@ -11,6 +11,10 @@
 #include <string>
 #include <vector>
 
+namespace c10d {
+class GradBucket;
+} // namespace c10d
+
 namespace gradplan {
 
 class Replica;
@@ -24,6 +28,19 @@ using HostBackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
     const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
     std::chrono::milliseconds timeout)>;
 
+/// Returns what a bucket of local gradients is to become, once its collectives are done.
+using CommHook = std::function<at::Tensor(std::shared_ptr<c10d::GradBucket>)>;
+
+/// How a wrapper goes on when some ranks have run out of inputs, and call `shadowRound`.
+struct UnevenInputs {
+  /// Whether the mean counts those ranks, as zeros.
+  bool countsIdleRanks = true;
+  /// Tells them that a round begins. Exactly one wrapper of a group has it.
+  std::function<void()> announceRound;
+  /// Called on all ranks when a round ends, with the lowest that still has inputs.
+  std::function<void(int rank)> afterRound;
+};
+
 struct Options {
   /// No all-reduce of gradients is larger.
   std::optional<int64_t> bucketCapBytes;
@@ -36,6 +53,10 @@ struct Options {
   /// Halves the memory of gradients. A `.grad` is then undefined from when its bucket goes until
   /// the round ends, and stays so if backward throws.
   bool gradientsAsViews = false;
+  /// Buckets of a wider floating-point type travel as this one.
+  std::optional<at::ScalarType> wireType;
+  /// Takes the place of the all-reduce of dense gradients. It runs after backward has ended.
+  CommHook commHook;
 };
 
 /// Totals on this rank.
@@ -93,6 +114,14 @@ public:
   /// Makes the next backward pass a round, whatever feeds it.
   void syncNextBackward();
 
+  /// Call these between rounds, on all ranks alike.
+  void compressTo(at::ScalarType wireType);
+  void setCommHook(CommHook hook);
+  void expectUnevenInputs(std::optional<UnevenInputs> policy);
+
+  /// Takes part in a round of other ranks, with no gradients of its own. `.grad` gets the mean.
+  void shadowRound();
+
   Counts counts() const;
   /// These are empty until there is a plan or a trace. A loaded plan comes with no trace.
   std::optional<std::string> plan() const;
@@ -103,7 +132,7 @@ private:
   std::shared_ptr<Replica> replica_;
 };
 
-/// Copies rank 0's tensors to the other ranks. Graphs that have saved them stay valid.
-void copyFromRankZero(const Group& group, at::TensorList tensors);
+/// Copies one rank's tensors to the other ranks. Graphs that have saved them stay valid.
+void copyFromRank(const Group& group, at::TensorList tensors, int source = 0);
 
 } // namespace gradplan

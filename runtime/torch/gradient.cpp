@@ -32,6 +32,7 @@ bool Gradient::Stamp::matches(const at::Tensor& tensor) const {
 }
 
 void Gradient::beforeContribution() {
+  isAccumulating = true;
   wasEmpty_ = !value().defined();
   parameterVersion_ = versionOf(parameter_);
   // Fused optimizers and writes to `.data` leave the version alone, so only the values show them.
@@ -81,6 +82,8 @@ bool Gradient::isOurs() const {
 // Hooks must see the local gradient. Another wrapper's count among them.
 bool Gradient::canMove() const {
   namespace autograd = torch::autograd::impl;
+  if (isAccumulating)
+    return false;
   const auto accumulator = autograd::try_get_grad_accumulator(parameter_);
   if (accumulator &&
       (accumulator->pre_hooks().size() > 1 || accumulator->post_hooks().size() > 1 ||
@@ -116,6 +119,7 @@ void Gradient::moveBack() {
 void Gradient::dropMoved() {
   away_.reset();
   unchanged_.reset();
+  isAccumulating = false;
 }
 
 void Gradient::publish(const at::Tensor& mean, bool mayBorrow) {

@@ -29,6 +29,8 @@ public:
   /// Set while the plan splits this parameter.
   std::optional<SplitTable> table;
 
+  /// Set between our two hooks, when autograd is at `.grad` without the lock.
+  bool isAccumulating = false;
   /// Called around autograd's accumulation, on its thread and stream. The second returns whether
   /// a hook in between stepped the parameter or cleared its gradient.
   void beforeContribution();

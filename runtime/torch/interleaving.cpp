@@ -1,5 +1,6 @@
 #include "runtime/torch/interleaving.h"
 
+#include "planner/ir/graph.h"
 #include "runtime/protocol/status.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -40,6 +41,10 @@ Interleaving::Interleaving(const engine::GraphTask& task,
     if (span.holds(node))
       placed.push_back(place(node, forwards));
   });
+  if (llvm::any_of(placed, [&](const PlacedNode& entry) {
+        return entry.forward < forwards.size() && !isIndifferentToOrder(entry.node->name());
+      }))
+    return;
   std::ranges::sort(placed, {}, &PlacedNode::key);
   for (const PlacedNode& entry : placed) {
     nodes_.push_back(entry.node);

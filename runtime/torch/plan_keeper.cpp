@@ -5,6 +5,20 @@
 #include "runtime/torch/link_probe.h"
 
 namespace gradplan {
+namespace {
+
+uint64_t layoutDigest(const Model& model) {
+  uint64_t all = 0;
+  for (ParameterId id = 0; id < model.size(); ++id) {
+    const at::Tensor& tensor = model.tensor(id);
+    all = digest(all + static_cast<uint64_t>(tensor.scalar_type()));
+    all = digest(all + std::hash<c10::Device>()(tensor.device()) + tensor.numel());
+    all = digest(all + (tensor.layout() == at::kStrided && tensor.is_contiguous() ? 1 : 0));
+  }
+  return all;
+}
+
+} // namespace
 
 PlanKeeper::PlanKeeper(const Model& model, Reducer& reducer, const Options& options)
     : model_(model), reducer_(reducer), options_(options), replanner_(model.size()) {
@@ -34,6 +48,15 @@ void PlanKeeper::load(llvm::StringRef text) {
 
 void PlanKeeper::replaceGeneralPlan(std::optional<Schedule> schedule) {
   schedule_ = std::move(schedule);
+  plannedLayout_ = layoutDigest(model_);
+  followAfresh();
+}
+
+bool PlanKeeper::wouldMisfit() const {
+  return expected_ && layoutDigest(model_) != plannedLayout_;
+}
+
+void PlanKeeper::followAfresh() {
   reducer_.follow(schedule_.value_or(Schedule{.parameters = model_.describe()}));
   phasePlans_.clear();
   followed_.reset();

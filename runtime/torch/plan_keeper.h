@@ -24,6 +24,12 @@ public:
   int64_t plansMade() const { return plansMade_; }
   bool wantsTrace() const;
 
+  /// Whether a switch of phase would lay buckets out for parameters that have changed since the
+  /// ranks compared them.
+  bool wouldMisfit() const;
+  /// Call when an option has changed.
+  void followAfresh();
+
   /// A collective, which takes all ranks' facts. `buildTrace` gives this rank's trace of the round.
   void afterRound(const Channel& channel, const Report& merged, BuildTrace buildTrace);
 
@@ -47,6 +53,7 @@ private:
   std::optional<Phase> expected_;
   /// The phase whose plan the reducer has, if not the general one.
   std::optional<Phase> followed_;
+  uint64_t plannedLayout_ = 0;
   std::optional<Link> link_;
   ParameterIds wholeTables_;
   int64_t plansMade_ = 0;

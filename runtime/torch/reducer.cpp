@@ -14,7 +14,11 @@ Reducer::Reducer(const Model& model, const Options& options)
     gradients_.emplace_back(model.tensor(id));
 }
 
-void Reducer::follow(const Schedule& schedule, bool isLasting) {
+void Reducer::follow(const Schedule& plan, bool isLasting) {
+  std::optional<Schedule> countsAlone;
+  if (options_.commHook)
+    countsAlone = Schedule{.parameters = plan.parameters, .completions = plan.completions};
+  const Schedule& schedule = countsAlone ? *countsAlone : plan;
   progress_.follow(schedule);
   interleaves_ = schedule.chains && schedule.chains->interleaved;
   const Slab::Memory forCopies = isLasting ? Slab::Memory::Lent : Slab::Memory::Private;
@@ -47,13 +51,13 @@ Reducer::BucketSlab Reducer::layOut(const Bucket& bucket, Slab::Memory memory) {
   llvm::SmallVector<Gradient*> members;
   for (const ParameterId id : bucket.parameters)
     members.push_back(&gradients_[id]);
-  return {bucket.parameters, Slab(members, bucket.pieces, memory)};
+  return {bucket.parameters, Slab(members, bucket.pieces, memory, options_.wireType)};
 }
 
 void Reducer::launch(const Channel& channel, size_t bucket, bool blank) {
   Slab& slab = buckets_[bucket].slab;
   blank ? slab.launchBlank(channel) : slab.launch(channel);
-  bytesSent_ += slab.bytes();
+  bytesSent_ += slab.wireBytes();
 }
 
 Report Reducer::report() const {
@@ -153,12 +157,16 @@ void Reducer::repair(const Channel& channel, llvm::ArrayRef<ParameterId> ids,
     layouts += compose("{0} on device {1}\n", layoutOf(id), schedule.parameters[id].device);
   }
   requireSameOnAllRanks(channel, layouts);
-  formBuckets({options_.bucketCapBytes}, schedule);
+  if (options_.commHook) {
+    bytesSent_ += hooked_.average(options_, std::move(schedule), gradients_);
+    return;
+  }
 
+  formBuckets({options_.bucketCapBytes}, schedule);
   for (const Bucket& bucket : schedule.buckets) {
     Slab slab = layOut(bucket, Slab::Memory::Private).slab;
     slab.launch(channel);
-    bytesSent_ += slab.bytes();
+    bytesSent_ += slab.wireBytes();
     slab.wait();
     for (size_t i = 0; i < bucket.parameters.size(); ++i) {
       if (const at::Tensor remainder = remainders.lookup(bucket.parameters[i]); remainder.defined())

@@ -3,7 +3,7 @@
 #include "planner/trace/model.h"
 #include "runtime/protocol/progress.h"
 #include "runtime/protocol/status.h"
-#include "runtime/torch/slab.h"
+#include "runtime/torch/comm_hook.h"
 
 namespace gradplan {
 
@@ -19,7 +19,7 @@ public:
   int64_t bytesSent() const { return bytesSent_; }
 
   /// Call between rounds. The buckets of a plan that will soon give way lend no memory.
-  void follow(const Schedule& schedule, bool isLasting = true);
+  void follow(const Schedule& plan, bool isLasting = true);
   bool interleaves() const { return interleaves_; }
 
   const ParameterIds& splitTables() const { return splitTables_; }
@@ -66,6 +66,7 @@ private:
   std::vector<Gradient> gradients_;
   Progress progress_;
   std::vector<BucketSlab> buckets_;
+  HookedBuckets hooked_;
   ParameterIds splitTables_;
   ParameterIds crowdedTables_;
   /// Theirs when the plan was taken up. No slab checks a table that has no bucket.

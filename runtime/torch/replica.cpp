@@ -9,9 +9,8 @@ namespace {
 
 /// Gradients wait outside their bucket until it is full, so views save nothing in a huge one.
 Options withDefaults(Options options) {
-  constexpr int64_t kCapForViews = int64_t{25} << 20;
   if (options.gradientsAsViews && !options.bucketCapBytes)
-    options.bucketCapBytes = kCapForViews;
+    options.bucketCapBytes = kDdpBucketBytes;
   return options;
 }
 
@@ -35,6 +34,12 @@ Replica::Replica(const NamedTensors& parameters, Group group, Options options)
     : group_(std::move(group)), options_(withDefaults(std::move(options))),
       model_(makeModel(parameters)), reducer_(model_, options_), plans_(model_, reducer_, options_),
       idle_(model_.size()) {}
+
+void Replica::reconfigure(llvm::function_ref<void(Options&)> change) {
+  TORCH_CHECK(!engine::currentTask(), "gradplan: cannot change an option during a backward pass");
+  change(options_);
+  plans_.followAfresh();
+}
 
 Counts Replica::counts() const {
   Counts counts = counts_;
@@ -87,6 +92,15 @@ void Replica::beginPass(const engine::GraphTask& task) {
     hookDenseUses(task, shared_from_this(), reducer_.splitTables());
 }
 
+void Replica::beginShadow() {
+  role_ = Role::Shadow;
+  progress().beginRound();
+  for (ParameterId id = 0; unevenInputs && id < model_.size(); ++id) {
+    model_.tensor(id).mutable_grad().reset();
+    reducer_.gradient(id).settle();
+  }
+}
+
 void Replica::claimForwards(const engine::GraphTask& task) {
   if (role_ == Role::Excluded)
     return;
@@ -108,6 +122,7 @@ void Replica::prepareTrace() {
 // A node that returns no gradient for a parameter still runs its accumulator. That counts for the
 // schedule, as it does in a trace, but adds nothing.
 void Replica::afterContribution(ParameterId id, bool isDefined) {
+  reducer_.gradient(id).isAccumulating = false;
   if (!reducer_.gradient(id).table)
     progress().contribute(id);
   if (!isDefined || !model_.tensor(id).requires_grad())
@@ -168,6 +183,7 @@ void Replica::endPass() {
   targets_.clear();
   reached_.clear();
   stepped_.reset();
+  sawOtherCallback_ = false;
   carried_.reset();
 }
 
@@ -183,9 +199,14 @@ void Replica::launch(const Channel& channel, size_t bucket, Moment moment) {
 
 Report Replica::report() const {
   Report report = reducer_.report();
-  report.wrapper |= (syncs() ? kSyncs : 0) | (syncs() && carried_ ? kTraced : 0);
+  report.wrapper |= (syncs() ? kSyncs : 0) | (syncs() && carried_ ? kTraced : 0) |
+                    (plans_.wouldMisfit() ? kReshaped : 0);
   for (const ParameterId id : reached_)
     report.contributions += digest(id);
+  for (uint8_t& facts : report.gradients) {
+    facts |= sawOtherCallback_ ? kPinned : 0;
+    facts &= role_ == Role::Shadow ? ~kOffPlan : ~0;
+  }
   return report;
 }
 

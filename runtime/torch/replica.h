@@ -30,6 +30,8 @@ public:
     Synced,
     /// It was `Unfed`, and is a round all the same.
     Unwrapped,
+    /// There is no pass: this rank is out of inputs, and follows the others' round.
+    Shadow,
   };
 
   Replica(const NamedTensors& parameters, Group group, Options options);
@@ -38,8 +40,10 @@ public:
   std::atomic<bool> syncFlag = true;
   /// Null before it connects, and once other ranks are known to have dropped it.
   std::shared_ptr<Session> session;
+  std::optional<UnevenInputs> unevenInputs;
 
   const Group& group() const { return group_; }
+  void reconfigure(llvm::function_ref<void(Options&)> change);
   const Model& model() const { return model_; }
   const std::optional<Schedule>& schedule() const { return plans_.schedule(); }
   const std::optional<Graph>& trace() const { return plans_.trace(); }
@@ -65,6 +69,7 @@ public:
   // A backward pass.
 
   void beginPass(const engine::GraphTask& task);
+  void beginShadow();
   /// Takes the forwards that feed a task of the pass.
   void claimForwards(const engine::GraphTask& task);
   Role role() const { return role_; }
@@ -78,6 +83,8 @@ public:
   void beforeContribution(ParameterId id) { reducer_.gradient(id).beforeContribution(); }
   void afterContribution(ParameterId id, bool isDefined);
   void afterDenseUse(ParameterId table, const at::Tensor& part);
+  /// One could be at any `.grad`, so none may move into its bucket.
+  void noteOtherFinalCallback() { sawOtherCallback_ = true; }
   /// Turns `Unfed` into `Unwrapped` if the pass reached a parameter that no other replica answers
   /// for.
   void claimUnwrapped(llvm::ArrayRef<Replica*> replicas);
@@ -123,6 +130,7 @@ private:
   ParameterIds targets_;
   ParameterIds reached_;
   std::optional<ParameterId> stepped_;
+  bool sawOtherCallback_ = false;
   /// Set while the pass is being traced for this replica.
   std::optional<std::vector<Accumulate>> carried_;
 };

@@ -44,7 +44,7 @@ int64_t SplitTable::sendChangedRows(const Channel& channel, const at::Tensor& gr
 
   const at::Tensor values = at::zeros({rows.numel(), mean.size(1)}, mean.options());
   if (gradient.defined())
-    values.add_(gradient.index_select(0, rows), 1.0 / channel.size());
+    values.add_(gradient.index_select(0, rows), channel.share());
   channel.reduceNow(values, c10d::ReduceOp::SUM, capBytes);
   mean.index_copy_(0, rows, values);
   return rows.numel();

@@ -4,6 +4,8 @@
 #include "runtime/torch/interleaving.h"
 #include "runtime/torch/meeting.h"
 
+#include <llvm/ADT/ScopeExit.h>
+
 #include <list>
 #include <mutex>
 
@@ -97,7 +99,20 @@ void Session::begin(const engine::GraphTask& task) {
     return;
   requireInStep();
   rounds_ += 1;
-  guarded([&] { open(&task); });
+  guarded([&] {
+    attend(Presence::Wrapped);
+    open(&task);
+  });
+}
+
+void Session::attend(Presence presence) {
+  llvm::SmallVector<Replica*> replicas;
+  for (const Member& member : members_) {
+    if (member.pinned)
+      replicas.push_back(member.pinned.get());
+  }
+  attendance_ = Attendance::take(channel_, replicas, presence);
+  channel_.divideBy(attendance_ ? std::optional(attendance_->divisor()) : std::nullopt);
 }
 
 // Ranks that ran their chains in different orders could issue the model's collectives so, should
@@ -165,9 +180,10 @@ void Session::advance() {
 }
 
 void Session::yieldToModel() {
+  if (!round_)
+    return;
   modelHasCollectives_ = true;
-  if (round_)
-    guarded([&] { launch(&Round::yieldToModel, Moment::InBackward); });
+  guarded([&] { launch(&Round::yieldToModel, Moment::InBackward); });
 }
 
 Session::SentStatus Session::close(bool threw) {
@@ -220,8 +236,11 @@ std::optional<std::string> Session::reduce(const Status& status, const BackwardT
     if (!violation)
       violation = replica->violation(report.gradients);
   }
-  for (const auto& [replica, report] : syncing)
+  for (const auto& [replica, report] : syncing) {
     replica->conclude(channel_, report, tracer);
+    if (attendance_)
+      attendance_->conclude(*replica);
+  }
   if (!violation)
     return std::nullopt;
   const auto ranks = status.ranksThat(RankFact::LeftPlan);
@@ -232,22 +251,38 @@ std::optional<std::string> Session::reduce(const Status& status, const BackwardT
 }
 
 void Session::finish(const BackwardTracer* tracer) {
-  std::optional<std::string> occasion;
+  if (round_ || hasRole(Replica::Role::Synced))
+    complete(Presence::Wrapped, tracer);
+  else if (hasRole(Replica::Role::Unwrapped))
+    complete(Presence::Unwrapped, tracer);
+}
+
+void Session::shadow() {
+  std::vector<Replica*> replicas;
+  pin(replicas);
+  const auto release = llvm::make_scope_exit([&] {
+    llvm::for_each(replicas, std::mem_fn(&Replica::endPass));
+    unpin();
+  });
+  llvm::for_each(replicas, std::mem_fn(&Replica::beginShadow));
+  complete(Presence::OutOfInputs, nullptr);
+}
+
+void Session::complete(Presence presence, const BackwardTracer* tracer) {
   if (!round_) {
-    if (!hasRole(Replica::Role::Synced) && !hasRole(Replica::Role::Unwrapped))
-      return;
     requireInStep();
     rounds_ += 1;
-    if (!hasRole(Replica::Role::Synced))
-      occasion = std::to_string(rounds_);
   }
-
   std::optional<std::string> violation;
   guarded([&] {
-    if (occasion)
-      meetOtherRanks(channel_, *occasion);
-    if (!round_)
+    std::optional<std::string> occasion;
+    if (!round_) {
+      attend(presence);
+      // Attendance has shown already that the ranks are in a round of one kind.
+      if (presence == Presence::Unwrapped && !attendance_)
+        meetOtherRanks(channel_, occasion.emplace(std::to_string(rounds_)));
       open(nullptr);
+    }
     SentStatus sent = close(/*threw=*/false);
     receive(sent, /*threw=*/false);
     if (occasion)

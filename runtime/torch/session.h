@@ -3,7 +3,7 @@
 #include "runtime/protocol/roll_call.h"
 #include "runtime/protocol/round.h"
 #include "runtime/protocol/status.h"
-#include "runtime/torch/replica.h"
+#include "runtime/torch/attendance.h"
 
 namespace gradplan {
 
@@ -42,6 +42,9 @@ public:
   /// Issues the rest of the round's collectives without waiting, and tells the other ranks why.
   void abandon() noexcept;
 
+  /// A whole round, on a rank that is out of inputs.
+  void shadow();
+
 private:
   struct Member {
     std::weak_ptr<Replica> replica;
@@ -65,6 +68,7 @@ private:
   };
 
   bool hasRole(Replica::Role role) const;
+  void attend(Presence presence);
   /// `task` is null if backward is over.
   void open(const engine::GraphTask* task);
   void interleaveIfAllCan(const Replica& replica, const engine::GraphTask* task) const;
@@ -76,6 +80,9 @@ private:
   /// Returns the complaint of a strict wrapper, if one has any.
   std::optional<std::string> reduce(const Status& status, const BackwardTracer* tracer);
 
+  /// Opens the round if need be, and ends it.
+  void complete(Presence presence, const BackwardTracer* tracer);
+
   /// Runs `step`. If that throws, the ranks can no longer be trusted to be in step.
   void guarded(llvm::function_ref<void()> step);
 
@@ -84,6 +91,7 @@ private:
   /// Counts abandoned rounds too.
   uint64_t rounds_ = 0;
   bool modelHasCollectives_ = false;
+  std::optional<Attendance> attendance_;
   std::optional<OpenRound> round_;
   std::optional<SentStatus> abandoned_;
   std::string failure_;

@@ -16,10 +16,14 @@ at::DimVector gradientStrides(const at::Tensor& parameter) {
                                                   : c10::contiguous_strides(parameter.sizes());
 }
 
-Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory)
+Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory,
+           std::optional<at::ScalarType> wireType)
     : pieceCount_(pieces), memory_(memory) {
   const at::Tensor& first = gradients.front()->parameter();
   options_ = at::dtype(gradientType(first)).device(first.device());
+  if (wireType && at::isFloatingType(gradientType(first)) &&
+      c10::elementSize(*wireType) < options_.dtype().itemsize())
+    wireType_ = wireType;
   for (Gradient* gradient : gradients) {
     const at::Tensor& parameter = gradient->parameter();
     slots_.push_back({gradient, at::DimVector(parameter.sizes()), gradientStrides(parameter)});
@@ -29,6 +33,13 @@ Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory)
 
 void Slab::launch(const Channel& channel) {
   RECORD_USER_SCOPE("gradplan::bucket");
+  const c10::DeviceGuard device(options_.device());
+  // Scaling before the sum keeps half-precision gradients from overflowing.
+  pack(channel.share());
+  send(channel);
+}
+
+const at::Tensor& Slab::pack(double scale) {
   const c10::DeviceGuard device(options_.device());
   size_t residents = 0;
   for (size_t i = 0; memory_ == Memory::Shared && i < views_.size(); ++i) {
@@ -50,9 +61,8 @@ void Slab::launch(const Channel& channel) {
     else
       hadMisfit_ = true;
   }
-  // Scaling before the sum keeps half-precision gradients from overflowing.
-  packScaled(flat_, views_, sources, 1.0 / channel.size());
-  send(channel);
+  packScaled(flat_, views_, sources, scale);
+  return flat_;
 }
 
 void Slab::launchBlank(const Channel& channel) {
@@ -63,7 +73,9 @@ void Slab::launchBlank(const Channel& channel) {
 }
 
 void Slab::send(const Channel& channel) {
-  for (const at::Tensor& piece : pieces_)
+  if (wireType_ && elements_ > 0)
+    wire_ = flat_.to(*wireType_);
+  for (const at::Tensor& piece : wire_.defined() ? wire_.tensor_split(pieceCount_) : pieces_)
     works_.push_back(channel.reduce(piece));
 }
 
@@ -79,7 +91,12 @@ void Slab::wait() {
   for (const Work& work : std::exchange(works_, {}))
     work->wait();
   const c10::impl::VirtualGuardImpl backend(options_.device().type());
-  backend.recordDataPtrOnStream(flat_.storage().data_ptr(), backend.getStream(options_.device()));
+  const c10::Stream reading = backend.getStream(options_.device());
+  backend.recordDataPtrOnStream(flat_.storage().data_ptr(), reading);
+  if (const at::Tensor wire = std::exchange(wire_, {}); wire.defined()) {
+    backend.recordDataPtrOnStream(wire.storage().data_ptr(), reading);
+    flat_.copy_(wire);
+  }
 }
 
 bool Slab::fits(const Slot& slot) const {

@@ -5,6 +5,9 @@
 
 namespace gradplan {
 
+/// DDP's default cap.
+inline constexpr int64_t kDdpBucketBytes = int64_t{25} << 20;
+
 /// The strides that a parameter's dense gradient gets.
 at::DimVector gradientStrides(const at::Tensor& parameter);
 
@@ -22,11 +25,17 @@ public:
   };
 
   /// Lays the gradients out for their parameters as they are now. Takes no memory until a launch.
-  Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory);
+  Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory,
+       std::optional<at::ScalarType> wireType = std::nullopt);
 
   int64_t bytes() const { return elements_ * static_cast<int64_t>(options_.dtype().itemsize()); }
+  int64_t wireBytes() const {
+    return wireType_ ? elements_ * static_cast<int64_t>(c10::elementSize(*wireType_)) : bytes();
+  }
 
-  /// Copies the gradients in, with zeros for those that are missing, and starts to average them.
+  /// Copies the gradients in, with zeros for those that are missing, and returns the memory.
+  const at::Tensor& pack(double scale);
+  /// Packs, and starts to average.
   void launch(const Channel& channel);
   /// Issues the same collectives on zeros, and leaves the gradients alone.
   void launchBlank(const Channel& channel);
@@ -60,12 +69,15 @@ private:
   int64_t elements_ = 0;
   uint32_t pieceCount_;
   Memory memory_;
+  std::optional<at::ScalarType> wireType_;
 
   at::Tensor flat_;
   std::vector<at::Tensor> views_;
   std::vector<at::Tensor> pieces_;
   /// How many tensors point into `flat_` when none has been handed out.
   size_t ownReferences_ = 0;
+  /// The narrower copy of `flat_` that is on its way, if any.
+  at::Tensor wire_;
   std::vector<Work> works_;
   bool hadMisfit_ = false;
 };

@@ -46,7 +46,7 @@ int64_t averageSparse(const Channel& channel, Gradient& gradient) {
   const int64_t longest = std::ranges::max(counts);
 
   int64_t bytes = 0;
-  const at::Tensor share = local._values().to(options.dtype()) / channel.size();
+  const at::Tensor share = local._values().to(options.dtype()) * channel.share();
   const at::Tensor indices = gatherUneven(channel, local._indices().t(), counts, longest, bytes);
   const at::Tensor values = gatherUneven(channel, share, counts, longest, bytes);
   // Every rank sums the same entries in the same order, so the bits agree.

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import multiprocessing
 import multiprocessing.connection
+import os
 import tempfile
 import time
 import traceback
@@ -18,7 +19,23 @@ _DEADLINE_SECONDS = 300
 
 # Ranks fork from a server that has done the slow imports once and has never run autograd.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["gradplan", "torch._dynamo", "pytest", "peft"])
+_preloaded = []
+
+
+def preload(*modules):
+    """Call it when a test module is imported, which is before the server starts."""
+    _preloaded.extend(modules)
+    _context.set_forkserver_preload(_preloaded)
+
+
+preload("gradplan", "torch._dynamo", "pytest", "peft")
+
+
+def act_as_if_launched():
+    """Sets what torchrun would have, which is how trainers learn that they are one of several."""
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", ACCELERATE_USE_CPU="true")
 
 
 def on_ranks(count=2, timeout=60, backend="gloo"):

@@ -85,6 +85,7 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for the results")
     parser.add_argument("--resume", action="store_true", help="keep the runs that the folder has")
+    parser.add_argument("--no-memory", dest="memory", action="store_false", help="only time")
     return parser.parse_args()
 
 
@@ -108,7 +109,7 @@ def main() -> None:
             options += [f"--share={share}"] if share else []
             if not (arguments.resume and output.exists()):
                 launch(options, namespaces if share else None)
-                if all(result.workload != workload for result in results):
+                if arguments.memory and all(result.workload != workload for result in results):
                     launch([*options, "--weigh"], namespaces if share else None)
                 print(details(Result.load(output)), flush=True)
             results.append(Result.load(output))

@@ -1,0 +1,54 @@
+"""The `gradplan` command."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from gradplan import _build
+
+
+def _run(argv: list[str]) -> None:
+    from torch.distributed import run as torchrun
+
+    parser = torchrun.get_args_parser()
+    parser.prog = "gradplan run"
+    parser.description = "Launches a script as torchrun does, with gradplan in DDP's place."
+    ours = parser.add_argument_group("gradplan's own options")
+    ours.add_argument("--plan", metavar="FILE", help="follow a saved plan from the first round")
+    ours.add_argument("--strict", action="store_true", help="raise when a step leaves the plan")
+    ours.add_argument(
+        "--no-sync-unwrapped",
+        action="store_true",
+        help="as DDP does, skip a backward pass that no forward of the wrapper feeds",
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.no_python:
+        parser.error("--no-python leaves no Python to patch; call gradplan.patch() in the script")
+    script = None if arguments.module else arguments.training_script
+    for path in filter(None, [script, arguments.plan]):
+        if not Path(path).exists():
+            parser.exit(2, f"gradplan run: error: there is no file '{path}'\n")
+
+    job = {
+        "target": arguments.training_script,
+        "is_module": arguments.module,
+        "options": {
+            "plan": arguments.plan and str(Path(arguments.plan).resolve()),
+            "strict": arguments.strict,
+            "sync_unwrapped": not arguments.no_sync_unwrapped,
+        },
+    }
+    arguments.training_script_args.insert(0, json.dumps(job))
+    arguments.training_script, arguments.module, arguments.run_path = "gradplan._rank", True, False
+    torchrun.run(arguments)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="gradplan", description="Plans gradient reduction.")
+    parser.add_argument("--version", action="version", version=f"gradplan {_build.VERSION}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("run", help="launch a script as torchrun does, in DDP's place")
+    # The command parses its own arguments, most of which are torchrun's.
+    parser.parse_args(sys.argv[1:2])
+    _run(sys.argv[2:])

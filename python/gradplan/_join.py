@@ -1,0 +1,83 @@
+"""Lets a wrapper take part in torch's `Join` context, for ranks with uneven inputs."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from torch.distributed.algorithms.join import Join, JoinHook
+
+from gradplan import _native
+
+if TYPE_CHECKING:
+    from gradplan._parallel import PlannedDataParallel
+
+
+class ShadowHook(JoinHook):
+    """Has a rank that is out of inputs take part in the rounds of the others.
+
+    DDP announces each forward to such a rank. Announcing rounds lets a step have any number.
+    """
+
+    def __init__(self, wrapper: "PlannedDataParallel", counts_idle_ranks: bool) -> None:
+        _watch_contexts()
+        self._wrapper = wrapper
+        self._native = wrapper._connected()
+        self._counts_idle_ranks = counts_idle_ranks
+
+    def enter(self) -> None:
+        config = self._wrapper._join_config
+        if not config.enable:
+            return
+        if config.throw_on_early_termination:
+            self._wrapper._runtime.on_uneven_inputs = "throw"
+            return
+        self._wrapper._runtime.on_uneven_inputs = "shadow"
+        announce = self._announce_round if config.is_first_joinable else None
+        policy = _native.UnevenInputs(self._counts_idle_ranks, announce, self._sync_buffers)
+        self._native.expect_uneven_inputs(policy)
+
+    def leave(self) -> None:
+        self._wrapper._runtime.on_uneven_inputs = None
+        self._native.expect_uneven_inputs(None)
+
+    def _announce_round(self) -> None:
+        Join.notify_join_context(self._wrapper).wait()
+
+    def _sync_buffers(self, source: int) -> None:
+        wrapper = self._wrapper
+        if wrapper.forward_sync_buffers:
+            _native.copy_from_rank(wrapper.process_group, wrapper.modules_buffers, source)
+
+    def main_hook(self) -> None:
+        # One round covers all wrappers of the group.
+        if self._wrapper._join_config.is_first_joinable:
+            self._native.shadow_round()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        wrapper = self._wrapper
+        source = wrapper._find_common_rank(wrapper.process_group.rank(), is_last_joiner)
+        _native.copy_from_rank(wrapper.process_group, wrapper._own_parameters(), source)
+        self._sync_buffers(source)
+
+
+def _our_hooks(context: Join) -> list[ShadowHook]:
+    return [hook for hook in context._join_hooks if isinstance(hook, ShadowHook)]
+
+
+@functools.cache
+def _watch_contexts() -> None:
+    """`Join` tells its hooks of neither its start nor its failure, and rounds outside it differ."""
+    stock_enter, stock_exit = Join.__enter__, Join.__exit__
+
+    def enter(context: Join) -> Any:
+        for hook in _our_hooks(context):
+            hook.enter()
+        return stock_enter(context)
+
+    def leave(context: Join, *error: Any) -> Any:
+        try:
+            return stock_exit(context, *error)
+        finally:
+            for hook in _our_hooks(context):
+                hook.leave()
+
+    Join.__enter__, Join.__exit__ = enter, leave  # type: ignore[assignment, method-assign]
