@@ -43,7 +43,7 @@ class Tuner(lightning.LightningModule):
         if self.automatic_optimization:
             return pair_loss(self.model, batch)
         optimizer = self.optimizers()
-        with optimizer.toggled_model(sync_grad=False):
+        with optimizer.toggle_model(sync_grad=False):
             self.manual_backward(self.model(**batch).loss)
         for _ in range(2):
             self.manual_backward(pair_loss(self.model, batch))
