@@ -24,6 +24,11 @@ public:
         cap_(options.bucketCapBytes.value_or(INT64_MAX)), bytesFrom_(loads.size() + 1) {
     for (size_t i = loads.size(); i-- > 0;)
       bytesFrom_[i] = bytesFrom_[i + 1] + loads[i].bytes;
+    if (schedule.varies) {
+      const int64_t launches =
+          schedule.duration * kLaunchPercent / 100 / std::max<Microseconds>(link_.latency, 1);
+      prudentBytes_ = launches > 1 ? bytesFrom_.front() / launches : INT64_MAX;
+    }
     // The extremes are not the worst: one is bound by the link, and the other has time to spare.
     for (int64_t step = -kPacesEachWay; step <= kPacesEachWay; ++step) {
       const int64_t percent = 100 + (options.driftPercent * step / kPacesEachWay);
@@ -60,6 +65,8 @@ private:
   static constexpr Microseconds kNoDeadline = INT64_MAX / 4;
   static constexpr size_t kExactUpTo = 64;
   static constexpr int64_t kPacesEachWay = 4;
+  /// Where steps vary, this share of backward goes on launches that keep the link busy early.
+  static constexpr int64_t kLaunchPercent = 1;
 
   /// Backward running at some percentage of its traced time, and when the link could at best be
   /// done.
@@ -95,19 +102,22 @@ private:
       const auto isInTime = [&](size_t begin) {
         return delayFrom(begin, end, cuts.size()) <= delay;
       };
-      const auto isWithinCap = [&](size_t begin) {
-        return bytesFrom_[begin] - bytesFrom_[end] <= cap_;
+      const auto reasonToStopAt = [&](size_t begin) -> std::optional<BucketReason> {
+        if (begin == 0)
+          return BucketReason::Rest;
+        const int64_t grown = bytesFrom_[begin - 1] - bytesFrom_[end];
+        if (grown > std::min(cap_, prudentBytes_))
+          return grown > cap_ ? BucketReason::Cap : BucketReason::Varies;
+        return isInTime(begin - 1) ? std::nullopt : std::optional(BucketReason::Deadline);
       };
-      size_t begin = end - 1;
-      if (!isInTime(begin))
+      if (!isInTime(end - 1))
         return std::nullopt;
-      while (begin > 0 && isWithinCap(begin - 1) && isInTime(begin - 1))
-        --begin;
-      if (begin == 0)
-        cuts.push_back({begin, BucketReason::Rest});
-      else
-        cuts.push_back(
-            {begin, isWithinCap(begin - 1) ? BucketReason::Deadline : BucketReason::Cap});
+      for (size_t begin = end - 1;; --begin) {
+        if (const auto reason = reasonToStopAt(begin)) {
+          cuts.push_back({begin, *reason});
+          break;
+        }
+      }
     }
     return cuts;
   }
@@ -115,6 +125,7 @@ private:
   llvm::ArrayRef<Load> loads_;
   Link link_;
   int64_t cap_;
+  int64_t prudentBytes_ = INT64_MAX;
   std::vector<int64_t> bytesFrom_;
   llvm::SmallVector<Pace> paces_;
 };

@@ -98,6 +98,7 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
     if (!merged.link)
       merged.link = rank.link;
     merged.duration = std::max(merged.duration, rank.duration);
+    merged.varies |= rank.varies || rank.completions.size() != merged.completions.size();
     merged.forwardDuration = std::max(merged.forwardDuration, rank.forwardDuration);
     merged.collectives = std::max(merged.collectives, rank.collectives);
   }

@@ -70,6 +70,8 @@ llvm::StringRef describe(BucketReason reason) {
     return "with more in it, the link would finish later";
   case BucketReason::Cap:
     return "more would exceed the cap";
+  case BucketReason::Varies:
+    return "steps vary, so the link must not count on time to spare";
   case BucketReason::Rest:
     return "what the later buckets left over";
   }

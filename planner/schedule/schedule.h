@@ -103,11 +103,11 @@ struct Chains {
 };
 
 /// Why a bucket holds no more than it does.
-enum class BucketReason : uint8_t { Deadline, Cap, Rest };
+enum class BucketReason : uint8_t { Deadline, Cap, Varies, Rest };
 
 template <>
 struct Spelling<BucketReason> {
-  static constexpr std::array words{"deadline", "cap", "rest"};
+  static constexpr std::array words{"deadline", "cap", "varies", "rest"};
 };
 
 /// Dense gradients of one lane that are packed and launched together.
@@ -138,6 +138,8 @@ struct Schedule {
   /// How long backward took, and how many collectives the model issued in it.
   Microseconds duration = 0;
   uint32_t collectives = 0;
+  /// Some steps skip gradients that others have, so backward may end much sooner.
+  bool varies = false;
   /// How long the forwards that feed it took.
   Microseconds forwardDuration = 0;
 

@@ -17,8 +17,9 @@ public:
     addAll(schedule_.unused);
     if (schedule_.forwardDuration != 0)
       file_.add("forward").field("duration", schedule_.forwardDuration);
-    if (schedule_.duration != 0 || schedule_.collectives != 0)
+    if (schedule_.duration != 0 || schedule_.collectives != 0 || schedule_.varies)
       file_.add("backward")
+          .flag("varies", schedule_.varies)
           .field("duration", schedule_.duration)
           .fieldUnless("collectives", schedule_.collectives, 0);
     addAll(schedule_.completions);
@@ -150,6 +151,7 @@ private:
   }
 
   void readBackward(Record& record) {
+    schedule_.varies = flag(record, "varies");
     schedule_.duration = time(record, "duration");
     schedule_.collectives = optionalCount(record, "collectives").value_or(0);
   }

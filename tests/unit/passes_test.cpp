@@ -95,6 +95,21 @@ TEST(Buckets, LoseLittleAtTheTracedPaceForBeingRobust) {
   EXPECT_LT(predictExposedTime(schedule), unavoidableTime(schedule) + 1000);
 }
 
+TEST(Buckets, DoNotCountOnABranchThatSomeRanksSkip) {
+  Schedule whole{.link = Link{.latency = 100, .bandwidth = 100'000}};
+  for (ParameterId id = 0; id < 40; ++id) {
+    whole.parameters.push_back({.name = "p" + std::to_string(id), .shape = {2500}});
+    whole.completions.push_back({.parameter = id, .at = whole.duration += 2500});
+  }
+  Schedule shorter = whole;
+  shorter.completions.resize(20);
+  const auto firstBucket = [](llvm::ArrayRef<Schedule> ranks) {
+    return valueOf(Pipeline::standard().decide(ranks, {})).buckets.front().parameters.size();
+  };
+  EXPECT_GT(firstBucket({whole, whole}), 20);
+  EXPECT_LE(firstBucket({whole, shorter}), 4);
+}
+
 TEST(CostModel, CountsWhatOutlastsBackwardAndEachLaunch) {
   const Schedule schedule = valueOf(scheduleOf(R"(
     parameter a f32[1000]
