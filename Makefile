@@ -4,17 +4,24 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Lets ccache reuse objects that were built on a precompiled header, and across checkouts.
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
 export CCACHE_BASEDIR := $(CURDIR)
+# Without cached bytecode, each test that starts Python would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 # Each compiler that reads torch's headers takes up to 2 GB.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell awk -v cores=$$(nproc) \
   '/MemTotal/ { jobs = int($$2 / 2e6); print (jobs < 1 ? 1 : jobs < cores ? jobs : cores) }' /proc/meminfo)
 
 BUILD := build/cmake
 READY := .venv/.ready
-CXX_FILES = $(shell find planner passes runtime python tools tests -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find planner passes runtime python tools tests examples -name '*.h' -o -name '*.cpp')
+CONFIGURE := cmake -S . -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
+  -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
+ON_OLDEST_TORCH := comm_hooks gradients interleaving join offline_plans order overlap patch phases \
+  plans properties rounds tables tracing views wrapper
 # Passed through the environment, so that the shell never reads a model's name as code.
 export MODEL
 
 .PHONY: demo test build bench goldens lint format clean
+.PHONY: simulate soak sanitize sanitize-threads fuzz plant-bugs test-install
 
 demo: build
 	python examples/demo.py $${MODEL:+--model="$$MODEL"}
@@ -27,19 +34,52 @@ build: $(READY)
 	pip install --quiet --no-build-isolation --no-deps --editable . \
 	  -Cbuild-dir=$(BUILD) -Cinstall.strip=false \
 	  -Ccmake.define.GRADPLAN_TESTS=ON -Ccmake.define.GRADPLAN_WERROR=ON \
+	  -Ccmake.define.GRADPLAN_LIBRARY=ON \
 	  -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER="$$(command -v ccache)"
 
 bench: build
 	python -m tools.bench
 
 goldens: build
-	pytest tests/test_golden.py --update-goldens
+	pytest tests/test_golden.py tests/test_cli.py --update-goldens
+
+simulate: build
+	SEEDS=$${SEEDS:-1000000} $(BUILD)/tests/unit/unit_tests --gtest_filter='Simulation.*'
+
+soak: build
+	STEPS=$${STEPS:-10000} pytest -s tests/test_properties.py
+
+sanitize: $(READY)
+	$(CONFIGURE) -B build/asan -DGRADPLAN_TORCH=OFF -DGRADPLAN_SANITIZE=address,undefined
+	cmake --build build/asan --target unit_tests
+	build/asan/tests/unit/unit_tests --gtest_brief=1
+
+sanitize-threads: build
+	$(CONFIGURE) -B build/tsan -DGRADPLAN_SANITIZE=thread -DCMAKE_CXX_FLAGS=-O1
+	cmake --build build/tsan --target trainer_tests
+	GRADPLAN_BUILD=build/tsan TSAN_OPTIONS=suppressions=$(CURDIR)/tests/cpp/tsan.supp \
+	  pytest tests/test_cpp.py::test_the_api
+
+fuzz: $(READY)
+	tools/setup.sh clang-19 libclang-rt-19-dev
+	$(CONFIGURE) -B build/fuzz -DGRADPLAN_TORCH=OFF -DCMAKE_CXX_COMPILER=clang++-19 \
+	  -DGRADPLAN_SANITIZE=fuzzer-no-link,address,undefined -DCMAKE_CXX_FLAGS=-O1
+	cmake --build build/fuzz --target fuzz_files
+	mkdir -p build/fuzz/corpus
+	build/fuzz/tests/fuzz/fuzz_files -max_total_time=$${FUZZ_SECONDS:-300} -timeout=10 \
+	  -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/formats tests/golden/passes
+
+plant-bugs: build
+	python tools/plant_bugs.py
+
+test-install: $(READY)
+	tools/check_install.sh wheel 2.11.0 $(patsubst %,tests/test_%.py,$(ON_OLDEST_TORCH))
+	tools/check_install.sh git 2.16.0
 
 # clang-tidy cannot read GCC's precompiled header, so it gets a configuration without one.
 lint: $(READY)
 	clang-format --dry-run --Werror $(CXX_FILES)
-	cmake -S . -B build/tidy -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
-	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
+	$(CONFIGURE) -B build/tidy -DGRADPLAN_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
 	  xargs -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) clang-tidy -p build/tidy --quiet
 	ruff format --check

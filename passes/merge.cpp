@@ -6,6 +6,7 @@
 #include <llvm/ADT/MapVector.h>
 
 #include <cassert>
+#include <map>
 
 namespace gradplan {
 namespace {
@@ -59,6 +60,18 @@ std::optional<Chains> commonChains(llvm::ArrayRef<Schedule> ranks) {
   return common;
 }
 
+std::vector<DdpVerdict> worstVerdicts(llvm::ArrayRef<Schedule> ranks) {
+  std::map<DdpSetting, DdpVerdict> worst;
+  for (const Schedule& rank : ranks) {
+    for (const DdpVerdict& verdict : rank.verdicts) {
+      DdpVerdict& known = worst.try_emplace(verdict.setting, verdict).first->second;
+      known = verdict.fault > known.fault ? verdict : known;
+    }
+  }
+  const auto verdicts = llvm::make_second_range(worst);
+  return {verdicts.begin(), verdicts.end()};
+}
+
 /// Ranks run at different speeds, so the latest times alone could put a fast rank's branch ahead of
 /// gradients that complete before it on every rank. This delays each past its predecessors.
 void keepEachRanksOrder(llvm::ArrayRef<Schedule> ranks, Schedule& merged) {
@@ -87,7 +100,9 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
                   .unused = unite(ranks, &Schedule::unused),
                   .completions = unite(ranks, &Schedule::completions),
                   .tables = unite(ranks, &Schedule::tables),
-                  .chains = commonChains(ranks)};
+                  .chains = commonChains(ranks),
+                  .verdicts = worstVerdicts(ranks),
+                  .assumptions = ranks.front().assumptions};
   for (const Schedule& rank : ranks) {
     assert(rank.parameters.size() == merged.parameters.size());
     for (size_t id = 0; id < merged.parameters.size(); ++id)

@@ -37,6 +37,9 @@ void findTables(const Graph& graph, Schedule& schedule);
 /// Finds the chains of several forwards, if nothing in them depends on their order.
 void findChains(const Graph& graph, Schedule& schedule);
 
+/// Finds what stock DDP would do with this iteration, under each of its settings.
+void judgeStockDdp(const Graph& graph, Schedule& schedule);
+
 /// Joins the analyses of several ranks into one that waits for whatever any of them waits for.
 /// All must be of the same model.
 Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks);

@@ -23,6 +23,7 @@ Pipeline Pipeline::standard() {
       {.name = "completion", .summary = "find when gradients complete", .analyze = findCompletion},
       {.name = "tables", .summary = "find embedding tables", .analyze = findTables},
       {.name = "chains", .summary = "find each forward's part of backward", .analyze = findChains},
+      {.name = "ddp", .summary = "find what stock DDP would do", .analyze = judgeStockDdp},
       {.name = "rows", .summary = "send only touched rows where that pays", .decide = splitTables},
       {.name = "interleave", .summary = "run chains side by side", .decide = interleaveChains},
       {.name = "buckets", .summary = "group and order complete gradients", .decide = formBuckets},
@@ -45,7 +46,8 @@ llvm::Expected<Pipeline> Pipeline::named(llvm::ArrayRef<std::string> names) {
 llvm::Expected<Schedule> Pipeline::analyze(const Graph& graph) const {
   if (auto error = verify(graph))
     return error;
-  Schedule schedule{.parameters = graph.parameters, .link = graph.link};
+  Schedule schedule{
+      .parameters = graph.parameters, .link = graph.link, .assumptions = graph.assumptions};
   for (const Pass& pass : passes_) {
     if (!pass.analyze)
       continue;

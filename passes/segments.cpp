@@ -27,23 +27,25 @@ void findSegments(const Graph& graph, Schedule& schedule) {
     const auto* node = op.as<Node>();
     if (!node)
       return;
-    bool reenters = false;
-    std::optional<Microseconds> recomputeTime;
+    Segment segment{.kind = SegmentKind::NonReentrant,
+                    .node = node->name,
+                    .forward = place.forward,
+                    .depth = place.depth,
+                    .at = op.start};
+    bool isSegment = false;
     for (const Op& inner : op.body) {
-      reenters |= inner.as<Task>() != nullptr;
-      if (const auto* recompute = inner.as<Recompute>())
-        recomputeTime = recomputeTime.value_or(0) + recompute->duration;
+      isSegment |= inner.as<Task>() || inner.as<Recompute>();
+      if (inner.as<Task>())
+        segment.kind = SegmentKind::Reentrant;
+      if (const auto* recompute = inner.as<Recompute>()) {
+        segment.recompute = std::min(segment.recompute + recompute->duration, kMaxTime);
+        segment.savedBytes = std::min(segment.savedBytes + recompute->savedBytes, kMaxSegmentBytes);
+      }
     }
-    if (!reenters && !recomputeTime)
+    if (!isSegment)
       return;
-    schedule.segments.push_back({
-        .kind = reenters ? SegmentKind::Reentrant : SegmentKind::NonReentrant,
-        .node = node->name,
-        .forward = place.forward,
-        .depth = place.depth,
-        .recompute = recomputeTime.value_or(0),
-        .parameters = parametersInside(op),
-    });
+    segment.parameters = parametersInside(op);
+    schedule.segments.push_back(std::move(segment));
   });
 }
 

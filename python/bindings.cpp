@@ -1,7 +1,8 @@
 // Converts and forwards. Calls release the GIL: the engine's threads need it while they hold the
 // runtime's lock.
 
-#include "runtime/torch/data_parallel.h"
+#include "gradplan/data_parallel.h"
+#include "gradplan/tracing.h"
 
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
@@ -57,7 +58,9 @@ void bindDataParallel(py::module_& module) {
       .def("counts", &DataParallel::counts, WithoutGil())
       .def("plan", &DataParallel::plan, WithoutGil())
       .def("trace", &DataParallel::trace, WithoutGil())
-      .def("explain", &DataParallel::explain, WithoutGil());
+      .def("explain", &DataParallel::explain, WithoutGil())
+      .def("start_timeline", &DataParallel::startTimeline, WithoutGil())
+      .def("take_timeline", &DataParallel::takeTimeline, WithoutGil());
 
   py::class_<ForwardScope>(module, "Forward")
       .def(py::init([](DataParallel& owner) {
@@ -74,6 +77,32 @@ void bindDataParallel(py::module_& module) {
       .def_readonly("repairs", &Counts::repairs)
       .def_readonly("bytes", &Counts::bytes)
       .def_readonly("plans", &Counts::plans);
+}
+
+void bindTracing(py::module_& module) {
+  py::class_<StepTrace>(module, "StepTrace")
+      .def(py::init<const NamedTensors&, double>())
+      .def("begin_forward", &StepTrace::beginForward)
+      .def("end_forward", [](StepTrace& self,
+                             const std::vector<at::Tensor>& outputs) { self.endForward(outputs); })
+      .def("passes", &StepTrace::passes)
+      .def("awaits_backward", &StepTrace::awaitsBackward)
+      .def("close", &StepTrace::close)
+      .def("graph", [](const StepTrace& self, const std::vector<std::string>& assumptions) {
+        return py::bytes(self.graph(assumptions));
+      });
+
+  py::class_<ArchiveStep>(module, "ArchiveStep")
+      .def(py::init<std::vector<std::string>, int64_t, int64_t, std::vector<std::string>, int,
+                    double>());
+  module.def("trace_archive", &traceArchive, WithoutGil());
+}
+
+/// Python runs a signal's handler only when asked, and only on its main thread.
+void runSignalHandlers() {
+  const py::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() != 0)
+    throw py::error_already_set();
 }
 
 void bindErrors(py::module_& module) {
@@ -98,6 +127,8 @@ void bindErrors(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   gradplan::bindErrors(module);
   gradplan::bindDataParallel(module);
+  gradplan::bindTracing(module);
+  gradplan::setInterruptCheck(gradplan::runSignalHandlers);
   module.def(
       "copy_from_rank",
       [](const gradplan::Group& group, const std::vector<at::Tensor>& tensors, int source) {

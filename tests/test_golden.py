@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.opt import gradplan_opt, run_opt
+from support.programs import gradplan_opt, run_opt
 
 GOLDEN = Path(__file__).parent / "golden"
 RUN = "# run:"
@@ -19,16 +19,6 @@ SAMPLE = GOLDEN / "passes" / "completion.graph"
 
 def case_name(graph):
     return f"{graph.parent.name}/{graph.stem}"
-
-
-@pytest.fixture
-def assert_golden(request):
-    def check(actual, path):
-        if request.config.getoption("--update-goldens"):
-            path.write_text(actual)
-        assert actual == path.read_text()
-
-    return check
 
 
 def run_graph(graph, *extra):

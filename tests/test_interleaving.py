@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from gradplan import PlannedDataParallel
 from support.models import Chain, cost, data, in_backward
-from support.opt import gradplan_opt
+from support.programs import gradplan_opt
 from support.ranks import on_ranks
 from support.reference import check_step, wrap_with_twin
 

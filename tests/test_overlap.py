@@ -1,5 +1,7 @@
 """On a steady job, buckets go while backward runs, and nothing needs a repair."""
 
+import json
+
 import pytest
 import torch
 
@@ -103,3 +105,18 @@ def test_each_bucket_is_a_range_in_the_profiler(rank):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         plain_step(net, rank, 1)
     assert [event.name for event in profile.events()].count("gradplan::bucket") == 6
+
+
+@on_ranks()
+def test_a_timeline_shows_each_bucket_inside_its_round(rank, tmp_path):
+    net = check_training(Chain(), plain_step, steps=1)
+    with net.record_timeline(tmp_path / f"{rank}.json"):
+        plain_step(net, rank, 1)
+    plain_step(net, rank, 2)
+    events = json.loads((tmp_path / f"{rank}.json").read_text())["traceEvents"]
+    assert {event["pid"] for event in events} == {rank}
+    forward, backward, finishing = (event for event in events if event.get("cat") == "step")
+    assert (forward["name"], backward["name"]) == ("forward", "backward")
+    starts = [event["ts"] for event in events if event.get("cat") == "link"]
+    assert len(starts) == net.counts().buckets_launched // 2 > 1
+    assert backward["ts"] <= min(starts) <= max(starts) <= finishing["ts"]

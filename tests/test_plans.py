@@ -6,7 +6,7 @@ from torch import nn
 
 from gradplan import Counts, MismatchError, PlannedDataParallel
 from support.models import Chain, cost, data, plain_step
-from support.opt import gradplan_opt
+from support.programs import gradplan_opt
 from support.ranks import from_all_ranks, on_ranks
 from support.reference import (
     assert_gradients,

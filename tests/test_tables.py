@@ -7,7 +7,7 @@ from torch import nn
 
 from gradplan import PlannedDataParallel
 from support.models import WIDTH, Chain, Parts, cost, in_backward
-from support.opt import gradplan_opt
+from support.programs import gradplan_opt
 from support.ranks import on_ranks
 from support.reference import check_step, wrap_with_twin
 

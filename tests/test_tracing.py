@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradplan import PlannedDataParallel
 from support.models import WIDTH, Chain, Parts, cost, data, in_backward
-from support.opt import gradplan_opt
+from support.programs import gradplan_opt
 from support.ranks import on_ranks
 
 

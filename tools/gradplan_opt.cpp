@@ -1,10 +1,10 @@
 // gradplan-opt: runs named passes on text.
 
-#include "passes/pipeline.h"
+#include "passes/driver.h"
 #include "planner/ir/error.h"
 #include "planner/ir/graph_text.h"
+#include "planner/report/explain.h"
 #include "planner/schedule/cost_model.h"
-#include "planner/schedule/explain.h"
 #include "planner/schedule/schedule_text.h"
 
 #include <llvm/Support/CommandLine.h>
@@ -76,15 +76,6 @@ llvm::Expected<std::string> reprint(llvm::StringRef text, bool inWords) {
   return print(*graph);
 }
 
-llvm::Expected<Schedule> analyze(const Pipeline& pipeline, llvm::StringRef text) {
-  if (isFileOfKind(kScheduleFormat, text))
-    return parseSchedule(text);
-  auto graph = parseGraph(text);
-  if (!graph)
-    return graph.takeError();
-  return pipeline.analyze(*graph);
-}
-
 llvm::Error overrideLink(const CommandLine& arguments, std::optional<Link>& link) {
   const bool hasLatency = arguments.latency.getNumOccurrences() > 0;
   const bool hasBandwidth = arguments.bandwidth.getNumOccurrences() > 0;
@@ -119,7 +110,8 @@ llvm::Expected<std::string> runPasses(const CommandLine& arguments) {
 
   std::vector<Schedule> ranks;
   for (const std::string& path : arguments.inputs) {
-    auto analysis = withFile(path, [&](llvm::StringRef text) { return analyze(*pipeline, text); });
+    auto analysis =
+        withFile(path, [&](llvm::StringRef text) { return analyzeText(*pipeline, text); });
     if (!analysis)
       return analysis.takeError();
     if (auto error = overrideLink(arguments, analysis->link))

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Installs the system packages and creates .venv, on Debian or Ubuntu. Safe to run again.
+# Its arguments are further system packages.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(g++ ccache llvm-dev zlib1g-dev libzstd-dev libgtest-dev libgmock-dev iproute2)
+packages=(g++ ccache llvm-dev zlib1g-dev libzstd-dev libgloo-dev libgtest-dev libgmock-dev iproute2 "$@")
 
 # The pinned torch needs Python 3.11, which Ubuntu 22.04 offers only under that name.
 python=${PYTHON:-python3}
@@ -35,3 +36,5 @@ fi
 [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
 echo "Installing Python packages into .venv (torch is a large download)"
 .venv/bin/pip install --quiet --no-compile --requirement requirements-dev.txt
+# Compiling all of it would take minutes, and most is never imported.
+env -u PYTHONDONTWRITEBYTECODE .venv/bin/python -c 'import peft, torch._dynamo, transformers.modeling_utils'

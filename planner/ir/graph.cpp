@@ -19,6 +19,7 @@ public:
     for (const Forward& forward : graph_.forwards) {
       checkDeclared(forward.reads);
       checkDeclared(forward.noGradReads);
+      checkDeclared(forward.reaches);
       for (const Call& call : forward.calls)
         checkDeclared(call.reads);
     }
@@ -105,7 +106,7 @@ void walk(llvm::ArrayRef<Op> ops, llvm::function_ref<void(const Op&, Place)> vis
 // The names of torch's generated functions end in a number.
 bool isIndifferentToOrder(llvm::StringRef nodeName) {
   if (nodeName.consume_front("torch::autograd::"))
-    return !nodeName.contains("CppNode");
+    return !nodeName.contains("CppNode") || nodeName == "CppNode<gradplan::Checkpoint>";
   return nodeName == "CheckpointFunctionBackward" ||
          (!nodeName.empty() && llvm::isDigit(nodeName.back()));
 }

@@ -17,6 +17,8 @@ struct Call {
   /// No input needed a gradient, so autograd recorded no node and will never run its backward.
   bool detached = false;
   ParameterIds reads;
+  /// The forward's outputs lead to its node.
+  bool reached = false;
 
   bool operator==(const Call&) const = default;
 };
@@ -26,7 +28,11 @@ struct Forward {
   ParameterIds reads;
   ParameterIds noGradReads;
   std::vector<Call> calls;
+  /// Those that its outputs lead to, short of what reentrant segments hide.
+  ParameterIds reaches;
   Microseconds duration = 0;
+  /// `autograd.grad` has been through it already, as for a gradient penalty.
+  bool differentiated = false;
 
   bool operator==(const Forward&) const = default;
 };
@@ -54,6 +60,8 @@ struct Recompute {
   uint32_t operators = 0;
   Microseconds duration = 0;
   ParameterIds reads;
+  /// The activations that it made again, which the forward did not have to keep.
+  int64_t savedBytes = 0;
 
   bool operator==(const Recompute&) const = default;
 };
@@ -96,6 +104,8 @@ struct Graph {
   /// The outermost task, in the order in which it ran.
   std::vector<Op> backward;
   Microseconds duration = 0;
+  /// What a trace without weights or data took for granted, in words.
+  std::vector<std::string> assumptions;
 
   bool operator==(const Graph&) const = default;
 };

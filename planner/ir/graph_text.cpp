@@ -11,6 +11,7 @@ public:
 
   std::string run() const {
     Record file;
+    addAssumptions(file, graph_.assumptions);
     addDeclarations(file, graph_.parameters);
     addLink(file, graph_.link);
     for (const Accumulate& carried : graph_.carried)
@@ -27,12 +28,19 @@ private:
   }
 
   void addForward(Record& record, const Forward& forward) const {
+    record.flag("differentiated", forward.differentiated);
     for (const ParameterId id : forward.reads)
       name(record.add("read"), id);
     for (const ParameterId id : forward.noGradReads)
       name(record.add("read").word("no-grad"), id);
     for (const Call& call : forward.calls)
-      name(record.add("call").word(call.name).flag("detached", call.detached), call.reads);
+      name(record.add("call")
+               .word(call.name)
+               .flag("detached", call.detached)
+               .flag("reached", call.reached),
+           call.reads);
+    for (const ParameterId id : forward.reaches)
+      name(record.add("reach"), id);
   }
 
   void addOps(Record& parent, llvm::ArrayRef<Op> ops) const {
@@ -57,7 +65,7 @@ private:
   void fill(Record& record, const Recompute& recompute) const {
     record.keyword = "recompute";
     record.field("duration", recompute.duration).field("operators", recompute.operators);
-    name(record, recompute.reads);
+    name(record.fieldUnless("saves", recompute.savedBytes, 0), recompute.reads);
   }
 
   void fill(Record& record, const Accumulate& accumulate) const {
@@ -92,11 +100,14 @@ private:
       graph_.parameters.push_back(declaration(record));
     } else if (record.keyword == "link" && !graph_.link) {
       graph_.link = link(record);
+    } else if (record.keyword == "assume") {
+      graph_.assumptions.push_back(word(record, "a text"));
     } else if (record.keyword == "carried") {
       graph_.carried.push_back(readAccumulate(record));
     } else if (record.keyword == "forward") {
       Forward& forward = graph_.forwards.emplace_back();
       forward.duration = optionalTime(record, "duration").value_or(0);
+      forward.differentiated = flag(record, "differentiated");
       readBody(record, [&](Record& child) { return readIntoForward(child, forward); });
     } else if (record.keyword == "backward" && !std::exchange(hasBackward_, true)) {
       graph_.duration = time(record, "duration");
@@ -111,9 +122,11 @@ private:
     if (record.keyword == "read")
       llvm::append_range(flag(record, "no-grad") ? forward.noGradReads : forward.reads,
                          parameters(record));
+    else if (record.keyword == "reach")
+      llvm::append_range(forward.reaches, parameters(record));
     else if (record.keyword == "call")
-      forward.calls.push_back(
-          {word(record, "a name"), flag(record, "detached"), parameters(record)});
+      forward.calls.push_back({word(record, "a name"), flag(record, "detached"), parameters(record),
+                               flag(record, "reached")});
     else
       return false;
     return true;
@@ -134,7 +147,8 @@ private:
     else if (record.keyword == "task")
       op.kind = Task{};
     else if (record.keyword == "recompute")
-      op.kind = Recompute{count(record, "operators"), time(record, "duration"), parameters(record)};
+      op.kind = Recompute{count(record, "operators"), time(record, "duration"), parameters(record),
+                          bytesOrZero(record, "saves")};
     else if (record.keyword == "accumulate")
       op.kind = readAccumulate(record);
     else if (record.keyword == "collective")

@@ -15,6 +15,8 @@ struct Link {
   Microseconds latency = 200;
   /// Bytes reduced in a millisecond, beyond that.
   int64_t bandwidth = 1'000'000;
+  /// The share of a transfer's time that backward loses, where the two have no core to spare.
+  uint32_t cpuPercent = 0;
 
   /// Rounds up, and leaves out the latency.
   Microseconds transferTime(int64_t bytes) const {

@@ -24,6 +24,9 @@ using Microseconds = int64_t;
 /// About 12 days, which leaves room to add times up.
 inline constexpr Microseconds kMaxTime = Microseconds{1} << 40;
 
+/// A terabyte, for the same reason.
+inline constexpr int64_t kMaxSegmentBytes = int64_t{1} << 40;
+
 /// The type of a parameter's gradient. `Opaque` has none that can be averaged: packed 4-bit
 /// weights, for one.
 enum class DType : uint8_t { F16, BF16, F32, F64, C32, C64, C128, Opaque };
@@ -44,6 +47,8 @@ struct Parameter {
   bool frozen = false;
   /// Its names in other modules that hold the same tensor.
   std::vector<std::string> aliases;
+  /// Where the model first uses it, such as `model.py:12`, if the front end knows.
+  std::string source;
 
   int64_t elements() const;
   int64_t bytes() const { return elements() * elementBytes(dtype); }

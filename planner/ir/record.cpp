@@ -10,6 +10,9 @@ namespace {
 
 /// Readers and passes recurse over bodies. Each level of checkpointing takes two.
 constexpr size_t kMaxNesting = 2048;
+constexpr size_t kMaxFileBytes = size_t{1} << 30;
+/// The trace of a model of 100,000 parameters has under a million.
+constexpr unsigned kMaxLines = 16'000'000;
 constexpr llvm::StringLiteral kByteOrderMark = "\xEF\xBB\xBF";
 constexpr llvm::StringLiteral kBlanks = " \t";
 
@@ -252,9 +255,13 @@ std::string printFile(FileFormat format, const Record& file) {
 }
 
 llvm::Expected<Record> parseFile(FileFormat format, llvm::StringRef text) {
+  if (text.size() > kMaxFileBytes)
+    return makeError("the file is larger than the limit of 1 GiB");
   Lines lines(text);
   if (auto error = checkHeader(format, parseHeader(lines)))
     return error;
+  if (std::max(text.count('\n'), text.count('\r')) > kMaxLines)
+    return makeError("the file has more than the limit of {0} lines", kMaxLines);
 
   Record file;
   std::vector<Record*> open{&file};

@@ -96,6 +96,10 @@ Microseconds RecordReader::time(Record& record, llvm::StringRef key) {
   return number(record, key, kMaxTime);
 }
 
+int64_t RecordReader::bytesOrZero(Record& record, llvm::StringRef key) {
+  return optionalNumber(record, key, kMaxSegmentBytes).value_or(0);
+}
+
 Parameter RecordReader::declaration(Record& record) {
   Parameter parameter;
   parameter.name = word(record, "a name");
@@ -105,6 +109,7 @@ Parameter RecordReader::declaration(Record& record) {
   parameter.device = optionalCount(record, "device").value_or(0);
   while (auto alias = optionalText(record, "alias"))
     parameter.aliases.push_back(std::move(*alias));
+  parameter.source = optionalText(record, "source").value_or("");
   if (!ids_.try_emplace(parameter.name, ids_.size()).second)
     fail(record, compose("parameter '{0}' is declared twice", parameter.name));
   return parameter;
@@ -112,7 +117,8 @@ Parameter RecordReader::declaration(Record& record) {
 
 Link RecordReader::link(Record& record) {
   const Link link{count(record, "ranks"), count(record, "latency"),
-                  number(record, "bandwidth", kMaxBandwidth)};
+                  number(record, "bandwidth", kMaxBandwidth),
+                  static_cast<uint32_t>(optionalNumber(record, "cpu", 100).value_or(0))};
   if (link.ranks == 0 || link.bandwidth == 0)
     fail(record, "a link needs at least one rank and some bandwidth");
   return link;
@@ -162,7 +168,14 @@ void addDeclarations(Record& file, llvm::ArrayRef<Parameter> parameters) {
     record.flag("frozen", parameter.frozen).fieldUnless("device", parameter.device, 0);
     for (const std::string& alias : parameter.aliases)
       record.field("alias", alias);
+    if (!parameter.source.empty())
+      record.field("source", parameter.source);
   }
+}
+
+void addAssumptions(Record& file, llvm::ArrayRef<std::string> assumptions) {
+  for (const std::string& assumption : assumptions)
+    file.add("assume").word(assumption);
 }
 
 void addLink(Record& file, const std::optional<Link>& link) {
@@ -170,7 +183,8 @@ void addLink(Record& file, const std::optional<Link>& link) {
     file.add("link")
         .field("ranks", link->ranks)
         .field("latency", link->latency)
-        .field("bandwidth", link->bandwidth);
+        .field("bandwidth", link->bandwidth)
+        .fieldUnless("cpu", link->cpuPercent, 0);
 }
 
 Record& addSymbols(Record& record, llvm::ArrayRef<ParameterId> ids,

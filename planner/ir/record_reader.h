@@ -25,6 +25,7 @@ public:
   uint32_t count(Record& record, llvm::StringRef key);
   std::optional<Microseconds> optionalTime(Record& record, llvm::StringRef key);
   Microseconds time(Record& record, llvm::StringRef key);
+  int64_t bytesOrZero(Record& record, llvm::StringRef key);
 
   template <typename Enum>
   Enum enumerator(Record& record, llvm::StringRef what) {
@@ -58,6 +59,8 @@ private:
 
 /// The inverse of `RecordReader::declaration`, for each parameter.
 void addDeclarations(Record& file, llvm::ArrayRef<Parameter> parameters);
+
+void addAssumptions(Record& file, llvm::ArrayRef<std::string> assumptions);
 
 void addLink(Record& file, const std::optional<Link>& link);
 

@@ -4,6 +4,7 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <cmath>
+#include <map>
 
 namespace gradplan {
 namespace {
@@ -81,32 +82,77 @@ Link scaleToRanks(const Link& link, uint32_t ranks) {
     return static_cast<int64_t>(std::clamp(static_cast<double>(value) * factor, 1.0, limit));
   };
   return {ranks, scaled(link.latency, steps, INT32_MAX),
-          scaled(link.bandwidth, to / from / steps, kMaxBandwidth)};
+          scaled(link.bandwidth, to / from / steps, kMaxBandwidth), link.cpuPercent};
 }
 
-Microseconds predictExposedTime(const Schedule& schedule) {
+std::vector<Transfer> predictTransfers(const Schedule& schedule) {
   const Link link = schedule.link.value_or(Link());
   std::vector<Microseconds> readyAt(schedule.parameters.size());
   for (const Load& load : denseLoads(schedule))
     readyAt[load.parameter] = load.readyAt;
 
-  // The last bucket is done no sooner than any bucket's start plus all that is left to send then.
-  Microseconds finish = schedule.duration;
-  int64_t laterBytes = 0;
-  Microseconds laterLatency = 0;
-  for (const Bucket& bucket : llvm::reverse(schedule.buckets)) {
-    laterBytes += schedule.bytes(bucket);
-    laterLatency = std::min(laterLatency + (link.latency * bucket.pieces), kMaxTime);
-    Microseconds start = 0;
+  // Bytes add up while the link stays busy, so that time is rounded once.
+  std::vector<Transfer> transfers;
+  Microseconds busyUntil = 0;
+  Microseconds fixed = 0;
+  int64_t bytes = 0;
+  for (const Bucket& bucket : schedule.buckets) {
+    Transfer transfer{.bytes = schedule.bytes(bucket)};
     for (const ParameterId id : bucket.parameters)
-      start = std::max(start, readyAt[id]);
-    finish = std::max(finish, start + laterLatency + link.transferTime(laterBytes));
+      transfer.readyAt = std::max(transfer.readyAt, readyAt[id]);
+    if (transfer.readyAt >= busyUntil)
+      std::tie(fixed, bytes) = std::pair(transfer.readyAt, 0);
+    transfer.start = std::max(transfer.readyAt, busyUntil);
+    fixed = std::min(fixed + (link.latency * bucket.pieces), 2 * kMaxTime);
+    bytes += transfer.bytes;
+    transfer.end = busyUntil = fixed + link.transferTime(bytes);
+    transfers.push_back(transfer);
   }
+  return transfers;
+}
 
-  Microseconds exposed = finish - schedule.duration + laterLatency;
+Microseconds predictExposedTime(const Schedule& schedule) {
+  const Link link = schedule.link.value_or(Link());
+  const std::vector<Transfer> transfers = predictTransfers(schedule);
+  Microseconds launches = 0;
+  for (const Bucket& bucket : schedule.buckets)
+    launches = std::min(launches + (link.latency * bucket.pieces), kMaxTime);
+  Microseconds overlapped = 0;
+  for (const Transfer& transfer : transfers)
+    overlapped +=
+        std::max<Microseconds>(std::min(transfer.end, schedule.duration) - transfer.start, 0);
+
+  const Microseconds finish = transfers.empty() ? 0 : transfers.back().end;
+  Microseconds exposed = std::max<Microseconds>(finish - schedule.duration, 0) + launches +
+                         (overlapped * link.cpuPercent / 100);
   for (const Table& table : schedule.tables)
     exposed += table.split ? rowExchangeTime(schedule, table) : 0;
   return exposed;
+}
+
+// DDP closes a bucket once it has reached the cap, and keeps its first one small.
+Schedule withDdpBuckets(Schedule schedule) {
+  constexpr int64_t kFirstBucketBytes = int64_t{1} << 20;
+  schedule.tables.clear();
+  schedule.chains.reset();
+  schedule.buckets.clear();
+  struct Lane {
+    Bucket open;
+    int64_t room = kFirstBucketBytes;
+  };
+  std::map<std::pair<uint32_t, DType>, Lane> lanes;
+  for (const Load& load : denseLoads(schedule)) {
+    Lane& lane = lanes[schedule.parameters[load.parameter].lane()];
+    lane.open.parameters.push_back(load.parameter);
+    lane.room -= load.bytes;
+    if (lane.room <= 0)
+      schedule.buckets.push_back(std::exchange(lane, {.room = kDdpBucketBytes}).open);
+  }
+  for (const auto& [key, lane] : lanes) {
+    if (!lane.open.parameters.empty())
+      schedule.buckets.push_back(lane.open);
+  }
+  return schedule;
 }
 
 } // namespace gradplan

@@ -27,7 +27,25 @@ Link scaleToRanks(const Link& link, uint32_t ranks);
 /// How much longer than backward alone a round is predicted to take.
 ///
 /// The link carries one bucket at a time, in order, each from when it is ready. Each launch also
-/// costs the backward thread one latency. Touched rows go last, and sparse gradients are left out.
+/// costs the backward thread one latency, and each transfer its share of the CPU. Touched rows go
+/// last, and sparse gradients are left out.
 Microseconds predictExposedTime(const Schedule& schedule);
+
+/// One bucket's time on the link.
+struct Transfer {
+  Microseconds readyAt = 0;
+  Microseconds start = 0;
+  Microseconds end = 0;
+  int64_t bytes = 0;
+};
+
+/// For each bucket, under the same model.
+std::vector<Transfer> predictTransfers(const Schedule& schedule);
+
+/// DDP's default cap.
+inline constexpr int64_t kDdpBucketBytes = int64_t{25} << 20;
+
+/// The same iteration with DDP's default buckets, whole tables and backward in its usual order.
+Schedule withDdpBuckets(Schedule schedule);
 
 } // namespace gradplan

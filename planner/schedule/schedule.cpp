@@ -37,6 +37,10 @@ llvm::Error verifyFindings(const Schedule& schedule) {
         return makeError("a segment names parameter {0}, which is not declared", id);
     }
   }
+  for (const DdpVerdict& verdict : schedule.verdicts) {
+    if (verdict.parameter >= schedule.parameters.size())
+      return makeError("'ddp' names a parameter that is not declared");
+  }
   if (auto error = verifyOnePerParameter(schedule, schedule.shared, "shared"))
     return error;
   if (auto error = verifyOnePerParameter(schedule, schedule.unused, "unused"))

@@ -23,7 +23,10 @@ struct Segment {
   std::optional<uint32_t> forward;
   /// How many reentrant segments are around it.
   uint32_t depth = 0;
+  /// When it is recomputed, how long that takes, and the activation memory that it saves.
+  Microseconds at = 0;
   Microseconds recompute = 0;
+  int64_t savedBytes = 0;
   /// The trainable parameters inside it, at any depth.
   ParameterIds parameters;
 
@@ -102,6 +105,44 @@ struct Chains {
   bool operator==(const Chains&) const = default;
 };
 
+enum class DdpSetting : uint8_t { Default, FindUnused, StaticGraph };
+
+template <>
+struct Spelling<DdpSetting> {
+  static constexpr std::array words{"default", "find-unused", "static-graph"};
+};
+
+/// The first thing to go wrong under stock DDP. Those from `Twice` on raise.
+enum class DdpFault : uint8_t {
+  None,
+  Unwrapped,
+  Early,
+  Late,
+  Twice,
+  Hidden,
+  Unreached,
+  Unused,
+  UnusedOutput,
+  Accumulation
+};
+
+template <>
+struct Spelling<DdpFault> {
+  static constexpr std::array words{"works",         "unwrapped",   "early",     "late",
+                                    "twice",         "hidden",      "unreached", "unused",
+                                    "unused-output", "accumulation"};
+};
+
+/// What stock DDP would do with steps like the traced one.
+struct DdpVerdict {
+  DdpSetting setting = DdpSetting::Default;
+  DdpFault fault = DdpFault::None;
+  /// The first that it would trip over, if the fault has one.
+  std::optional<ParameterId> parameter;
+
+  bool operator==(const DdpVerdict&) const = default;
+};
+
 /// Why a bucket holds no more than it does.
 enum class BucketReason : uint8_t { Deadline, Cap, Varies, Rest };
 
@@ -142,6 +183,8 @@ struct Schedule {
   bool varies = false;
   /// How long the forwards that feed it took.
   Microseconds forwardDuration = 0;
+  std::vector<DdpVerdict> verdicts;
+  std::vector<std::string> assumptions;
 
   int64_t bytes(const Bucket& bucket) const;
   /// The size of the bucket's largest all-reduce.

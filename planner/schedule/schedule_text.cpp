@@ -10,11 +10,13 @@ public:
   explicit SchedulePrinter(const Schedule& schedule) : schedule_(schedule) {}
 
   std::string run() {
+    addAssumptions(file_, schedule_.assumptions);
     addDeclarations(file_, schedule_.parameters);
     addLink(file_, schedule_.link);
     addAll(schedule_.segments);
     addAll(schedule_.shared);
     addAll(schedule_.unused);
+    addAll(schedule_.verdicts);
     if (schedule_.forwardDuration != 0)
       file_.add("forward").field("duration", schedule_.forwardDuration);
     if (schedule_.duration != 0 || schedule_.collectives != 0 || schedule_.varies)
@@ -51,7 +53,8 @@ private:
     Record& record = file_.add("segment").word(spell(segment.kind)).word(segment.node);
     if (segment.forward)
       record.field("forward", *segment.forward);
-    record.fieldUnless("depth", segment.depth, 0).field("recompute", segment.recompute);
+    record.fieldUnless("depth", segment.depth, 0).fieldUnless("at", segment.at, 0);
+    record.field("recompute", segment.recompute).fieldUnless("saves", segment.savedBytes, 0);
     addMembers(record, segment.parameters);
   }
 
@@ -65,6 +68,11 @@ private:
   }
 
   void add(const Unused& unused) { line("unused", unused.parameter).word(spell(unused.cause)); }
+
+  void add(const DdpVerdict& verdict) {
+    Record& record = verdict.parameter ? line("ddp", *verdict.parameter) : file_.add("ddp");
+    record.word(spell(verdict.setting)).word(spell(verdict.fault));
+  }
 
   void add(const Completion& completion) {
     line("complete", completion.parameter)
@@ -126,6 +134,10 @@ private:
       schedule_.shared.push_back(readSharing(record));
     else if (record.keyword == "unused")
       schedule_.unused.push_back({parameter(record), enumerator<UnusedCause>(record, "a cause")});
+    else if (record.keyword == "ddp")
+      schedule_.verdicts.push_back(readVerdict(record));
+    else if (record.keyword == "assume")
+      schedule_.assumptions.push_back(word(record, "a text"));
     else if (record.keyword == "chains" && !schedule_.chains)
       schedule_.chains = readChains(record);
     else if (record.keyword == "forward")
@@ -161,7 +173,9 @@ private:
             .node = word(record, "the name of a node"),
             .forward = optionalCount(record, "forward"),
             .depth = optionalCount(record, "depth").value_or(0),
+            .at = optionalTime(record, "at").value_or(0),
             .recompute = time(record, "recompute"),
+            .savedBytes = bytesOrZero(record, "saves"),
             .parameters = members(record)};
   }
 
@@ -172,6 +186,12 @@ private:
             .outside = flag(record, "outside"),
             .uses = count(record, "uses"),
             .forwards = count(record, "forwards")};
+  }
+
+  DdpVerdict readVerdict(Record& record) {
+    return {.setting = enumerator<DdpSetting>(record, "a setting of DDP"),
+            .fault = enumerator<DdpFault>(record, "a verdict"),
+            .parameter = record.symbols.empty() ? std::nullopt : std::optional(parameter(record))};
   }
 
   Completion readCompletion(Record& record) {

@@ -20,7 +20,7 @@ struct BackwardTracer::RecomputedOperator : at::ObserverContext {
   const engine::GraphTask* outer = std::exchange(operatorOpenIn, engine::currentTask());
 };
 
-BackwardTracer::BackwardTracer() {
+BackwardTracer::BackwardTracer(Clock clock) : clock_(std::move(clock)), begin_(clock_()) {
   const std::scoped_lock lock(recordingMutex);
   TORCH_INTERNAL_ASSERT(!recording, "another backward pass is being traced");
   recording = this;
@@ -28,6 +28,7 @@ BackwardTracer::BackwardTracer() {
   callback_ = at::addGlobalCallback(
       at::RecordFunctionCallback(onStart, onEnd)
           .needsInputs(true)
+          .needsOutputs(true)
           .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
 }
 
@@ -53,22 +54,33 @@ std::unique_ptr<at::ObserverContext> BackwardTracer::onStart(const at::RecordFun
 
 std::unique_ptr<at::ObserverContext> BackwardTracer::enter(const at::RecordFunction& call) {
   TracedNode* node = currentNode();
-  if (!node || !c10::GradMode::is_enabled() || operatorOpenIn == engine::currentTask() ||
-      !call.operator_name())
+  if (!node || !call.operator_name())
     return nullptr;
-  if (node->recomputedOperators++ == 0)
-    node->recomputeStart = now();
-  collectLeaves(call, node->recomputeReads);
+  const bool isInner = operatorOpenIn == engine::currentTask();
+  // A custom function in the recompute turns both modes off, and the node's own work only one.
+  if (!isInner && !c10::GradMode::is_enabled() && !engine::isInCustomForward()) {
+    node->activations.weigh(/*holdsOutput=*/false);
+    return nullptr;
+  }
+  if (!isInner && c10::GradMode::is_enabled()) {
+    if (node->recomputedOperators++ == 0)
+      node->recomputeStart = now();
+    collectLeaves(call, node->recomputeReads);
+  }
+  if (!isInner)
+    node->activations.noteInputs(call);
   return std::make_unique<RecomputedOperator>();
 }
 
-void BackwardTracer::onEnd(const at::RecordFunction& /*call*/, at::ObserverContext* context) {
+void BackwardTracer::onEnd(const at::RecordFunction& call, at::ObserverContext* context) {
   if (!context)
     return;
   operatorOpenIn = static_cast<RecomputedOperator*>(context)->outer;
   const std::scoped_lock lock(recordingMutex);
-  if (TracedNode* node = recording ? recording->currentNode() : nullptr)
+  if (TracedNode* node = recording ? recording->currentNode() : nullptr) {
     node->recomputeTime = recording->now() - node->recomputeStart;
+    node->activations.noteOutputs(call);
+  }
 }
 
 BackwardTracer::TracedNode* BackwardTracer::currentNode() {
@@ -111,14 +123,11 @@ BackwardTracer::TracedTask* BackwardTracer::enterTask(const engine::GraphTask& t
     return nullptr;
   TracedTask& traced = tasks_[task.id_];
   traced.start = now();
-  if (depth > 0)
+  if (depth > 0) {
     latestAtDepth_[depth - 1]->tasks.push_back(&traced);
+    latestAtDepth_[depth - 1]->activations.weigh(/*holdsOutput=*/true);
+  }
   return &traced;
-}
-
-Microseconds BackwardTracer::now() const {
-  const auto elapsed = std::chrono::steady_clock::now() - begin_;
-  return std::chrono::duration_cast<std::chrono::microseconds>(elapsed).count();
 }
 
 /// Turns the records into ops, as one model sees them.
@@ -149,9 +158,10 @@ private:
   std::vector<Op> buildBody(const TracedNode& node) const {
     std::vector<Op> body;
     if (node.recomputedOperators > 0)
-      body.push_back({Recompute{node.recomputedOperators, node.recomputeTime,
-                                model_.findAll(node.recomputeReads.getArrayRef())},
-                      node.recomputeStart});
+      body.push_back(
+          {Recompute{node.recomputedOperators, node.recomputeTime,
+                     model_.findAll(node.recomputeReads.getArrayRef()), node.activations.bytes()},
+           node.recomputeStart});
     for (const auto& [start, name] : node.collectives)
       body.push_back({Collective{name}, start});
     for (const TracedTask* task : node.tasks)

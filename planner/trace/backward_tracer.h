@@ -1,10 +1,11 @@
 #pragma once
 
 #include "planner/ir/graph.h"
+#include "planner/trace/activations.h"
+#include "planner/trace/clock.h"
 #include "planner/trace/engine.h"
 #include "planner/trace/model.h"
 
-#include <chrono>
 #include <deque>
 #include <map>
 
@@ -15,7 +16,7 @@ namespace gradplan {
 /// Create it inside the pass's first node. At most one may be recording at a time.
 class BackwardTracer {
 public:
-  BackwardTracer();
+  explicit BackwardTracer(Clock clock = wallClock);
   ~BackwardTracer() { stop(); }
   BackwardTracer(const BackwardTracer&) = delete;
   BackwardTracer& operator=(const BackwardTracer&) = delete;
@@ -50,6 +51,7 @@ private:
     Microseconds recomputeStart = 0;
     Microseconds recomputeTime = 0;
     Leaves recomputeReads;
+    Activations activations;
 
     std::vector<std::pair<Microseconds, std::string>> collectives;
     std::vector<const TracedTask*> tasks;
@@ -65,9 +67,10 @@ private:
   /// The record of the node that this thread is running, or null if that is not part of the pass.
   TracedNode* currentNode();
   TracedTask* enterTask(const engine::GraphTask& task);
-  Microseconds now() const;
+  Microseconds now() const { return clock_() - begin_; }
 
-  std::chrono::steady_clock::time_point begin_ = std::chrono::steady_clock::now();
+  Clock clock_;
+  Microseconds begin_;
   Microseconds duration_ = 0;
   at::CallbackHandle callback_ = at::INVALID_CALLBACK_HANDLE;
   /// By the engine's task id, so the outermost is first.

@@ -57,6 +57,16 @@ inline size_t finalCallbacks(GraphTask& task) {
   return task.final_callbacks_.size();
 }
 
+/// Those that were current on the thread that called backward, if the graph is on a device.
+inline std::vector<c10::Stream> callerStreams(const GraphTask& task) {
+  std::vector<c10::Stream> streams;
+  for (const std::optional<c10::Stream>& stream : task.caller_current_streams_) {
+    if (stream)
+      streams.push_back(*stream);
+  }
+  return streams;
+}
+
 /// Whether this thread is in the forward of a custom function, such as a reentrant checkpoint.
 /// That turns off both modes of differentiation; `no_grad` turns off only one.
 inline bool isInCustomForward() {

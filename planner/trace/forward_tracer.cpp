@@ -1,7 +1,11 @@
 #include "planner/trace/forward_tracer.h"
 
+#include "planner/trace/engine.h"
+
 #include <ATen/core/grad_mode.h>
 #include <llvm/ADT/STLExtras.h>
+
+#include <unordered_set>
 
 namespace gradplan {
 namespace {
@@ -17,9 +21,34 @@ bool needsGradient(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() && value.toTensor().requires_grad();
 }
 
+/// The part of the autograd graph that some outputs lead to.
+struct Below {
+  explicit Below(at::TensorList outputs) {
+    for (const at::Tensor& output : outputs) {
+      if (output.defined() && output.is_leaf())
+        leaves.insert(output.unsafeGetTensorImpl());
+      else if (output.defined())
+        nodes.insert(output.grad_fn().get());
+    }
+    for (size_t next = 0; next < nodes.size(); ++next) {
+      if (const Leaf leaf = engine::accumulatedLeaf(nodes[next]))
+        leaves.insert(leaf);
+      sequences.insert(nodes[next]->sequence_nr());
+      for (const torch::autograd::Edge& edge : nodes[next]->next_edges()) {
+        if (edge.function)
+          nodes.insert(edge.function.get());
+      }
+    }
+  }
+
+  llvm::SetVector<const engine::Node*> nodes;
+  std::unordered_set<uint64_t> sequences;
+  Leaves leaves;
+};
+
 } // namespace
 
-ForwardTracer::ForwardTracer() {
+ForwardTracer::ForwardTracer(Clock clock) : clock_(std::move(clock)), begin_(clock_()) {
   if (tracers.open.empty())
     tracers.callback = at::addThreadLocalCallback(at::RecordFunctionCallback(onStart, onEnd)
                                                       .needsInputs(true)
@@ -62,8 +91,9 @@ void ForwardTracer::enter(const at::RecordFunction& call) {
   // Of the records that are not operators, only a custom function has a sequence number.
   if (!openCall_ && gradientsOn && call.seqNr() >= 0) {
     openCall_ = &call;
-    calls_.push_back(
-        {.name = call.name(), .detached = llvm::none_of(call.inputs(), needsGradient)});
+    calls_.push_back({.name = call.name(),
+                      .detached = llvm::none_of(call.inputs(), needsGradient),
+                      .sequence = static_cast<uint64_t>(call.seqNr())});
     collectLeaves(call, calls_.back().reads);
   }
 }
@@ -75,14 +105,18 @@ void ForwardTracer::leave(const at::RecordFunction& call) {
     openCall_ = nullptr;
 }
 
-Forward ForwardTracer::build(const Model& model) const {
-  const auto elapsed = std::chrono::steady_clock::now() - begin_;
+Forward ForwardTracer::build(const Model& model, at::TensorList outputs) const {
+  const Microseconds elapsed = clock_() - begin_;
+  const Below below(outputs);
   Forward forward{.reads = model.findAll(reads_.getArrayRef()),
                   .noGradReads = model.findAll(noGradReads_.getArrayRef()),
-                  .duration = std::chrono::ceil<std::chrono::microseconds>(elapsed).count()};
+                  .reaches = model.findAll(below.leaves.getArrayRef()),
+                  .duration = elapsed};
+  llvm::sort(forward.reaches);
   for (const TracedCall& call : calls_) {
     if (ParameterIds reads = model.findAll(call.reads.getArrayRef()); !reads.empty())
-      forward.calls.push_back({call.name, call.detached, std::move(reads)});
+      forward.calls.push_back(
+          {call.name, call.detached, std::move(reads), below.sequences.contains(call.sequence)});
   }
   return forward;
 }

@@ -1,9 +1,8 @@
 #pragma once
 
 #include "planner/ir/graph.h"
+#include "planner/trace/clock.h"
 #include "planner/trace/model.h"
-
-#include <chrono>
 
 namespace gradplan {
 
@@ -11,18 +10,20 @@ namespace gradplan {
 /// creates it, for as long as it lives, and must be destroyed on that thread.
 class ForwardTracer {
 public:
-  ForwardTracer();
+  explicit ForwardTracer(Clock clock = wallClock);
   ~ForwardTracer();
   ForwardTracer(const ForwardTracer&) = delete;
   ForwardTracer& operator=(const ForwardTracer&) = delete;
 
-  Forward build(const Model& model) const;
+  Forward build(const Model& model, at::TensorList outputs) const;
 
 private:
   struct TracedCall {
     std::string name;
     bool detached = false;
     Leaves reads;
+    /// That of its node.
+    uint64_t sequence = 0;
   };
 
   static std::unique_ptr<at::ObserverContext> onStart(const at::RecordFunction& call);
@@ -30,7 +31,8 @@ private:
   void enter(const at::RecordFunction& call);
   void leave(const at::RecordFunction& call);
 
-  std::chrono::steady_clock::time_point begin_ = std::chrono::steady_clock::now();
+  Clock clock_;
+  Microseconds begin_;
   Leaves reads_;
   Leaves noGradReads_;
   std::vector<TracedCall> calls_;

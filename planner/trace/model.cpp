@@ -1,26 +1,16 @@
 #include "planner/trace/model.h"
 
-#include <llvm/ADT/STLExtras.h>
+#include "planner/trace/values.h"
 
 namespace gradplan {
-namespace {
-
-void collectLeaves(const c10::IValue& value, Leaves& leaves) {
-  if (value.isTensor()) {
-    const at::Tensor& tensor = value.toTensor();
-    if (tensor.defined() && tensor.requires_grad() && tensor.is_leaf())
-      leaves.insert(tensor.unsafeGetTensorImpl());
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef())
-      collectLeaves(item, leaves);
-  }
-}
-
-} // namespace
 
 void collectLeaves(const at::RecordFunction& call, Leaves& leaves) {
-  for (const c10::IValue& input : call.inputs())
-    collectLeaves(input, leaves);
+  for (const c10::IValue& input : call.inputs()) {
+    forEachTensor(input, [&](const at::Tensor& tensor) {
+      if (tensor.requires_grad() && tensor.is_leaf())
+        leaves.insert(tensor.unsafeGetTensorImpl());
+    });
+  }
 }
 
 at::ScalarType gradientType(const at::Tensor& parameter) {
@@ -52,13 +42,15 @@ DType dtypeOf(const at::Tensor& parameter) {
   }
 }
 
-void Model::add(const std::string& name, const at::Tensor& tensor) {
-  const auto [entry, isNew] = ids_.try_emplace(tensor.unsafeGetTensorImpl(), tensors_.size());
-  if (isNew) {
-    tensors_.push_back(tensor);
-    names_.emplace_back();
+Model::Model(llvm::ArrayRef<std::pair<std::string, at::Tensor>> parameters) {
+  for (const auto& [name, tensor] : parameters) {
+    const auto [entry, isNew] = ids_.try_emplace(tensor.unsafeGetTensorImpl(), tensors_.size());
+    if (isNew) {
+      tensors_.push_back(tensor);
+      names_.emplace_back();
+    }
+    names_[entry->second].push_back(name);
   }
-  names_[entry->second].push_back(name);
 }
 
 std::optional<ParameterId> Model::find(Leaf leaf) const {

@@ -28,8 +28,8 @@ DType dtypeOf(const at::Tensor& parameter);
 /// The live parameters that a Graph is about.
 class Model {
 public:
-  /// A tensor that is added again gets an alias.
-  void add(const std::string& name, const at::Tensor& tensor);
+  /// A tensor that is listed again gets an alias.
+  explicit Model(llvm::ArrayRef<std::pair<std::string, at::Tensor>> parameters);
 
   size_t size() const { return tensors_.size(); }
   const at::Tensor& tensor(ParameterId id) const { return tensors_[id]; }

@@ -1,4 +1,4 @@
-from gradplan._cli import main
+from gradplan._cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -30,7 +30,7 @@ def _owners(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield (f"{name}." if name else ""), owner
 
 
-def _all_parameters(module: nn.Module) -> NamedTensors:
+def all_parameters(module: nn.Module) -> NamedTensors:
     """A tensor that several modules hold comes once for each; a reused module comes once."""
     return [
         (prefix + name, parameter)
@@ -60,7 +60,7 @@ class Inventory:
 
     def __init__(self, module: nn.Module, ignored: Collection[str]) -> None:
         _watch_registrations()
-        self._everything = _all_parameters(module)
+        self._everything = all_parameters(module)
         left_out = {id(tensor) for name, tensor in self._everything if name in ignored}
         self.parameters = [entry for entry in self._everything if id(entry[1]) not in left_out]
         for name, parameter in self.parameters:
@@ -76,7 +76,7 @@ class Inventory:
         known = {id(tensor) for _, tensor in self._everything}
         self._newcomers = [
             (name, tensor)
-            for name, tensor in _all_parameters(module)
+            for name, tensor in all_parameters(module)
             if id(tensor) not in known
             and name not in self._ignored
             and isinstance(tensor, nn.Parameter)

@@ -80,4 +80,4 @@ def _watch_contexts() -> None:
             for hook in _our_hooks(context):
                 hook.leave()
 
-    Join.__enter__, Join.__exit__ = enter, leave  # type: ignore[assignment, method-assign]
+    Join.__enter__, Join.__exit__ = enter, leave  # type: ignore[method-assign]

@@ -1,8 +1,9 @@
 """The wrapper that takes the place of DistributedDataParallel."""
 
+import contextlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -267,6 +268,17 @@ class PlannedDataParallel(DdpSurface):
         if trace is None and self._runtime.settings.plan is not None:
             raise RuntimeError("gradplan: there is no trace, because the plan came from a file")
         _files.write_text(path, _require(trace, "trace"))
+
+    @contextlib.contextmanager
+    def record_timeline(self, path: _files.PathLike) -> Iterator[None]:
+        """Writes when this rank's forwards, backward passes and buckets ran, for Perfetto."""
+        _files.require_writable(path)
+        native = self._connected()
+        native.start_timeline()
+        try:
+            yield
+        finally:
+            _files.write_text(path, native.take_timeline())
 
 
 def _require(text: str | None, what: str) -> str:

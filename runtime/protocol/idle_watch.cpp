@@ -1,7 +1,7 @@
 #include "runtime/protocol/idle_watch.h"
 
 #include "planner/ir/error.h"
-#include "planner/schedule/explain.h"
+#include "planner/report/diagnostics.h"
 #include "runtime/protocol/status.h"
 
 #include <llvm/ADT/DenseMap.h>
@@ -19,8 +19,8 @@ std::string warning(UnusedCause cause, llvm::ArrayRef<llvm::StringRef> names) {
   if (names.size() > kNamesShown)
     list += compose(" and {0} more (the plan names them all)", names.size() - kNamesShown);
   return compose("gradplan: these trainable parameters have had no gradient on any rank: {0}. "
-                 "Cause: {1}.",
-                 list, explain(cause));
+                 "Cause: {1}. Fix: {2}.",
+                 list, adviceOn(cause).cause, adviceOn(cause).fix);
 }
 
 } // namespace

@@ -12,7 +12,7 @@ namespace endian = llvm::support::endian;
 // The round is sent with its complement: after an OR the two overlap exactly if ranks differ.
 constexpr size_t kRoundBytes = sizeof(uint64_t);
 constexpr size_t kHeaderBytes = 2 * kRoundBytes;
-constexpr size_t kRankFacts = 2;
+constexpr size_t kRankFacts = 3;
 constexpr size_t kReportHeaderBytes = sizeof(Report::wrapper) + sizeof(Report::contributions);
 
 size_t bitmapBytes(int ranks) {

@@ -32,7 +32,12 @@ enum WrapperFact : uint8_t {
 };
 
 /// The same for a rank, which speaks only of itself.
-enum class RankFact : uint8_t { Threw, LeftPlan };
+enum class RankFact : uint8_t {
+  Threw,
+  LeftPlan,
+  /// It has run a syncing forward since the last round that no backward pass has used.
+  LeftForward,
+};
 
 /// How a gradient becomes the mean.
 enum class Route : uint8_t { Untouched, Bucket, Repair, Gather };

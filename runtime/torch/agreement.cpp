@@ -48,7 +48,7 @@ std::string withoutTimes(Schedule analysis) {
   if (analysis.chains)
     analysis.chains->firstAt = analysis.chains->lastAt = 0;
   for (Segment& segment : analysis.segments)
-    segment.recompute = 0;
+    segment.at = segment.recompute = segment.savedBytes = 0;
   for (Completion& completion : analysis.completions)
     completion.at = 0;
   for (Table& table : analysis.tables)

@@ -28,6 +28,12 @@ c10d::AllreduceOptions optionsFor(c10d::ReduceOp::RedOpType op) {
   return options;
 }
 
+template <typename Options>
+Options within(std::chrono::milliseconds timeout, Options options) {
+  options.timeout = timeout;
+  return options;
+}
+
 /// c10d moves complex numbers as pairs of reals.
 at::Tensor asReal(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
@@ -51,10 +57,14 @@ std::vector<at::Tensor> emptyLike(const at::Tensor& tensor, int count) {
 
 // `new_group` would need every rank of the world, so the host backend meets in the group's store.
 Channel::Channel(const Group& group, const HostBackendFactory& makeHostBackend)
-    : group_(group), generation_(nextGeneration(*group)), timeout_(timeoutOf(*group)),
+    : group_(group), generation_(nextGeneration(*group)),
       store_(c10::make_intrusive<c10d::PrefixStore>("gradplan/" + std::to_string(generation_),
                                                     group->getStore())),
-      host_(makeHostBackend(store_, group->getRank(), group->getSize(), timeout_)) {}
+      host_(makeHostBackend(store_, group->getRank(), group->getSize(), timeout())) {}
+
+std::chrono::milliseconds Channel::timeout() const {
+  return timeoutOf(*group_);
+}
 
 Work Channel::reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) const {
   const OwnCollectives own;
@@ -69,7 +79,7 @@ void Channel::reduceNow(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op,
   for (const at::Tensor& piece : tensor.view(-1).split(std::max<int64_t>(perPiece, 1)))
     works.push_back(reduce(piece, op));
   for (const Work& work : works)
-    work->wait();
+    await(work);
 }
 
 std::vector<at::Tensor> Channel::gather(const at::Tensor& tensor) const {
@@ -78,7 +88,7 @@ std::vector<at::Tensor> Channel::gather(const at::Tensor& tensor) const {
   std::vector inputs{asReal(tensor.contiguous())};
   std::vector<std::vector<at::Tensor>> outputs(1);
   std::ranges::transform(gathered, std::back_inserter(outputs[0]), asReal);
-  group_->allgather(outputs, inputs)->wait();
+  await(group_->allgather(outputs, inputs));
   return gathered;
 }
 
@@ -86,12 +96,12 @@ Channel::Merge Channel::merge(llvm::ArrayRef<uint8_t> bytes, c10d::ReduceOp::Red
   Merge merge;
   merge.message_ = hostTensor(bytes);
   std::vector tensors{merge.message_};
-  merge.work_ = host_->allreduce(tensors, optionsFor(op));
+  merge.work_ = latestMessage_ = host_->allreduce(tensors, within(timeout(), optionsFor(op)));
   return merge;
 }
 
 void Channel::Merge::receive(llvm::MutableArrayRef<uint8_t> bytes) const {
-  work_->wait();
+  awaitOnHost(work_);
   std::copy_n(message_.const_data_ptr<uint8_t>(), bytes.size(), bytes.begin());
 }
 
@@ -103,7 +113,8 @@ bool Channel::isSameOnAllRanks(uint64_t number) const {
 std::vector<std::vector<int64_t>> Channel::gatherNumbers(llvm::ArrayRef<int64_t> numbers) const {
   std::vector inputs{hostTensor(numbers)};
   std::vector<std::vector<at::Tensor>> outputs{emptyLike(inputs[0], size())};
-  host_->allgather(outputs, inputs)->wait();
+  latestMessage_ = host_->allgather(outputs, inputs, within(timeout(), c10d::AllgatherOptions()));
+  awaitOnHost(latestMessage_);
   std::vector<std::vector<int64_t>> gathered;
   for (const at::Tensor& output : outputs[0])
     gathered.push_back(llvm::ArrayRef<int64_t>(output.const_data_ptr<int64_t>(), numbers.size()));
@@ -118,7 +129,8 @@ std::string Channel::broadcastText(llvm::StringRef text, int64_t size, int root)
   std::vector tensors{hostTensor<uint8_t>(bytes)};
   c10d::BroadcastOptions options;
   options.rootRank = root;
-  host_->broadcast(tensors, options)->wait();
+  latestMessage_ = host_->broadcast(tensors, within(timeout(), options));
+  awaitOnHost(latestMessage_);
   const auto* received = tensors[0].const_data_ptr<uint8_t>();
   return {received, received + size};
 }

@@ -1,13 +1,12 @@
 #pragma once
 
-#include "runtime/torch/data_parallel.h"
+#include "gradplan/data_parallel.h"
+#include "runtime/torch/waiting.h"
 
 #include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/StringRef.h>
 
 namespace gradplan {
-
-using Work = c10::intrusive_ptr<c10d::Work>;
 
 /// The one seam to c10d. Gradients travel over the caller's group, and the runtime's own messages
 /// over a host backend beside it. All ranks must make the same calls in the same order.
@@ -38,8 +37,10 @@ public:
   /// What turns a sum over the ranks into their mean.
   double share() const { return 1.0 / divisor_.value_or(size()); }
   void divideBy(std::optional<int> ranks) { divisor_ = ranks; }
-  std::chrono::milliseconds timeout() const { return timeout_; }
+  /// The group's, which its owner may change at any time.
+  std::chrono::milliseconds timeout() const;
   c10d::Store& store() const { return *store_; }
+  c10::intrusive_ptr<c10d::Store> sharedStore() const { return store_; }
 
   /// Starts an in-place all-reduce on the tensor's device.
   Work reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op = c10d::ReduceOp::SUM) const;
@@ -50,6 +51,8 @@ public:
   std::vector<at::Tensor> gather(const at::Tensor& tensor) const;
 
   Merge merge(llvm::ArrayRef<uint8_t> bytes, c10d::ReduceOp::RedOpType op) const;
+  /// Whether the latest message is still waiting for another rank.
+  bool isBusy() const { return latestMessage_ && !latestMessage_->isCompleted(); }
   bool isSameOnAllRanks(uint64_t number) const;
   /// Each rank's numbers, of which all give the same count.
   std::vector<std::vector<int64_t>> gatherNumbers(llvm::ArrayRef<int64_t> numbers) const;
@@ -60,9 +63,9 @@ private:
   Group group_;
   int64_t generation_;
   std::optional<int> divisor_;
-  std::chrono::milliseconds timeout_;
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<c10d::Backend> host_;
+  mutable Work latestMessage_;
 };
 
 } // namespace gradplan

@@ -66,4 +66,11 @@ int64_t HookedBuckets::average(const Options& options, Schedule wanted,
   return bytes;
 }
 
+std::string describeCompression(const Options& options) {
+  if (options.commHook)
+    return "a communication hook\n";
+  return options.wireType ? c10::str("compression to ", *options.wireType, "\n")
+                          : "no communication hook\n";
+}
+
 } // namespace gradplan

@@ -22,4 +22,7 @@ private:
   std::vector<ParameterIds> buckets_;
 };
 
+/// A line that must be the same on all ranks.
+std::string describeCompression(const Options& options);
+
 } // namespace gradplan

@@ -7,6 +7,8 @@
 #include "runtime/torch/agreement.h"
 #include "runtime/torch/collective_tap.h"
 
+#include <c10/core/StreamGuard.h>
+
 namespace gradplan {
 namespace {
 
@@ -118,8 +120,10 @@ void Coordinator::notice(engine::GraphTask& task) {
 }
 
 void Coordinator::begin(engine::GraphTask& task) {
-  pass_ = std::make_unique<Pass>(Pass{
-      .id = task.id_, .task = task.weak_from_this(), .createsGraph = c10::GradMode::is_enabled()});
+  pass_ = std::make_unique<Pass>(Pass{.id = task.id_,
+                                      .task = task.weak_from_this(),
+                                      .createsGraph = c10::GradMode::is_enabled(),
+                                      .callerStreams = engine::callerStreams(task)});
   Pass& pass = *pass_;
   for (const std::weak_ptr<Session>& entry : sessions_) {
     if (auto session = entry.lock()) {
@@ -252,6 +256,7 @@ void Coordinator::finish(Pass& pass) {
     pass.tracer->stop();
   for (Replica* replica : pass.replicas)
     replica->claimUnwrapped(pass.replicas);
+  llvm::for_each(pass.replicas, std::mem_fn(&Replica::endBackward));
   // A throw from here fails the task, which abandons the round like any other error.
   if (pass.error)
     std::rethrow_exception(pass.error);
@@ -260,6 +265,7 @@ void Coordinator::finish(Pass& pass) {
   // On a device's thread, only the task can carry a warning back to Python.
   const auto task = pass.task.lock();
   const c10::WarningUtils::WarningHandlerGuard warnings(&task->warning_handler_);
+  const c10::MultiStreamGuard streams(pass.callerStreams);
   std::exception_ptr firstError;
   for (const auto& session : pass.sessions) {
     try {
@@ -284,6 +290,7 @@ void Coordinator::abandonIfFailed() {
     pass_->tracer->stop();
   for (Replica* replica : pass_->replicas)
     replica->claimUnwrapped(pass_->replicas);
+  const c10::MultiStreamGuard streams(pass_->callerStreams);
   for (const auto& session : pass_->sessions)
     session->abandon();
   release();

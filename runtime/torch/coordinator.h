@@ -35,6 +35,8 @@ private:
     uint64_t id = 0;
     std::weak_ptr<engine::GraphTask> task;
     bool createsGraph = false;
+    /// The round ends on these. The engine does not always restore them for its callbacks.
+    std::vector<c10::Stream> callerStreams;
     std::vector<Replica*> replicas;
     /// In the order in which they were made, which ranks with two groups in common share.
     std::vector<std::shared_ptr<Session>> sessions;

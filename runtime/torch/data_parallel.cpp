@@ -1,7 +1,7 @@
-#include "runtime/torch/data_parallel.h"
+#include "gradplan/data_parallel.h"
 
 #include "planner/ir/graph_text.h"
-#include "planner/schedule/explain.h"
+#include "planner/report/explain.h"
 #include "planner/schedule/schedule_text.h"
 #include "planner/trace/forward_tracer.h"
 #include "runtime/torch/coordinator.h"
@@ -20,6 +20,7 @@ struct DataParallel::Forward::State {
   std::shared_ptr<Replica> replica;
   engine::NodeRange nodes = engine::NodeRange::startingNow();
   std::optional<ForwardTracer> tracer;
+  Microseconds start = Timeline::now();
 };
 
 DataParallel::Forward::Forward(DataParallel& owner) {
@@ -46,9 +47,11 @@ void DataParallel::Forward::finish(at::TensorList outputs) {
   state->nodes.endNow();
   const auto lock = Coordinator::get().lock();
   Replica& replica = *state->replica;
+  if (replica.timeline && !engine::currentTask())
+    replica.timeline->add("step", "forward", state->start);
   LoggedForward forward(state->nodes, outputs, replica.syncFlag);
   if (state->tracer)
-    forward.trace = state->tracer->build(replica.model());
+    forward.trace = state->tracer->build(replica.model(), outputs);
   Coordinator::get().afterForward(replica, std::move(forward));
 }
 
@@ -117,6 +120,18 @@ std::optional<std::string> DataParallel::explain() const {
   const auto lock = Coordinator::get().lock();
   const auto& schedule = replica_->schedule();
   return schedule ? std::optional(gradplan::explain(*schedule)) : std::nullopt;
+}
+
+void DataParallel::startTimeline() {
+  const auto lock = Coordinator::get().lock();
+  TORCH_CHECK(!replica_->timeline, "gradplan: a timeline is being recorded already");
+  replica_->timeline = std::make_shared<Timeline>();
+}
+
+std::string DataParallel::takeTimeline() {
+  const auto lock = Coordinator::get().lock();
+  TORCH_CHECK(replica_->timeline, "gradplan: call startTimeline() first");
+  return std::exchange(replica_->timeline, nullptr)->toJson(replica_->group()->getRank());
 }
 
 void copyFromRank(const Group& group, at::TensorList tensors, int source) {

@@ -1,6 +1,12 @@
 #include "runtime/torch/link_probe.h"
 
+#include "planner/trace/clock.h"
+
+#include <ATen/Parallel.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <llvm/Support/Threading.h>
+
+#include <ctime>
 
 namespace gradplan {
 namespace {
@@ -21,17 +27,27 @@ Microseconds bestTime(const Channel& channel, c10::Device device, int64_t pieceB
   const c10::impl::VirtualGuardImpl backend(device.type());
   Microseconds best = INT64_MAX;
   for (int trial = 0; trial < trials; ++trial) {
-    const auto start = std::chrono::steady_clock::now();
+    const Microseconds start = wallClock();
     std::vector<Work> works(pieces);
     std::ranges::generate(works, [&] { return channel.reduce(piece); });
     for (const Work& work : works)
-      work->wait();
+      await(work);
     if (!device.is_cpu())
       backend.synchronizeStream(backend.getStream(device));
-    const auto elapsed = std::chrono::steady_clock::now() - start;
-    best = std::min(best, std::chrono::ceil<std::chrono::microseconds>(elapsed).count());
+    best = std::min(best, wallClock() - start);
   }
   return best;
+}
+
+bool hasNoCoreToSpare(c10::Device device) {
+  return device.is_cpu() &&
+         at::get_num_threads() >=
+             static_cast<int>(llvm::hardware_concurrency().compute_thread_count());
+}
+
+/// Of all the process's threads.
+Microseconds cpuClock() {
+  return std::clock() * 1'000'000 / CLOCKS_PER_SEC;
 }
 
 } // namespace
@@ -44,18 +60,23 @@ Link measureLink(const Channel& channel, c10::Device device, int64_t gradientByt
   const int64_t bytes = pieces * pieceBytes;
   const bool probesBandwidth = bytes >= kSmallestProbe;
   const Microseconds small = bestTime(channel, device, 0, 1, kSmallTrials);
+  const Microseconds cpuBefore = cpuClock();
   const Microseconds large =
       probesBandwidth ? bestTime(channel, device, pieceBytes, pieces, kLargeTrials) : 0;
+  const Microseconds cpu = hasNoCoreToSpare(device) ? (cpuClock() - cpuBefore) / kLargeTrials : 0;
 
   Link link{.ranks = static_cast<uint32_t>(channel.size()), .latency = 1};
   Microseconds total = 0;
-  for (const auto& rank : channel.gatherNumbers({small, large})) {
+  Microseconds mostCpu = 0;
+  for (const auto& rank : channel.gatherNumbers({small, large, cpu})) {
     link.latency = std::clamp<Microseconds>(rank[0], link.latency, INT32_MAX);
     total = std::max(total, rank[1]);
+    mostCpu = std::max(mostCpu, rank[2]);
   }
   if (probesBandwidth) {
     const Microseconds transfer = std::max({total - link.latency, total / 8, Microseconds{1}});
     link.bandwidth = std::clamp<int64_t>(bytes * 1000 / transfer, 1, kMaxBandwidth);
+    link.cpuPercent = std::min<int64_t>(100 * mostCpu / transfer, 100);
   }
   return link;
 }

@@ -44,6 +44,8 @@ void awaitKey(const Channel& channel, const std::string& key) {
     // Straight to stderr: torch would hold a warning back until backward returns.
     if (waited >= kWarnAfter && !std::exchange(warned, true))
       std::cerr << "gradplan: warning: still waiting after 30 s: " + advice(channel) + "\n";
+    if (pause == kLongestPause)
+      checkForInterrupt();
     std::this_thread::sleep_for(pause);
   }
 }

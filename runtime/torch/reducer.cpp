@@ -60,30 +60,38 @@ void Reducer::launch(const Channel& channel, size_t bucket, bool blank) {
   bytesSent_ += slab.wireBytes();
 }
 
+std::string Reducer::nameBucket(size_t bucket) const {
+  const ParameterIds& ids = buckets_[bucket].parameters;
+  return compose("bucket {0} ('{1}'{2})", bucket, model_.name(ids.front()),
+                 ids.size() > 1 ? compose(" and {0} more", ids.size() - 1) : "");
+}
+
 Report Reducer::report() const {
   const bool misfit = hadMisfit();
   Report report{.wrapper = misfit ? uint8_t{kReshaped} : uint8_t{0}};
   report.gradients.reserve(gradients_.size());
-  for (ParameterId id = 0; id < gradients_.size(); ++id) {
-    const Gradient& gradient = gradients_[id];
-    const bool changed = gradient.hasChanged();
-    const bool pinned = options_.gradientsAsViews && !gradient.canMove();
-    // Nothing is late for a split table: its changed rows follow in any case.
-    const bool late =
-        gradient.table ? misfit
-                       : progress_.wasLaunched(id) &&
-                             (progress_.isLate(id) || misfit || gradient.hasChangedSincePacked());
-    // Missing its bucket for being newly pinned is no fault of the plan.
-    const bool overdue = late && (!pinned || gradient.pinned || progress_.isLate(id));
-    const bool unplanned = !progress_.isPlanned(id) && changed && gradient.value().defined();
-    const bool miscounted = progress_.contributions(id) != progress_.plannedContributions(id);
-    report.gradients.push_back(
-        (gradient.isDense() || gradient.isInBucket() ? kDense : 0) |
-        (gradient.isSparse() ? kSparse : 0) | (changed ? kChanged : 0) | (late ? kLate : 0) |
-        (overdue || unplanned || miscounted ? kOffPlan : 0) |
-        (gradient.parameter().requires_grad() ? kTrainable : 0) | (pinned ? kPinned : 0));
-  }
+  for (ParameterId id = 0; id < gradients_.size(); ++id)
+    report.gradients.push_back(factsOf(id, misfit));
   return report;
+}
+
+uint8_t Reducer::factsOf(ParameterId id, bool misfit) const {
+  const Gradient& gradient = gradients_[id];
+  const bool changed = gradient.hasChanged();
+  const bool pinned = options_.gradientsAsViews && !gradient.canMove();
+  // Nothing is late for a split table: its changed rows follow in any case.
+  const bool late = gradient.table
+                        ? misfit
+                        : progress_.wasLaunched(id) &&
+                              (progress_.isLate(id) || misfit || gradient.hasChangedSincePacked());
+  // Missing its bucket for being newly pinned is no fault of the plan.
+  const bool overdue = late && (!pinned || gradient.pinned || progress_.isLate(id));
+  const bool unplanned = !progress_.isPlanned(id) && changed && gradient.value().defined();
+  const bool miscounted = progress_.contributions(id) != progress_.plannedContributions(id);
+  return (gradient.isDense() || gradient.isInBucket() ? kDense : 0) |
+         (gradient.isSparse() ? kSparse : 0) | (changed ? kChanged : 0) | (late ? kLate : 0) |
+         (overdue || unplanned || miscounted ? kOffPlan : 0) |
+         (gradient.parameter().requires_grad() ? kTrainable : 0) | (pinned ? kPinned : 0);
 }
 
 bool Reducer::hadMisfit() const {
@@ -149,7 +157,7 @@ void Reducer::repair(const Channel& channel, llvm::ArrayRef<ParameterId> ids,
   if (ids.empty())
     return;
   Schedule schedule{.parameters = model_.describe()};
-  std::string layouts;
+  std::string layouts = describeCompression(options_);
   for (const ParameterId id : ids) {
     if (gradients_[id].table)
       gradients_[id].table.emplace(); // Or the repair would carry parts that `.grad` never got.

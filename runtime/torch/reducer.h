@@ -28,6 +28,9 @@ public:
   void endPass();
 
   void launch(const Channel& channel, size_t bucket, bool blank);
+  const Slab& slab(size_t bucket) const { return buckets_[bucket].slab; }
+  /// Its number and first parameter, in words.
+  std::string nameBucket(size_t bucket) const;
 
   /// Call once the buckets have gone.
   Report report() const;
@@ -52,6 +55,7 @@ private:
 
   BucketSlab layOut(const Bucket& bucket, Slab::Memory memory);
   bool hadMisfit() const;
+  uint8_t factsOf(ParameterId id, bool misfit) const;
   void publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts,
                Remainders& remainders);
   void repair(const Channel& channel, llvm::ArrayRef<ParameterId> ids,

@@ -15,7 +15,6 @@ Options withDefaults(Options options) {
 }
 
 Model makeModel(const NamedTensors& parameters) {
-  Model model;
   for (const auto& [name, tensor] : parameters) {
     TORCH_CHECK_VALUE(tensor.is_leaf(), "gradplan: parameter '", name, "' is not a leaf tensor");
     TORCH_CHECK_VALUE(!tensor.is_meta(), "gradplan: parameter '", name,
@@ -23,9 +22,8 @@ Model makeModel(const NamedTensors& parameters) {
     TORCH_CHECK_VALUE(!tensor.requires_grad() || dtypeOf(tensor) != DType::Opaque,
                       "gradplan: cannot average the gradient of '", name, "', a ", tensor.layout(),
                       " tensor of ", tensor.scalar_type(), "; freeze it or have it ignored");
-    model.add(name, tensor);
   }
-  return model;
+  return Model(parameters);
 }
 
 } // namespace
@@ -56,6 +54,7 @@ std::string Replica::describe() const {
                                   : "no bucket cap\n";
   text += compose("strict={0}\nsync_unwrapped={1}\n", options_.strict, options_.syncUnwrapped);
   text += compose("gradient_as_bucket_view={0}\n", options_.gradientsAsViews);
+  text += describeCompression(options_);
   const auto& given = schedule();
   return text + (given ? "a plan\n" + print(*given) : "no plan\n");
 }
@@ -79,8 +78,11 @@ void Replica::noteRecomputedForward() {
 void Replica::beginPass(const engine::GraphTask& task) {
   hooks_.refresh(shared_from_this());
   progress().beginRound();
-  if (!hooks_.mayRunIn(task))
+  lapStart_ = Timeline::now();
+  if (!hooks_.mayRunIn(task)) {
+    forwards_.noteUse(task);
     return;
+  }
   const bool revisits = forwards_.revisits(task);
   role_ = std::exchange(armed_, false) ? Role::Synced : Role::Unfed;
   claimForwards(task);
@@ -175,7 +177,21 @@ std::optional<std::string> Replica::refusal() const {
   return std::nullopt;
 }
 
+void Replica::lap(const char* name) {
+  if (timeline && isInvolved())
+    timeline->add("step", name, std::exchange(lapStart_, Timeline::now()));
+}
+
+void Replica::endBackward() {
+  lap("backward");
+  if (syncs())
+    leftovers_ = forwards_.takeLeftovers();
+}
+
 void Replica::endPass() {
+  if (syncs())
+    lap("finishing the round");
+  leftovers_ = {};
   role_ = Role::Excluded;
   reducer_.endPass();
   feeding_.clear();
@@ -192,9 +208,21 @@ llvm::SmallVector<engine::NodeRange> Replica::forwardNodes() const {
 }
 
 void Replica::launch(const Channel& channel, size_t bucket, Moment moment) {
+  const Microseconds start = Timeline::now();
   reducer_.launch(channel, bucket, /*blank=*/moment == Moment::AfterThrow);
+  if (timeline)
+    reducer_.slab(bucket).whenDone([timeline = timeline, name = reducer_.nameBucket(bucket),
+                                    start] { timeline->add("link", name, start); });
   counts_.bucketsLaunched += 1;
   counts_.bucketsOverlapped += moment == Moment::InBackward ? 1 : 0;
+}
+
+std::optional<std::string> Replica::stuckBucket() const {
+  for (size_t bucket = 0; bucket < reducer_.progress().launched(); ++bucket) {
+    if (reducer_.slab(bucket).isStuck())
+      return reducer_.nameBucket(bucket);
+  }
+  return std::nullopt;
 }
 
 Report Replica::report() const {

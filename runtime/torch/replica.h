@@ -1,5 +1,6 @@
 #pragma once
 
+#include "planner/report/timeline.h"
 #include "planner/trace/backward_tracer.h"
 #include "runtime/protocol/idle_watch.h"
 #include "runtime/torch/forward_log.h"
@@ -41,6 +42,8 @@ public:
   /// Null before it connects, and once other ranks are known to have dropped it.
   std::shared_ptr<Session> session;
   std::optional<UnevenInputs> unevenInputs;
+  /// Null unless one is being recorded.
+  std::shared_ptr<Timeline> timeline;
 
   const Group& group() const { return group_; }
   void reconfigure(llvm::function_ref<void(Options&)> change);
@@ -90,6 +93,7 @@ public:
   void claimUnwrapped(llvm::ArrayRef<Replica*> replicas);
   /// Why the gradients of this pass cannot be averaged, if they cannot.
   std::optional<std::string> refusal() const;
+  void endBackward();
   void endPass();
 
   // A round.
@@ -100,6 +104,10 @@ public:
   llvm::SmallVector<engine::NodeRange> forwardNodes() const;
   void launch(const Channel& channel, size_t bucket, Moment moment);
   Report report() const;
+  /// Those since the last round. Known once backward has ended.
+  const Leftovers& leftovers() const { return leftovers_; }
+  /// The first that has gone and not come back, in words.
+  std::optional<std::string> stuckBucket() const;
   /// These take all ranks' facts. Replicas can share parameters, so all reduce before any
   /// concludes.
   void reduce(const Channel& channel, llvm::ArrayRef<uint8_t> facts);
@@ -108,6 +116,8 @@ public:
   std::optional<std::string> violation(llvm::ArrayRef<uint8_t> facts) const;
 
 private:
+  /// Ends a span of the timeline, and begins the next.
+  void lap(const char* name);
   Graph buildTrace(const BackwardTracer& tracer) const;
 
   Group group_;
@@ -131,6 +141,8 @@ private:
   ParameterIds reached_;
   std::optional<ParameterId> stepped_;
   bool sawOtherCallback_ = false;
+  Leftovers leftovers_;
+  Microseconds lapStart_ = 0;
   /// Set while the pass is being traced for this replica.
   std::optional<std::vector<Accumulate>> carried_;
 };

@@ -1,6 +1,7 @@
 #include "runtime/torch/session.h"
 
 #include "planner/ir/error.h"
+#include "runtime/torch/failure.h"
 #include "runtime/torch/interleaving.h"
 #include "runtime/torch/meeting.h"
 
@@ -10,11 +11,14 @@
 #include <mutex>
 
 namespace gradplan {
+
 namespace {
 
-std::string nameRanks(llvm::ArrayRef<int> ranks) {
-  return compose("rank{0} {1}", ranks.size() == 1 ? "" : "s",
-                 llvm::make_range(ranks.begin(), ranks.end()));
+void keepOpenForever(const Channel& channel) {
+  static auto* const neverClosed = new std::list<Channel>;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  neverClosed->push_back(channel);
 }
 
 } // namespace
@@ -22,12 +26,8 @@ std::string nameRanks(llvm::ArrayRef<int> ranks) {
 // Closing a backend waits for its collectives. If the other ranks are stuck, that would keep a rank
 // that has failed from exiting, and its launcher from learning of it.
 Session::~Session() {
-  if (abandoned_ && !abandoned_->merge.isDone()) {
-    static auto* const neverClosed = new std::list<Channel>;
-    static std::mutex mutex;
-    const std::scoped_lock lock(mutex);
-    neverClosed->push_back(channel_);
-  }
+  if (channel_.isBusy())
+    keepOpenForever(channel_);
 }
 
 void Session::succeed(Session* previous, const std::shared_ptr<Replica>& newcomer) {
@@ -56,16 +56,34 @@ void Session::guarded(llvm::function_ref<void()> step) {
       const at::NoGradGuard noGrad;
       step();
       return;
+    } catch (const Interruption& interruption) {
+      fail(compose(": {0}", interruption.what()));
+      interruption.rethrow_nested();
+    } catch (const LostContact& error) {
+      fail(describeLoss(channel_, pinnedReplicas(), error) + '\n' + skips_.suspicion());
     } catch (const c10::Error& error) {
-      failure_ = compose("round {0}: {1}", rounds_, error.what_without_backtrace());
+      fail(compose(": {0}", error.what_without_backtrace()));
     } catch (const std::exception& error) {
-      failure_ = compose("round {0}: {1}", rounds_, error.what());
+      fail(compose(": {0}", error.what()));
     }
   }
-  round_.reset();
   throw std::runtime_error(compose(
       "gradplan: {0}\nThe ranks are out of step. Restart, or wrap the model again on all ranks.",
       failure_));
+}
+
+void Session::fail(llvm::StringRef cause) {
+  failure_ = compose("round {0}{1}", rounds_, cause.rtrim());
+  round_.reset();
+}
+
+llvm::SmallVector<Replica*> Session::pinnedReplicas() const {
+  llvm::SmallVector<Replica*> replicas;
+  for (const Member& member : members_) {
+    if (member.pinned)
+      replicas.push_back(member.pinned.get());
+  }
+  return replicas;
 }
 
 void Session::requireInStep() {
@@ -106,12 +124,7 @@ void Session::begin(const engine::GraphTask& task) {
 }
 
 void Session::attend(Presence presence) {
-  llvm::SmallVector<Replica*> replicas;
-  for (const Member& member : members_) {
-    if (member.pinned)
-      replicas.push_back(member.pinned.get());
-  }
-  attendance_ = Attendance::take(channel_, replicas, presence);
+  attendance_ = Attendance::take(channel_, pinnedReplicas(), presence);
   channel_.divideBy(attendance_ ? std::optional(attendance_->divisor()) : std::nullopt);
 }
 
@@ -201,6 +214,8 @@ Session::SentStatus Session::close(bool threw) {
     status.write(i, report);
     if (replica && replica->syncs() && replica->violation(report.gradients))
       status.add(RankFact::LeftPlan, channel_.rank());
+    if (replica && replica->leftovers().count > 0 && !attendance_)
+      status.add(RankFact::LeftForward, channel_.rank());
   }
   if (threw)
     status.add(RankFact::Threw, channel_.rank());
@@ -287,6 +302,7 @@ void Session::complete(Presence presence, const BackwardTracer* tracer) {
     receive(sent, /*threw=*/false);
     if (occasion)
       clearMeeting(channel_, *occasion);
+    skips_.observe(channel_, sent.status, rounds_, pinnedReplicas());
     violation = reduce(sent.status, tracer);
   });
   if (violation)

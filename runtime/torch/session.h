@@ -4,6 +4,7 @@
 #include "runtime/protocol/round.h"
 #include "runtime/protocol/status.h"
 #include "runtime/torch/attendance.h"
+#include "runtime/torch/skip_watch.h"
 
 namespace gradplan {
 
@@ -67,6 +68,7 @@ private:
     Channel::Merge merge;
   };
 
+  llvm::SmallVector<Replica*> pinnedReplicas() const;
   bool hasRole(Replica::Role role) const;
   void attend(Presence presence);
   /// `task` is null if backward is over.
@@ -85,6 +87,7 @@ private:
 
   /// Runs `step`. If that throws, the ranks can no longer be trusted to be in step.
   void guarded(llvm::function_ref<void()> step);
+  void fail(llvm::StringRef cause);
 
   Channel channel_;
   std::vector<Member> members_;
@@ -94,6 +97,7 @@ private:
   std::optional<Attendance> attendance_;
   std::optional<OpenRound> round_;
   std::optional<SentStatus> abandoned_;
+  SkipWatch skips_;
   std::string failure_;
 };
 

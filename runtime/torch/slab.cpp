@@ -88,8 +88,8 @@ bool Slab::movesIn(size_t index) const {
 }
 
 void Slab::wait() {
-  for (const Work& work : std::exchange(works_, {}))
-    work->wait();
+  llvm::for_each(works_, await);
+  works_.clear();
   const c10::impl::VirtualGuardImpl backend(options_.device().type());
   const c10::Stream reading = backend.getStream(options_.device());
   backend.recordDataPtrOnStream(flat_.storage().data_ptr(), reading);
@@ -97,6 +97,17 @@ void Slab::wait() {
     backend.recordDataPtrOnStream(wire.storage().data_ptr(), reading);
     flat_.copy_(wire);
   }
+}
+
+bool Slab::isStuck() const {
+  return llvm::any_of(works_,
+                      [](const Work& work) { return !work->isCompleted() || work->exception(); });
+}
+
+void Slab::whenDone(std::function<void()> callback) const {
+  if (!works_.empty())
+    works_.back()->getFuture()->addCallback(
+        [callback = std::move(callback)](c10::ivalue::Future& /*done*/) { callback(); });
 }
 
 bool Slab::fits(const Slot& slot) const {

@@ -1,12 +1,10 @@
 #pragma once
 
+#include "planner/schedule/cost_model.h"
 #include "runtime/torch/channel.h"
 #include "runtime/torch/gradient.h"
 
 namespace gradplan {
-
-/// DDP's default cap.
-inline constexpr int64_t kDdpBucketBytes = int64_t{25} << 20;
 
 /// The strides that a parameter's dense gradient gets.
 at::DimVector gradientStrides(const at::Tensor& parameter);
@@ -41,6 +39,10 @@ public:
   void launchBlank(const Channel& channel);
   /// Makes the means safe to read on the current stream.
   void wait();
+  /// Whether one of its collectives is still running, or has failed.
+  bool isStuck() const;
+  /// Call after a launch. On a device, that is as soon as its collectives are queued.
+  void whenDone(std::function<void()> callback) const;
   const at::Tensor& mean(size_t index) const { return views_[index]; }
   /// Whether the mean holds a part of the gradient that `.grad` no longer does, on any rank.
   bool holdsOnlyCopy(size_t index) const { return movesIn(index) && fits(slots_[index]); }

@@ -15,8 +15,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-_DEADLINE_SECONDS = 300
-
 # Ranks fork from a server that has done the slow imports once and has never run autograd.
 _context = multiprocessing.get_context("forkserver")
 _preloaded = []
@@ -28,7 +26,7 @@ def preload(*modules):
     _context.set_forkserver_preload(_preloaded)
 
 
-preload("gradplan", "torch._dynamo", "pytest", "peft")
+preload("gradplan._patch", "torch._dynamo", "pytest", "peft")
 
 
 def act_as_if_launched():
@@ -38,13 +36,13 @@ def act_as_if_launched():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", ACCELERATE_USE_CPU="true")
 
 
-def on_ranks(count=2, timeout=60, backend="gloo"):
+def on_ranks(count=2, timeout=60, backend="gloo", deadline=300, environment=None):
     """The decorated test gets `rank` first, then its fixtures, which must pickle."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(**fixtures):
-            _run(body, fixtures, count, timeout, backend)
+            _run(body, fixtures, count, timeout, backend, deadline, environment or {})
 
         parameters = list(inspect.signature(body).parameters.values())
         test.__signature__ = inspect.Signature(parameters[1:])
@@ -53,8 +51,9 @@ def on_ranks(count=2, timeout=60, backend="gloo"):
     return decorate
 
 
-def _rank_main(where, fixtures, group, pipe):
+def _rank_main(where, fixtures, group, environment, pipe):
     try:
+        os.environ.update(environment)
         module, name = where
         if group["backend"] == "nccl":
             torch.cuda.set_device(group["rank"] % torch.cuda.device_count())
@@ -66,7 +65,7 @@ def _rank_main(where, fixtures, group, pipe):
     pipe.recv()  # Stay until killed, so that no peer sees a closed socket.
 
 
-def _run(body, fixtures, count, timeout, backend):
+def _run(body, fixtures, count, timeout, backend, deadline, environment):
     with tempfile.TemporaryDirectory() as folder:
         group = {
             "backend": backend,
@@ -79,19 +78,18 @@ def _run(body, fixtures, count, timeout, backend):
             for rank in range(count):
                 ours, theirs = _context.Pipe()
                 where = (body.__module__, body.__name__)
-                arguments = (where, fixtures, group | {"rank": rank}, theirs)
+                arguments = (where, fixtures, group | {"rank": rank}, environment, theirs)
                 processes[ours] = _context.Process(target=_rank_main, args=arguments)
                 processes[ours].start()
                 theirs.close()
-            _await_all(list(processes))
+            _await_all(list(processes), time.monotonic() + deadline)
         finally:
             for process in processes.values():
                 process.kill()
                 process.join()
 
 
-def _await_all(pipes):
-    deadline = time.monotonic() + _DEADLINE_SECONDS
+def _await_all(pipes, deadline):
     while pipes:
         ready = multiprocessing.connection.wait(pipes, max(0, deadline - time.monotonic()))
         if not ready:

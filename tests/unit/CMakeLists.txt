@@ -4,9 +4,13 @@ include(GoogleTest)
 add_executable(unit_tests
   graph_test.cpp
   passes_test.cpp
+  random_job.cpp
   record_test.cpp
+  report_test.cpp
   round_test.cpp
   schedule_test.cpp
+  simulation.cpp
+  simulation_test.cpp
   status_test.cpp)
 target_link_libraries(unit_tests PRIVATE gradplan_passes gradplan_protocol GTest::gmock
                                          GTest::gtest_main)

@@ -1,14 +1,11 @@
-"""Asks `gradplan-opt` for predictions, and times it."""
+"""Asks the planner for predictions, and times it."""
 
-import re
+import json
 import statistics
-import subprocess
-import sysconfig
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
-_OPT = Path(sysconfig.get_path("scripts"), "gradplan-opt")
+from gradplan._planner import Schedule
 
 
 @dataclass(frozen=True)
@@ -17,17 +14,12 @@ class Prediction:
     added_seconds: float
 
 
-def _run(text: str, *arguments: str) -> str:
-    command = [str(_OPT), "-", *arguments]
-    return subprocess.run(command, input=text, text=True, capture_output=True, check=True).stdout
-
-
 def predict(plan: str, ranks: int | None = None) -> Prediction:
     """For the plan as it is, or planned again for more ranks on such links."""
-    words = _run(plan, "--explain", f"--link-ranks={ranks}" if ranks else "--reprint")
-    found = re.search(r"predicted to take ([\d.]+) ms, of which ([\d.]+) ms", words)
-    assert found is not None, words
-    return Prediction(float(found[1]) / 1000, float(found[2]) / 1000)
+    text = plan.encode()
+    schedule = Schedule.plan(text, None, ranks, None) if ranks else Schedule.open(text)
+    predicted = json.loads(schedule.json())["predicted"]["gradplan"]
+    return Prediction(predicted["step_us"] / 1e6, predicted["exposed_us"] / 1e6)
 
 
 def _chain(count: int) -> str:
@@ -43,9 +35,9 @@ def _chain(count: int) -> str:
 
 def planning_seconds(parameters: int) -> float:
     """From a graph's text to a schedule's, for a chain of layers."""
-    graph, samples = _chain(parameters), []
+    graph, samples = _chain(parameters).encode(), []
     for _ in range(3):
         start = time.perf_counter()
-        _run(graph)
+        Schedule.open(graph).text()
         samples.append(time.perf_counter() - start)
     return statistics.median(samples)

@@ -1,14 +1,10 @@
-"""The `gradplan` command."""
+"""`gradplan run`, most of whose arguments are torchrun's."""
 
-import argparse
 import json
-import sys
 from pathlib import Path
 
-from gradplan import _build
 
-
-def _run(argv: list[str]) -> None:
+def run(argv: list[str]) -> None:
     from torch.distributed import run as torchrun
 
     parser = torchrun.get_args_parser()
@@ -42,13 +38,3 @@ def _run(argv: list[str]) -> None:
     arguments.training_script_args.insert(0, json.dumps(job))
     arguments.training_script, arguments.module, arguments.run_path = "gradplan._rank", True, False
     torchrun.run(arguments)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="gradplan", description="Plans gradient reduction.")
-    parser.add_argument("--version", action="version", version=f"gradplan {_build.VERSION}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("run", help="launch a script as torchrun does, in DDP's place")
-    # The command parses its own arguments, most of which are torchrun's.
-    parser.parse_args(sys.argv[1:2])
-    _run(sys.argv[2:])

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "gradplan/export.h"
+
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -74,7 +76,7 @@ struct Counts {
 };
 
 /// A plan that is damaged or does not fit the model, or ranks that do not fit one another.
-struct MismatchError : std::runtime_error {
+struct GRADPLAN_API MismatchError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
@@ -82,7 +84,7 @@ struct MismatchError : std::runtime_error {
 ///
 /// Any thread may call any method, but only one backward pass at a time may reach the parameters
 /// of a process's wrappers. A Python caller must release the GIL.
-class DataParallel {
+class GRADPLAN_API DataParallel {
 public:
   /// Marks the autograd nodes that this thread creates until `finish` as the model's. One that is
   /// destroyed unfinished, as when the model throws, leaves no mark.
@@ -128,11 +130,19 @@ public:
   std::optional<std::string> trace() const;
   std::optional<std::string> explain() const;
 
+  /// Records when this rank's forwards, backward passes and buckets run, until `takeTimeline`
+  /// returns them in Chrome's trace format, which Perfetto opens.
+  void startTimeline();
+  std::string takeTimeline();
+
 private:
   std::shared_ptr<Replica> replica_;
 };
 
+/// A wait for other ranks calls this a few times a second, and ends with whatever it throws.
+GRADPLAN_API void setInterruptCheck(void (*check)());
+
 /// Copies one rank's tensors to the other ranks. Graphs that have saved them stay valid.
-void copyFromRank(const Group& group, at::TensorList tensors, int source = 0);
+GRADPLAN_API void copyFromRank(const Group& group, at::TensorList tensors, int source = 0);
 
 } // namespace gradplan

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "passes/pipeline.h"
+
+namespace gradplan {
+
+/// For a trace that has measured no link.
+inline constexpr const char* kUsualLink = "infiniband";
+inline constexpr uint32_t kUsualRanks = 8;
+
+/// What a plan that is made ahead of time is for. What is not given stays as the trace has it.
+struct Target {
+  /// As `parseLink` reads it.
+  std::optional<std::string> link;
+  std::optional<uint32_t> ranks;
+  std::optional<int64_t> bucketCapBytes;
+};
+
+/// Analyses the text of a graph. That of a schedule stands for an analysis as it is.
+llvm::Expected<Schedule> analyzeText(const Pipeline& pipeline, llvm::StringRef text);
+
+/// Plans from the text of either.
+llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target);
+
+/// The schedule in a file, or the one that its graph leads to.
+llvm::Expected<Schedule> openText(llvm::StringRef text);
+
+} // namespace gradplan

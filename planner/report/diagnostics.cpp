@@ -1,0 +1,96 @@
+#include "planner/report/diagnostics.h"
+
+#include "planner/ir/error.h"
+#include "planner/report/words.h"
+
+namespace gradplan {
+
+Advice adviceOn(UnusedCause cause) {
+  switch (cause) {
+  case UnusedCause::Unknown:
+    return {"the trace shows no cause", "freeze them if they are not meant to train"};
+  case UnusedCause::Unread:
+    return {"the traced forward did not use them", "freeze them, unless other batches do"};
+  case UnusedCause::NoGrad:
+    return {"the traced forward used them only with gradients off",
+            "freeze them, or call their module outside no_grad()"};
+  case UnusedCause::DeadEnd:
+    return {"the traced forward used them, but the loss does not depend on the result",
+            "freeze them, or look for a detach() or an output that the loss leaves out"};
+  case UnusedCause::DetachedSegment:
+    return {"they are in a reentrant checkpoint none of whose inputs needs a gradient, so its "
+            "backward never runs",
+            "make an input require grad (enable_input_require_grads() in transformers), or pass "
+            "use_reentrant=False"};
+  }
+  llvm_unreachable("unknown cause");
+}
+
+Advice adviceOn(DdpFault fault) {
+  constexpr llvm::StringLiteral kNotReentrant = "use gradplan, or pass use_reentrant=False";
+  switch (fault) {
+  case DdpFault::None:
+    return {};
+  case DdpFault::Unwrapped:
+    return {"no forward of the wrapper feeds the backward, so DDP averages nothing",
+            "use gradplan, or call the wrapper and not its module"};
+  case DdpFault::Early:
+    return {
+        "it takes autograd.grad through the first forward for its first backward, and so counts "
+        "no gradient",
+        "use gradplan, or leave static_graph off"};
+  case DdpFault::Late:
+    return {"DDP averages when a reentrant segment ends, and this gradient grows afterwards",
+            kNotReentrant};
+  case DdpFault::Twice:
+    return {"a reentrant segment adds to this gradient apart from its other uses, so it is marked "
+            "ready twice",
+            kNotReentrant};
+  case DdpFault::Hidden:
+    return {"a reentrant segment hides this parameter from DDP's search, so it is taken as unused "
+            "and then marked ready twice",
+            kNotReentrant};
+  case DdpFault::Unreached:
+    return {"the last forward's outputs do not lead to this parameter, so it is taken as unused "
+            "and then marked ready twice",
+            "use gradplan, or do all the work in one forward"};
+  case DdpFault::Unused:
+    return {"this parameter gets no gradient, and DDP is still waiting for it at the next step",
+            "use gradplan, or freeze it"};
+  case DdpFault::UnusedOutput:
+    return {"only an output that the loss leaves out leads to this parameter, which DDP counts in "
+            "its first step and then waits for",
+            "use gradplan, or do not return that output"};
+  case DdpFault::Accumulation:
+    return {"its first backward must sync, and here gradients accumulate under no_sync()",
+            "use gradplan, or sync every micro-batch"};
+  }
+  llvm_unreachable("unknown fault");
+}
+
+llvm::StringRef outcomeOf(DdpFault fault) {
+  if (fault == DdpFault::None)
+    return "works";
+  return fault < DdpFault::Twice ? "diverges" : "raises";
+}
+
+llvm::StringRef describe(DdpSetting setting) {
+  constexpr std::array kWords{"default", "find_unused_parameters=True", "static_graph=True"};
+  return kWords[static_cast<size_t>(setting)];
+}
+
+std::vector<Diagnostic> diagnose(const Schedule& schedule) {
+  std::map<UnusedCause, ParameterIds, std::greater<>> byCause;
+  for (const Unused& unused : schedule.unused)
+    byCause[unused.cause].push_back(unused.parameter);
+  std::vector<Diagnostic> diagnostics;
+  for (const auto& [cause, ids] : byCause) {
+    const char* headline =
+        cause == UnusedCause::DetachedSegment ? "{0} will never train" : "{0} got no gradient";
+    diagnostics.push_back(
+        {cause, compose(headline, counted(ids.size(), "trainable parameter")), ids});
+  }
+  return diagnostics;
+}
+
+} // namespace gradplan

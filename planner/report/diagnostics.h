@@ -1,0 +1,30 @@
+#pragma once
+
+#include "planner/schedule/schedule.h"
+
+namespace gradplan {
+
+struct Advice {
+  llvm::StringRef cause;
+  llvm::StringRef fix;
+};
+
+Advice adviceOn(UnusedCause cause);
+Advice adviceOn(DdpFault fault);
+
+/// `works`, `raises` or `diverges`.
+llvm::StringRef outcomeOf(DdpFault fault);
+/// As a user would write it.
+llvm::StringRef describe(DdpSetting setting);
+
+/// Trainable parameters that get no gradient, all for one cause.
+struct Diagnostic {
+  UnusedCause cause = UnusedCause::Unknown;
+  std::string headline;
+  ParameterIds parameters;
+};
+
+/// The gravest first.
+std::vector<Diagnostic> diagnose(const Schedule& schedule);
+
+} // namespace gradplan

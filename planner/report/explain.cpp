@@ -1,0 +1,219 @@
+#include "planner/report/explain.h"
+
+#include "planner/ir/error.h"
+#include "planner/report/diagnostics.h"
+#include "planner/report/names.h"
+#include "planner/report/words.h"
+#include "planner/schedule/cost_model.h"
+
+namespace gradplan {
+namespace {
+
+constexpr size_t kBriefNames = 6;
+constexpr size_t kBriefBuckets = 4;
+
+/// ANSI's codes.
+enum class Colour : uint8_t { Plain = 0, Bold = 1, Red = 31, Green = 32, Yellow = 33 };
+
+class Explainer {
+public:
+  Explainer(const Schedule& schedule, TextStyle style) : schedule_(schedule), style_(style) {}
+
+  std::string everything() {
+    line(0, summarize(schedule_));
+    prediction();
+    warnings();
+    verdicts();
+    segments();
+    findings("Shared parameters", schedule_.shared, [](auto& entry) { return describe(entry); });
+    findings("Sparse gradients",
+             llvm::make_filter_range(schedule_.completions, [](auto& c) { return c.sparse; }),
+             [](const Completion&) { return "gathered when backward ends"; });
+    findings("Embedding tables", schedule_.tables, [](auto& table) { return describe(table); });
+    buckets();
+    assumptions();
+    return text_;
+  }
+
+  /// An assumption may be what is behind one.
+  std::string warningsAlone() {
+    warnings();
+    if (!text_.empty())
+      assumptions();
+    return text_;
+  }
+
+private:
+  void assumptions() {
+    if (!schedule_.assumptions.empty())
+      heading("Assumed");
+    for (const std::string& assumption : schedule_.assumptions)
+      line(2, assumption);
+  }
+
+  void warnings() {
+    for (const Diagnostic& diagnostic : diagnose(schedule_)) {
+      heading("warning: " + diagnostic.headline, Colour::Yellow);
+      list(4, foldNames(schedule_, diagnostic.parameters));
+      advise(2, adviceOn(diagnostic.cause));
+    }
+  }
+
+  /// All text passes through here, and so through `printable`.
+  void line(size_t indent, llvm::StringRef words, Colour colour = Colour::Plain) {
+    const bool isPainted = style_.hasColour && colour != Colour::Plain;
+    text_ += std::string(indent, ' ');
+    text_ += isPainted ? compose("\x1b[{0}m{1}\x1b[0m", static_cast<int>(colour), printable(words))
+                       : printable(words);
+    text_ += '\n';
+  }
+
+  void heading(llvm::StringRef words, Colour colour = Colour::Bold) {
+    text_ += text_.empty() ? "" : "\n";
+    line(0, words, colour);
+  }
+
+  void list(size_t indent, llvm::ArrayRef<std::string> lines) {
+    const bool isCut = style_.isBrief && lines.size() > kBriefNames + 1;
+    for (const std::string& words : isCut ? lines.take_front(kBriefNames) : lines)
+      line(indent, words);
+    if (isCut)
+      line(indent, compose("and {0} more lines", lines.size() - kBriefNames));
+  }
+
+  void advise(size_t indent, Advice advice) {
+    line(indent, compose("cause: {0}", advice.cause));
+    line(indent, compose("fix: {0}", advice.fix));
+  }
+
+  void prediction() {
+    const Microseconds alone = schedule_.forwardDuration + schedule_.duration;
+    const Microseconds ours = predictExposedTime(schedule_);
+    const Microseconds stock = predictExposedTime(withDdpBuckets(schedule_));
+    heading(compose("Predicted for {0}{1}", schedule_.link ? "" : "an assumed ",
+                    describe(schedule_.link.value_or(Link()))));
+    for (const auto& [name, exposed] : {std::pair("gradplan", ours), {"DDP's buckets", stock}})
+      line(2, compose("{0,-13}  {1} a step, of which {2} is exposed communication", name,
+                      timeInWords(alone + exposed), timeInWords(exposed)));
+    if (schedule_.chains && schedule_.chains->interleaved)
+      line(2, compose("Backward takes the {0} forwards side by side, so that their gradients "
+                      "complete sooner.",
+                      schedule_.chains->count));
+  }
+
+  void verdicts() {
+    if (!schedule_.verdicts.empty())
+      heading("Stock DDP, if every step is like this one");
+    for (const DdpVerdict& verdict : schedule_.verdicts) {
+      const bool works = verdict.fault == DdpFault::None;
+      std::string words = compose("{0}: {1}", describe(verdict.setting), outcomeOf(verdict.fault));
+      if (verdict.parameter)
+        words += " at " + foldNames(schedule_, *verdict.parameter).front();
+      line(2, words, works ? Colour::Green : Colour::Red);
+      if (!works)
+        advise(4, adviceOn(verdict.fault));
+    }
+  }
+
+  void segments() {
+    struct Alike {
+      std::string label;
+      std::vector<std::string> modules;
+      Microseconds recompute = 0;
+      int64_t savedBytes = 0;
+    };
+    Groups<Alike> groups;
+    for (const Segment& segment : llvm::reverse(schedule_.segments)) {
+      const std::string module = moduleOf(schedule_, segment);
+      Alike& alike = groups[describe(segment) + (style_.isBrief ? withoutNumbers(module) : module)];
+      alike.label = describe(segment);
+      alike.modules.push_back(module);
+      alike.recompute += segment.recompute;
+      alike.savedBytes += segment.savedBytes;
+    }
+    if (!groups.empty())
+      heading("Checkpointed segments");
+    for (const auto& [key, alike] : groups) {
+      const auto count = std::ssize(alike.modules);
+      line(2, compose("{0} {1}", count, alike.label));
+      list(4, foldNames(alike.modules));
+      std::string trade = compose("{0} of recompute saves {1} of activations",
+                                  timeInWords(alike.recompute), sizeInWords(alike.savedBytes));
+      if (count > 1)
+        trade += compose("; each, {0} for {1}", timeInWords(alike.recompute / count),
+                         sizeInWords(alike.savedBytes / count));
+      line(4, trade);
+    }
+  }
+
+  template <typename Entries, typename Describe>
+  void findings(llvm::StringRef title, const Entries& entries, Describe describeEntry) {
+    Groups<ParameterIds> groups;
+    for (const auto& entry : entries)
+      groups[std::string(describeEntry(entry))].push_back(entry.parameter);
+    if (!groups.empty())
+      heading(title);
+    for (const auto& [description, ids] : groups) {
+      line(2, description);
+      list(4, foldNames(schedule_, ids));
+    }
+  }
+
+  void buckets() {
+    const llvm::ArrayRef<Bucket> all = schedule_.buckets;
+    const std::vector<Transfer> transfers = predictTransfers(schedule_);
+    const bool folds = style_.isBrief && all.size() > kBriefBuckets;
+    if (!all.empty())
+      heading("Buckets, in launch order");
+    for (size_t first = 0, end = 1; first < all.size(); first = end++) {
+      while (folds && end < all.size() && all[end].reason == all[first].reason)
+        ++end;
+      bucketRun(first, all.slice(first, end - first), transfers[first], transfers[end - 1]);
+    }
+  }
+
+  /// Buckets in a row that have one reason.
+  void bucketRun(size_t index, llvm::ArrayRef<Bucket> run, Transfer first, Transfer last) {
+    ParameterIds ids;
+    int64_t bytes = 0;
+    for (const Bucket& bucket : run) {
+      llvm::append_range(ids, bucket.parameters);
+      bytes += schedule_.bytes(bucket);
+    }
+    std::string words =
+        compose("{0}: {1} at {2}", index, sizeInWords(bytes), timeInWords(first.readyAt));
+    if (run.size() > 1)
+      words = compose("{0} to {1}: {2} in all, from {3} to {4}", index, index + run.size() - 1,
+                      sizeInWords(bytes), timeInWords(first.readyAt), timeInWords(last.readyAt));
+    else if (run.front().pieces > 1)
+      words += ", in " + counted(run.front().pieces, "piece");
+    if (run.back().after > 0)
+      words += ", after " + counted(run.back().after, "model collective");
+    line(2, compose("{0}; {1}", words, describe(run.front().reason)));
+
+    const std::vector<std::string> names = foldNames(schedule_, ids);
+    if (!style_.isBrief || names.size() <= 2) {
+      list(4, names);
+      return;
+    }
+    line(4, compose("{0}, from {1}", counted(ids.size(), "gradient"),
+                    schedule_.parameters[ids.front()].name));
+    line(4, "to " + schedule_.parameters[ids.back()].name);
+  }
+
+  const Schedule& schedule_;
+  TextStyle style_;
+  std::string text_;
+};
+
+} // namespace
+
+std::string explain(const Schedule& schedule, TextStyle style) {
+  return Explainer(schedule, style).everything();
+}
+
+std::string explainWarnings(const Schedule& schedule, TextStyle style) {
+  return Explainer(schedule, style).warningsAlone();
+}
+
+} // namespace gradplan

@@ -1,0 +1,239 @@
+#include "planner/report/figures.h"
+
+#include "planner/ir/error.h"
+#include "planner/report/diagnostics.h"
+#include "planner/report/names.h"
+#include "planner/report/words.h"
+#include "planner/schedule/cost_model.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+#include <cmath>
+
+namespace gradplan {
+namespace {
+
+constexpr double kWidth = 1000;
+constexpr double kLabelWidth = 170;
+constexpr double kMargin = 30;
+constexpr double kRowHeight = 34;
+constexpr double kBarHeight = 24;
+constexpr double kThinnestBar = 1.5;
+constexpr double kLetterWidth = 6.5;
+
+/// Labelled rows of bars over one axis.
+class Rows {
+public:
+  explicit Rows(int64_t extent) : extent_(std::max<int64_t>(extent, 1)) {}
+
+  void addRow(llvm::StringRef label) {
+    top_ += kRowHeight;
+    svg_ += compose(R"(<text x="0" y="{0:f0}">{1}</text>)", top_ + 17, escapeHtml(label)) + '\n';
+  }
+
+  /// The caption is shown if it fits.
+  void addBar(llvm::StringRef style, int64_t from, int64_t to, llvm::StringRef tip,
+              llvm::StringRef caption = "") {
+    const double width = std::max(x(to) - x(from), kThinnestBar);
+    svg_ += compose(R"(<rect class="{0}" x="{1:f1}" y="{2:f0}" width="{3:f1}" height="{4:f0}">)"
+                    "<title>{5}</title></rect>\n",
+                    width < 4 * kThinnestBar ? style.str() + " thin" : style.str(), x(from), top_,
+                    width, kBarHeight, escapeHtml(tip));
+    if (!caption.empty() && width > kLetterWidth * static_cast<double>(caption.size() + 1))
+      svg_ += compose(R"(<text class="caption" x="{0:f1}" y="{1:f0}">{2}</text>)",
+                      x(from) + (width / 2), top_ + 16, escapeHtml(caption)) +
+              '\n';
+  }
+
+  /// A line through the rows so far, with a label below them.
+  void addMark(llvm::StringRef style, int64_t at, llvm::StringRef label) {
+    const double bottom = top_ + kRowHeight;
+    marks_ += compose(R"(<path class="{0}" d="M{1:f1} 0V{2:f0}"/>)"
+                      R"(<text class="tick" x="{1:f1}" y="{3:f0}">{4}</text>)",
+                      style, x(at), bottom - 4, bottom + 10, escapeHtml(label)) +
+              '\n';
+  }
+
+  std::string finish(llvm::StringRef label) const {
+    return compose(R"(<svg role="img" aria-label="{0}" viewBox="0 0 {1:f0} {2:f0}">)", label,
+                   kWidth, top_ + kRowHeight + (marks_.empty() ? 0 : 16)) +
+           '\n' + marks_ + svg_ + "</svg>\n";
+  }
+
+private:
+  double x(int64_t value) const {
+    return kLabelWidth + ((kWidth - kLabelWidth - kMargin) * static_cast<double>(value) /
+                          static_cast<double>(extent_));
+  }
+
+  int64_t extent_;
+  double top_ = 4 - kRowHeight;
+  std::string marks_;
+  std::string svg_;
+};
+
+struct LinkBar {
+  Transfer transfer;
+  std::string tip;
+};
+
+std::vector<LinkBar> linkBars(const Schedule& schedule) {
+  std::vector<LinkBar> bars;
+  for (const Transfer& transfer : predictTransfers(schedule)) {
+    const size_t index = bars.size();
+    bars.push_back({transfer, compose("bucket {0}: {1}, ready at {2}, done at {3}", index,
+                                      sizeInWords(transfer.bytes), timeInWords(transfer.readyAt),
+                                      timeInWords(transfer.end))});
+  }
+  for (const Table& table : schedule.tables) {
+    const Microseconds start =
+        std::max(schedule.duration, bars.empty() ? 0 : bars.back().transfer.end);
+    if (table.split)
+      bars.push_back({{.start = start, .end = start + rowExchangeTime(schedule, table)},
+                      "touched rows of " + schedule.parameters[table.parameter].name});
+  }
+  return bars;
+}
+
+void addLinkRow(Rows& rows, llvm::StringRef label, llvm::StringRef style,
+                llvm::ArrayRef<LinkBar> bars, Microseconds backwardEnd) {
+  rows.addRow(label);
+  for (const auto& [transfer, tip] : bars) {
+    const std::string caption = transfer.bytes > 0 ? sizeInWords(transfer.bytes) : "";
+    const Microseconds edge = std::clamp(backwardEnd, transfer.start, transfer.end);
+    if (transfer.start < edge)
+      rows.addBar(style, transfer.start, edge, tip, caption);
+    if (edge < transfer.end)
+      rows.addBar("exposed", edge, transfer.end, tip, transfer.start < edge ? "" : caption);
+  }
+}
+
+/// One, two or five times a power of ten, which gives at most eight ticks.
+Microseconds tickStep(Microseconds extent) {
+  for (Microseconds power = 100;; power *= 10) {
+    for (const Microseconds step : {power, 2 * power, 5 * power}) {
+      if (extent / step < 8)
+        return step;
+    }
+  }
+}
+
+/// Draws sets of parameters, each as runs of neighbours among the trainable ones.
+class Map {
+public:
+  explicit Map(const Schedule& schedule) : rows_(1) {
+    int64_t trainable = 0;
+    for (const Parameter& parameter : schedule.parameters)
+      column_.push_back(parameter.frozen ? trainable : trainable++);
+    rows_ = Rows(trainable);
+  }
+
+  Rows& rows() { return rows_; }
+
+  void add(llvm::StringRef style, ParameterIds ids, llvm::StringRef tip, llvm::StringRef caption) {
+    llvm::sort(ids);
+    for (size_t first = 0, end = 1; first < ids.size(); first = end++) {
+      while (end < ids.size() && column_[ids[end]] <= column_[ids[end - 1]] + 1)
+        ++end;
+      rows_.addBar(style, column_[ids[first]], column_[ids[end - 1]] + 1, tip, caption);
+    }
+  }
+
+private:
+  std::vector<int64_t> column_;
+  Rows rows_;
+};
+
+/// The layer that a parameter is in, or else its module.
+std::string layerOf(llvm::StringRef name) {
+  for (size_t dot = name.find('.'); dot != llvm::StringRef::npos; dot = name.find('.', dot + 1)) {
+    if (dot > 0 && llvm::isDigit(name[dot - 1]))
+      return name.take_front(dot).str();
+  }
+  return name.rsplit('.').first.str();
+}
+
+llvm::StringRef lastPart(llvm::StringRef name) {
+  return name.substr(name.rfind('.') + 1);
+}
+
+} // namespace
+
+std::string escapeHtml(llvm::StringRef text) {
+  std::string escaped;
+  llvm::raw_string_ostream out(escaped);
+  llvm::printHTMLEscaped(printable(text), out);
+  return out.str();
+}
+
+std::string drawTimeline(const Schedule& schedule) {
+  const std::vector<LinkBar> ours = linkBars(schedule);
+  const std::vector<LinkBar> stock = linkBars(withDdpBuckets(schedule));
+  Microseconds extent = schedule.duration;
+  for (const LinkBar& bar : llvm::concat<const LinkBar>(ours, stock))
+    extent = std::max(extent, bar.transfer.end);
+
+  Rows rows(extent);
+  rows.addRow(schedule.chains && schedule.chains->interleaved ? "Backward, as traced" : "Backward");
+  rows.addBar("backward", 0, schedule.duration, "backward: " + timeInWords(schedule.duration));
+  for (const Segment& segment : schedule.segments)
+    rows.addBar("segment", segment.at, std::min(segment.at + segment.recompute, extent),
+                compose("recomputing {0}: {1}", moduleOf(schedule, segment),
+                        timeInWords(segment.recompute)));
+  addLinkRow(rows, "Link, gradplan", "bucket", ours, schedule.duration);
+  addLinkRow(rows, "Link, DDP's buckets", "stock", stock, schedule.duration);
+  const Microseconds step = tickStep(extent);
+  for (Microseconds at = 0; at <= extent; at += step)
+    rows.addMark("grid", at, step < 1000 ? timeInWords(at) : compose("{0} ms", at / 1000));
+  rows.addMark("end", schedule.duration, "");
+  return rows.finish("Timeline of backward and communication");
+}
+
+std::string drawMap(const Schedule& schedule) {
+  Map map(schedule);
+  Groups<ParameterIds> layers;
+  for (ParameterId id = 0; id < schedule.parameters.size(); ++id) {
+    if (!schedule.parameters[id].frozen)
+      layers[layerOf(schedule.parameters[id].name)].push_back(id);
+  }
+  map.rows().addRow("Modules");
+  for (const auto& [layer, ids] : layers)
+    map.add("backward", ids, layer, lastPart(layer));
+
+  std::map<std::string, std::vector<const Segment*>> segmentRows;
+  for (const Segment& segment : schedule.segments) {
+    const std::string forward = segment.forward ? compose(", forward {0}", *segment.forward) : "";
+    segmentRows[(segment.depth > 0 ? "Nested" : "Segments") + forward].push_back(&segment);
+  }
+  for (const auto& [label, segments] : segmentRows) {
+    map.rows().addRow(label);
+    for (const Segment* segment : segments)
+      map.add("segment", segment->parameters,
+              compose("{0}: {1}; {2} of recompute saves {3}", moduleOf(schedule, *segment),
+                      describe(*segment), timeInWords(segment->recompute),
+                      sizeInWords(segment->savedBytes)),
+              sizeInWords(segment->savedBytes));
+  }
+
+  Groups<ParameterIds> shared;
+  for (const Sharing& sharing : schedule.shared)
+    shared[describe(sharing)].push_back(sharing.parameter);
+  if (!shared.empty())
+    map.rows().addRow("Shared");
+  for (const auto& [words, ids] : shared)
+    map.add("shared", ids, words, words);
+
+  if (!schedule.unused.empty())
+    map.rows().addRow("No gradient");
+  for (const Diagnostic& diagnostic : diagnose(schedule))
+    map.add("exposed", diagnostic.parameters, adviceOn(diagnostic.cause).cause,
+            spell(diagnostic.cause));
+
+  map.rows().addRow("Buckets");
+  for (size_t i = 0; i < schedule.buckets.size(); ++i)
+    map.add("bucket", schedule.buckets[i].parameters,
+            compose("bucket {0}: {1}", i, describe(schedule.buckets[i].reason)), std::to_string(i));
+  return map.rows().finish("Map of segments and shared parameters");
+}
+
+} // namespace gradplan

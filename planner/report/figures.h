@@ -1,0 +1,18 @@
+#pragma once
+
+#include "planner/schedule/schedule.h"
+
+// SVG for the page, whose style sheet gives the colours.
+
+namespace gradplan {
+
+/// Text that is safe in an element or a quoted attribute.
+std::string escapeHtml(llvm::StringRef text);
+
+/// Backward, and the link under the plan and under DDP's buckets.
+std::string drawTimeline(const Schedule& schedule);
+
+/// The trainable parameters from left to right, and which are in segments, shared or unused.
+std::string drawMap(const Schedule& schedule);
+
+} // namespace gradplan

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "planner/schedule/schedule.h"
+
+namespace gradplan {
+
+/// The same dotted names in few lines, as a shell would expand them:
+/// `layers.{0..31}.{q,v}.weight`.
+std::vector<std::string> foldNames(llvm::ArrayRef<std::string> names);
+
+/// Also gives the place in the source of those that have one.
+std::vector<std::string> foldNames(const Schedule& schedule, llvm::ArrayRef<ParameterId> ids);
+
+/// The innermost module that holds them all, which is empty for the model itself.
+std::string commonModule(const Schedule& schedule, llvm::ArrayRef<ParameterId> ids);
+
+/// What a segment is known by.
+std::string moduleOf(const Schedule& schedule, const Segment& segment);
+
+/// The same for the layers of one stack.
+std::string withoutNumbers(llvm::StringRef name);
+
+} // namespace gradplan

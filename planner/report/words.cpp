@@ -1,0 +1,114 @@
+#include "planner/report/words.h"
+
+#include "planner/ir/error.h"
+
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/ConvertUTF.h>
+
+namespace gradplan {
+
+std::string counted(size_t count, llvm::StringRef noun) {
+  return compose("{0} {1}{2}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string sizeInWords(int64_t bytes) {
+  constexpr double kStep = 1024;
+  if (static_cast<double>(bytes) < kStep)
+    return compose("{0} B", bytes);
+  double value = static_cast<double>(bytes) / kStep;
+  llvm::StringRef prefixes = "KMGT";
+  for (; value >= kStep && prefixes.size() > 1; prefixes = prefixes.drop_front())
+    value /= kStep;
+  return compose("{0:f1} {1}iB", value, prefixes.take_front());
+}
+
+std::string timeInWords(Microseconds time) {
+  return compose("{0:f1} ms", static_cast<double>(time) / 1000);
+}
+
+std::string asUtf8(llvm::StringRef text) {
+  std::string valid;
+  while (!text.empty()) {
+    const bool isLegal = llvm::isLegalUTF8Sequence(text.bytes_begin(), text.bytes_end());
+    const size_t size = isLegal ? llvm::getNumBytesForUTF8(*text.bytes_begin()) : 1;
+    valid += isLegal ? text.take_front(size) : llvm::StringRef("\uFFFD");
+    text = text.drop_front(size);
+  }
+  return valid;
+}
+
+std::string printable(llvm::StringRef text) {
+  const std::string valid = asUtf8(text);
+  std::string safe;
+  for (llvm::StringRef rest = valid; !rest.empty();) {
+    const auto byte = [&](size_t i) { return static_cast<unsigned char>(rest[i]); };
+    const bool isWideControl = byte(0) == 0xC2 && byte(1) < 0xA0;
+    const llvm::StringRef unit = rest.take_front(isWideControl ? 2 : 1);
+    safe += byte(0) < ' ' || byte(0) == 0x7F || isWideControl ? '\\' + llvm::toHex(unit.take_back())
+                                                              : unit.str();
+    rest = rest.drop_front(unit.size());
+  }
+  return safe;
+}
+
+std::string describe(const Sharing& sharing) {
+  llvm::SmallVector<std::string> causes;
+  if (sharing.tied)
+    causes.emplace_back("tied between modules");
+  if (sharing.reused)
+    causes.emplace_back("reused within a forward");
+  if (sharing.forwards > 1)
+    causes.push_back(compose("used by {0} forwards", sharing.forwards));
+  if (sharing.outside)
+    causes.emplace_back("used outside the forward");
+  return compose("{0} uses: {1}", sharing.uses, llvm::join(causes, ", "));
+}
+
+llvm::StringRef describe(const Table& table) {
+  if (!table.split)
+    return "sent whole, as finding the touched rows would not pay";
+  return table.denseUses > 0 ? "the dense part goes early, and touched rows when backward ends"
+                             : "only touched rows go, when backward ends";
+}
+
+llvm::StringRef describe(BucketReason reason) {
+  switch (reason) {
+  case BucketReason::Deadline:
+    return "with more in it, the link would finish later";
+  case BucketReason::Cap:
+    return "more would exceed the cap";
+  case BucketReason::Varies:
+    return "steps vary, so the link must not count on time to spare";
+  case BucketReason::Rest:
+    return "what the later buckets left over";
+  }
+  llvm_unreachable("unknown reason");
+}
+
+std::string describe(const Segment& segment) {
+  std::string words = spell(segment.kind).str();
+  if (segment.kind == SegmentKind::Reentrant)
+    words += compose(" ({0})", segment.node);
+  if (segment.depth > 0)
+    words += ", nested";
+  if (segment.forward)
+    words += compose(", in forward {0}", *segment.forward);
+  return words;
+}
+
+std::string describe(const Link& link) {
+  return compose("{0}, where an all-reduce takes {1} us and moves {2}/s",
+                 counted(link.ranks, "rank"), link.latency, sizeInWords(link.bandwidth * 1000));
+}
+
+std::string summarize(const Schedule& schedule) {
+  int64_t bytes = 0;
+  for (const Bucket& bucket : schedule.buckets)
+    bytes += schedule.bytes(bucket);
+  return compose("{0} of {1} get a gradient: {2} in {3}, over a backward of {4}.",
+                 schedule.completions.size(), counted(schedule.parameters.size(), "parameter"),
+                 sizeInWords(bytes), counted(schedule.buckets.size(), "bucket"),
+                 timeInWords(schedule.duration));
+}
+
+} // namespace gradplan

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "planner/schedule/schedule.h"
+
+#include <llvm/ADT/MapVector.h>
+
+#include <map>
+
+namespace gradplan {
+
+/// Keeps keys in order of first use.
+template <typename Value>
+using Groups = llvm::MapVector<std::string, Value, std::map<std::string, unsigned>>;
+
+std::string counted(size_t count, llvm::StringRef noun);
+std::string sizeInWords(int64_t bytes);
+std::string timeInWords(Microseconds time);
+
+/// With a replacement character for each byte that is not.
+std::string asUtf8(llvm::StringRef text);
+
+/// Also spells out control characters, so that a name cannot drive a terminal.
+std::string printable(llvm::StringRef text);
+
+std::string describe(const Sharing& sharing);
+llvm::StringRef describe(const Table& table);
+llvm::StringRef describe(BucketReason reason);
+/// Its kind and place, but not its module.
+std::string describe(const Segment& segment);
+std::string describe(const Link& link);
+
+/// What gets a gradient, and in how many buckets.
+std::string summarize(const Schedule& schedule);
+
+} // namespace gradplan

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "planner/ir/link.h"
+
+namespace gradplan {
+
+/// The link between two ranks that a user names: `nvlink`, `infiniband`, `ethernet`, or what one
+/// connection carries each way and the time of a hop, as in `25GB/s,5us` or `100Gb/s`.
+llvm::Expected<Link> parseLink(llvm::StringRef text);
+
+} // namespace gradplan

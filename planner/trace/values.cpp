@@ -1,0 +1,51 @@
+#include "planner/trace/values.h"
+
+namespace gradplan {
+
+void forEachTensor(const c10::IValue& value, llvm::function_ref<void(const at::Tensor&)> visit) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef())
+      forEachTensor(item, visit);
+  } else if (value.isTuple()) {
+    for (const c10::IValue& item : value.toTupleRef().elements())
+      forEachTensor(item, visit);
+  } else if (value.isGenericDict()) {
+    for (const auto& entry : value.toGenericDict())
+      forEachTensor(entry.value(), visit);
+  }
+}
+
+std::vector<at::Tensor> tensorsIn(const c10::IValue& value) {
+  std::vector<at::Tensor> tensors;
+  forEachTensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  return tensors;
+}
+
+c10::IValue mapTensors(const c10::IValue& value,
+                       llvm::function_ref<at::Tensor(const at::Tensor&)> replace) {
+  if (value.isTensor() && value.toTensor().defined())
+    return replace(value.toTensor());
+  if (value.isList()) {
+    c10::impl::GenericList list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i)
+      list.set(i, mapTensors(list.get(i), replace));
+    return list;
+  }
+  if (value.isTuple()) {
+    std::vector<c10::IValue> items = value.toTupleRef().elements().vec();
+    for (c10::IValue& item : items)
+      item = mapTensors(item, replace);
+    return c10::ivalue::Tuple::createNamed(std::move(items), value.toTupleRef().type());
+  }
+  if (value.isGenericDict()) {
+    c10::impl::GenericDict dictionary = value.toGenericDict().copy();
+    for (const auto& entry : dictionary)
+      entry.setValue(mapTensors(entry.value(), replace));
+    return dictionary;
+  }
+  return value;
+}
+
+} // namespace gradplan

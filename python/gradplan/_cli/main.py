@@ -1,0 +1,93 @@
+"""Parses the command line, and turns every failure into one message and an exit code."""
+
+import argparse
+import os
+import signal
+import sys
+
+from gradplan import _build
+from gradplan._cli import commands, model_options
+from gradplan._cli.run import run
+from gradplan._cli.terminal import complain
+from gradplan._models import BadInput
+
+_TROUBLE = 2
+_MODEL = """MODEL is one of:
+  file.py:function, package.module:function
+                    returns (model, step), where step(model) returns the loss
+  NAME, FOLDER      a Hugging Face model, of which only config.json is needed
+  ARCHIVE           a TorchScript file. It cannot carry Python's checkpoints: see --checkpoint
+  TRACE             a file from save_trace(), or a plan to make again"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gradplan",
+        description="Plans when data-parallel training sends its gradients, and explains why.",
+    )
+    parser.add_argument("--version", action="version", version=f"gradplan {_build.VERSION}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers.add_parser("run", help="launch a script as torchrun does, in DDP's place")
+
+    def command(name: str, summary: str, notes: str) -> argparse.ArgumentParser:
+        subparser = subparsers.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.\n\n{notes}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        subparser.set_defaults(command=getattr(commands, name))
+        return subparser
+
+    plan = command("plan", "plan a model ahead of time, with no GPU and no weights", _MODEL)
+    plan.add_argument("model", metavar="MODEL")
+    plan.add_argument("-o", "--output", metavar="FILE", required=True, help="or - for stdout")
+    model_options.add_target(plan)
+    model_options.add_model(plan)
+
+    explain = command("explain", "say what a plan found and decided", "FILE is a plan or a trace.")
+    explain.add_argument("file", metavar="FILE")
+    form = explain.add_mutually_exclusive_group()
+    form.add_argument("--all", action="store_true", help="list every segment and bucket")
+    form.add_argument("--json", action="store_true", help="for scripts")
+    form.add_argument(
+        "--html", metavar="PAGE", nargs="?", const="-", help="write one self-contained page"
+    )
+
+    verify = command(
+        "verify",
+        "check a plan, and that it still fits a model",
+        "Exits with 0 if it does, 1 if it is damaged or does not, and 2 on other trouble.\n"
+        f"Give MODEL the options that it was planned with.\n\n{_MODEL}",
+    )
+    verify.add_argument("file", metavar="FILE")
+    verify.add_argument("model", metavar="MODEL", nargs="?")
+    model_options.add_target(verify)
+    model_options.add_model(verify)
+
+    diff = command(
+        "diff",
+        "compare two plans in all but their times",
+        "Exits with 0 if they are the same, 1 if they differ, and 2 on trouble.",
+    )
+    diff.add_argument("before", metavar="A")
+    diff.add_argument("after", metavar="B")
+    return parser
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        return run(sys.argv[2:])
+    arguments = _parser().parse_args()
+    try:
+        status = arguments.command(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except (BadInput, ValueError, OSError) as error:
+        complain(error)
+        status = _TROUBLE
+    sys.exit(status)

@@ -1,0 +1,63 @@
+"""A model that a function of the user's returns, with its step."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+from torch import nn
+
+from gradplan._models import BadInput, Recipe
+from gradplan._models.step import blaming, seed, trace_step
+
+
+def _load_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise BadInput(f"there is no file '{path}'")
+    sys.path.insert(0, str(path.resolve().parent))
+    name = f"_planned_{path.stem}" if path.stem in sys.modules else path.stem
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _load_module(name: str) -> ModuleType:
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise BadInput(f"there is no module '{name}'") from None
+        raise
+
+
+def _wants_model(step: Callable[..., object]) -> bool:
+    first = next(iter(inspect.signature(step).parameters.values()), None)
+    return first is not None and first.default is first.empty and first.kind <= first.VAR_POSITIONAL
+
+
+def trace(reference: str, recipe: Recipe) -> bytes:
+    place, _, name = reference.rpartition(":")
+    sys.argv = [place]  # A script may parse its own arguments when it is imported.
+    seed()
+    with blaming(f"importing {place}"):
+        is_file = place.endswith(".py") or "/" in place
+        module = _load_file(Path(place)) if is_file else _load_module(place)
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise BadInput(f"{place} has no function '{name}'")
+    seed()
+    with blaming(reference):
+        result = function()
+    match result:
+        case (nn.Module() as model, step) if callable(step):
+            arguments = [model] if _wants_model(step) else []
+            return trace_step(model, lambda: step(*arguments), recipe)
+    raise BadInput(f"{reference} must return (model, step), and returned {type(result).__name__}")

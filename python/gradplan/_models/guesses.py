@@ -1,0 +1,105 @@
+"""Notes where a model looks at the values of tensors, and answers for those that have none."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_aten = torch.ops.aten
+_LIBRARIES = tuple(
+    f"{folder}/" for folder in [Path(torch.__file__).parent, Path(__file__).parents[1]]
+)
+_PLACES_SHOWN = 8
+_CPU = torch.device("cpu")
+_SELECTORS = _aten.nonzero, _aten.masked_select
+_NO_GUESS = "the values of the traced batch"
+
+
+def is_users(filename: str) -> bool:
+    """Whether the code is the model's, and not torch's, ours or Python's own."""
+    return not filename.startswith((*_LIBRARIES, "<")) and Path(filename).name not in (
+        "contextlib.py",
+        "runpy.py",
+    )
+
+
+def _caller() -> str:
+    frame = inspect.currentframe()
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def _is_mask(index: object) -> bool:
+    return isinstance(index, torch.Tensor) and index.dtype == torch.bool
+
+
+class Guesses(TorchDispatchMode):
+    """A tensor on the meta device gets the answer that ordinary, unpadded data would give."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._places: dict[str, dict[str, None]] = {}
+        self._latest: object = None
+        self._guessed: list[str] = []
+
+    def in_words(self) -> list[str]:
+        sentences = []
+        for guess, places in self._places.items():
+            listed = ", ".join(list(places)[:_PLACES_SHOWN])
+            listed += ", ..." if len(places) > _PLACES_SHOWN else ""
+            sentences.append(f"The step depends on data at {listed}; the plan takes {guess}.")
+        return sentences
+
+    def as_suspects(self) -> list[str]:
+        """What may be behind an error."""
+        return [f"(With no weights, gradplan took {guess}.)" for guess in self._guessed]
+
+    def _note(self, guess: str) -> None:
+        place = _caller()
+        self._places.setdefault(guess, {})[place] = None
+        if guess != _NO_GUESS:
+            self._guessed = [f"{guess} at {place}"]
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        operator, previous = func.overloadpacket, self._latest
+        self._latest = operator
+        kwargs = kwargs or {}
+        if operator is _aten._to_copy and args[0].is_meta and kwargs.get("device") == _CPU:
+            self._note("the values as zeros")
+            return torch.zeros(
+                args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device=_CPU
+            )
+        masks = operator is _aten.index and any(map(_is_mask, args[1]))
+        if not masks and operator not in (*_SELECTORS, _aten._local_scalar_dense, _aten.equal):
+            return func(*args, **kwargs)
+        if not args[0].is_meta:
+            self._note(_NO_GUESS)
+            return func(*args, **kwargs)
+        if masks or operator in _SELECTORS:
+            self._note("every element as selected")
+            return self._select_all(operator, *args)
+        is_test = args[0].dtype == torch.bool
+        if operator is _aten.equal or (is_test and previous is _aten.all):
+            self._note("the test as true")
+            return True
+        self._note("the test as false" if is_test else "the number as 0")
+        return torch.zeros((), dtype=args[0].dtype, device=_CPU).item()
+
+    @staticmethod
+    def _select_all(operator: Any, tensor: torch.Tensor, indices: Any = ()) -> Any:
+        if operator is _aten.nonzero:
+            return tensor.new_empty(tensor.numel(), tensor.dim(), dtype=torch.long)
+        if operator is _aten.masked_select:
+            return tensor.new_empty(torch.broadcast_shapes(tensor.shape, indices.shape).numel())
+        positions = []
+        for index in indices:
+            if _is_mask(index):
+                positions += [index.new_empty(index.numel(), dtype=torch.long)] * index.dim()
+            else:
+                positions.append(index)
+        return _aten.index(tensor, positions)

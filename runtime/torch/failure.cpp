@@ -1,0 +1,29 @@
+#include "runtime/torch/failure.h"
+
+#include "planner/ir/error.h"
+#include "runtime/torch/inquest.h"
+
+namespace gradplan {
+
+std::string nameRanks(llvm::ArrayRef<int> ranks) {
+  constexpr size_t kShown = 16;
+  const llvm::ArrayRef<int> shown = ranks.take_front(kShown);
+  return compose("rank{0} {1}{2}", ranks.size() == 1 ? "" : "s",
+                 llvm::make_range(shown.begin(), shown.end()),
+                 ranks.size() > kShown ? compose(" and {0} more", ranks.size() - kShown) : "");
+}
+
+std::string describeLoss(const Channel& channel, llvm::ArrayRef<Replica*> replicas,
+                         const LostContact& error) {
+  std::optional<std::string> bucket;
+  for (const Replica* replica : replicas)
+    bucket = bucket ? bucket : replica->stuckBucket();
+  const std::vector<int> silent = findSilentRanks(channel);
+  return compose(", {0}: lost contact with {1}, which may have died, stopped, been cut off, or not "
+                 "begun this round. The backend says: {2}",
+                 bucket.value_or("outside the buckets"),
+                 silent.empty() ? "another rank" : nameRanks(silent),
+                 llvm::StringRef(error.what()).split('\n').first);
+}
+
+} // namespace gradplan

@@ -1,0 +1,126 @@
+#include "gradplan/tracing.h"
+
+#include "gradplan/script.h"
+#include "planner/ir/error.h"
+#include "planner/ir/graph_text.h"
+#include "planner/trace/archive.h"
+#include "planner/trace/step_tracer.h"
+
+#include <llvm/ADT/StringExtras.h>
+#include <torch/csrc/autograd/autograd.h>
+
+namespace gradplan {
+namespace {
+
+Graph graphOf(const StepTracer& tracer, double flopsPerSecond,
+              llvm::ArrayRef<std::string> assumptions) {
+  Graph graph = tracer.graph();
+  graph.assumptions.insert(graph.assumptions.begin(), assumptions.begin(), assumptions.end());
+  graph.assumptions.push_back(
+      c10::str("Times are estimated from shapes, at ", flopsPerSecond / 1e12, " TFLOP/s."));
+  return graph;
+}
+
+std::vector<std::string> assumptionsOf(const torch::jit::Module& module, const ArchiveStep& step,
+                                       llvm::ArrayRef<std::string> inputs) {
+  std::vector assumptions{
+      compose("The inputs are zeros of {0}, and the loss depends on every output.",
+              llvm::join(inputs, ", ")),
+      "An archive cannot carry the checkpoints that a model has in Python. " +
+          (step.checkpoints.empty()
+               ? "Name the submodules that the trainer will checkpoint with --checkpoint."
+               : compose("The trainer checkpoints {0}.", llvm::join(step.checkpoints, ", ")))};
+  for (const std::string& place : findDataDependence(module))
+    assumptions.push_back(
+        compose("Control flow depends on data at {0}, and goes as it does for zeros.",
+                place.empty() ? "some line" : place));
+  return assumptions;
+}
+
+void runStep(const CheckpointedScript& model, const std::vector<c10::IValue>& inputs, int forwards,
+             StepTracer& tracer) {
+  std::vector<at::Tensor> losses;
+  for (int i = 0; i < forwards; ++i) {
+    tracer.beginForward();
+    const std::vector<at::Tensor> outputs = tensorsIn(model.forward(inputs));
+    tracer.endForward(outputs);
+    for (const at::Tensor& output : outputs) {
+      if (output.requires_grad())
+        losses.push_back(output.sum());
+    }
+  }
+  if (!losses.empty())
+    torch::autograd::backward(losses);
+}
+
+} // namespace
+
+StepTrace::StepTrace(const NamedTensors& parameters, double flopsPerSecond)
+    : tracer_(std::make_unique<StepTracer>(Model(parameters), flopsPerSecond)),
+      flopsPerSecond_(flopsPerSecond) {}
+
+StepTrace::~StepTrace() = default;
+
+void StepTrace::beginForward() {
+  tracer().beginForward();
+}
+
+void StepTrace::endForward(at::TensorList outputs) {
+  tracer().endForward(outputs);
+}
+
+size_t StepTrace::passes() const {
+  return tracer().passes();
+}
+
+bool StepTrace::awaitsBackward() const {
+  return tracer().awaitsBackward();
+}
+
+void StepTrace::close() {
+  tracer_.reset();
+}
+
+StepTracer& StepTrace::tracer() const {
+  TORCH_CHECK(tracer_, "gradplan: this trace is closed");
+  return *tracer_;
+}
+
+std::string StepTrace::graph(const std::vector<std::string>& assumptions) const {
+  return print(graphOf(tracer(), flopsPerSecond_, assumptions));
+}
+
+std::string traceArchive(const std::string& path, const ArchiveStep& step) {
+  TORCH_CHECK_VALUE(step.forwards > 0 && step.batch > 0 && step.length > 0,
+                    "gradplan: the forwards, the batch and its length must be positive");
+  const CheckpointedScript model(loadArchive(path), step.checkpoints);
+  const std::vector types =
+      step.inputs.empty() ? std::vector{guessInput(model, step.batch, step.length)} : step.inputs;
+  std::vector<c10::IValue> inputs(types.size());
+  llvm::transform(types, inputs.begin(), makeInput);
+  NamedTensors parameters;
+  for (const auto& [name, tensor] : model.named_parameters())
+    parameters.emplace_back(name, tensor);
+  TORCH_CHECK_VALUE(llvm::any_of(parameters, [](auto& p) { return p.second.requires_grad(); }),
+                    "gradplan: the archive has no trainable parameter");
+
+  StepTracer tracer(Model(parameters), step.flopsPerSecond);
+  const auto refuse = [&](llvm::StringRef error) {
+    // The interpreter's traceback ends with the error itself.
+    const llvm::StringRef last = error.trim().substr(error.trim().rfind('\n') + 1);
+    TORCH_CHECK_VALUE(false, "gradplan: the archive raised on inputs of ", llvm::join(types, ", "),
+                      " (--input gives others): ", last.str());
+  };
+  try {
+    runStep(model, inputs, step.forwards, tracer);
+  } catch (const c10::Error& error) {
+    refuse(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    refuse(error.what());
+  }
+  Graph graph = graphOf(tracer, step.flopsPerSecond, assumptionsOf(model, step, types));
+  addSources(model, graph.parameters);
+  return print(graph);
+}
+
+} // namespace gradplan

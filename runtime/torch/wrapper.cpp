@@ -1,0 +1,62 @@
+#include "gradplan/wrapper.h"
+
+#include "gradplan/world.h"
+#include "planner/trace/values.h"
+
+#include <llvm/Support/Error.h>
+#include <llvm/Support/MemoryBuffer.h>
+#include <llvm/Support/raw_ostream.h>
+
+namespace gradplan {
+namespace {
+
+std::vector<at::Tensor> distinctTensors(const NamedTensors& named) {
+  std::vector<at::Tensor> tensors;
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (const auto& [name, tensor] : named) {
+    if (seen.insert(tensor.unsafeGetTensorImpl()).second)
+      tensors.push_back(tensor);
+  }
+  return tensors;
+}
+
+} // namespace
+
+std::string readPlan(const std::filesystem::path& path) {
+  const auto buffer = llvm::MemoryBuffer::getFile(path.string());
+  TORCH_CHECK_VALUE(buffer, "gradplan: cannot read ", path, ": ", buffer.getError().message());
+  return (*buffer)->getBuffer().str();
+}
+
+Wrapper::Wrapper(const NamedTensors& parameters, std::function<NamedTensors()> buffers,
+                 const Group& group, Options options)
+    : DataParallel(parameters, group, std::move(options)), group_(group),
+      buffers_(std::move(buffers)) {
+  connect(makeGloo, buffers_());
+  copyFromRank(group_, distinctTensors(parameters));
+  syncBuffers();
+}
+
+void Wrapper::savePlan(const std::filesystem::path& path) const {
+  const std::optional<std::string> text = plan();
+  if (!text)
+    throw std::runtime_error("gradplan: there is no plan until a backward pass has synced");
+  llvm::Error error = llvm::writeToOutput(path.string(), [&](llvm::raw_ostream& out) {
+    out << *text;
+    return llvm::Error::success();
+  });
+  if (error)
+    throw std::runtime_error("gradplan: cannot write " + llvm::toString(std::move(error)));
+}
+
+void Wrapper::syncBuffers() {
+  if (buffersAreDue_)
+    copyFromRank(group_, distinctTensors(buffers_()));
+}
+
+void Wrapper::finish(Forward& scope, const std::vector<c10::IValue>& outputs) {
+  buffersAreDue_ = at::GradMode::is_enabled() && syncsGradients();
+  scope.finish(tensorsIn(c10::ivalue::Tuple::create(outputs)));
+}
+
+} // namespace gradplan

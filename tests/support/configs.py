@@ -1,0 +1,45 @@
+"""Hugging Face configs, with no weights."""
+
+import transformers as hf
+
+_SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+_DECODER = _SMALL | {"vocab_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def _whisper():
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 64}
+    stacks = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
+    tokens = {f"{role}_token_id": 1 for role in ("pad", "bos", "eos", "decoder_start")}
+    return hf.WhisperConfig(vocab_size=96, d_model=32, max_source_positions=8, **stacks, **tokens)
+
+
+FAMILIES = {
+    "qwen2": (lambda: hf.Qwen2Config(**_DECODER, tie_word_embeddings=True), "CausalLM"),
+    "gpt2": (lambda: hf.GPT2Config(vocab_size=96, n_embd=32, n_layer=2, n_head=2), "CausalLM"),
+    "bert": (lambda: hf.BertConfig(**_SMALL, vocab_size=96, num_attention_heads=2), "MaskedLM"),
+    "t5": (
+        lambda: hf.T5Config(
+            vocab_size=96, d_model=32, d_kv=8, d_ff=64, num_layers=2, decoder_start_token_id=0
+        ),
+        "Seq2SeqLM",
+    ),
+    "vit": (
+        lambda: hf.ViTConfig(**_SMALL, num_attention_heads=2, image_size=8, patch_size=4),
+        "ImageClassification",
+    ),
+    "whisper": (_whisper, "SpeechSeq2Seq"),
+    "mixtral": (lambda: hf.MixtralConfig(**_DECODER, num_local_experts=4), "CausalLM"),
+}
+"""For each, its config and the task of the Auto class that a trainer would load it with."""
+
+LLAMA_7B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+    "torch_dtype": "float16",
+}

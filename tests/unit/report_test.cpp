@@ -1,0 +1,91 @@
+#include "planner/report/diff.h"
+#include "planner/report/explain.h"
+#include "planner/report/names.h"
+#include "planner/report/words.h"
+#include "planner/schedule/cost_model.h"
+#include "planner/schedule/links.h"
+#include "tests/unit/support.h"
+
+namespace gradplan {
+namespace {
+
+using testing::Not;
+
+TEST(Names, FoldWithoutLosingOrGainingOne) {
+  EXPECT_THAT(
+      foldNames({"l.0.q.w", "l.0.v.w", "l.1.q.w", "l.1.v.w", "l.2.q.w", "l.4.q.w", "l.4.v.w"}),
+      ElementsAre("l.{0..1,4}.{q,v}.w", "l.2.q.w"));
+  EXPECT_THAT(foldNames({"a.007", "a.8", "a.8"}), ElementsAre("a.{007,8}"));
+}
+
+TEST(Words, CannotDriveATerminal) {
+  EXPECT_EQ(printable("a\x1b[2J\xC2\x9B\n權"), "a\\1B[2J\\9B\\0A權");
+  EXPECT_EQ(printable("\xC2"), "\xEF\xBF\xBD");
+}
+
+TEST(Page, KeepsEveryNameAsText) {
+  const Schedule plan = valueOf(scheduleOf(R"(
+    assume <script>
+    parameter <script>.w f32[4,4] source=<script>
+    parameter <script>.idle f32[4]
+    segment reentrant <script> recompute=1 {
+      @<script>.w
+    }
+    shared tied uses=2 forwards=1 @<script>.w
+    unused unread @<script>.idle
+    ddp default unused @<script>.idle
+    backward duration=9
+    complete at=5 contributions=1 @<script>.w
+    table split lookups=1 dense-uses=1 @<script>.w
+    bucket rest {
+      @<script>.w
+    })"));
+  const std::string page = explainAsHtml(plan, "<script>");
+  EXPECT_THAT(page, Not(HasSubstr("<script")));
+  EXPECT_THAT(page, HasSubstr("&lt;script&gt;.idle"));
+}
+
+TEST(Diff, LeavesOutTimesAndSeesOrder) {
+  const auto plan = [](const std::string& body) { return valueOf(scheduleOf(body)); };
+  const std::string model = "parameter a f32[1]\nparameter b f32[1]\n";
+  const Schedule before = plan(model + "complete at=1 contributions=1 @a");
+  EXPECT_EQ(diff(before, plan(model + "complete at=7 contributions=1 @a"), DiffScope::Decisions),
+            "");
+  EXPECT_EQ(diff(before, plan(model + "complete at=1 contributions=2 @a"), DiffScope::Findings),
+            "contributions: 1 -> 2\n    a\n");
+  EXPECT_THAT(
+      diff(plan(model), plan("parameter b f32[1]\nparameter a f32[1]"), DiffScope::Findings),
+      HasSubstr("in another place"));
+}
+
+TEST(Links, AreNamedOrGivenInBytesOrBits) {
+  EXPECT_EQ(valueOf(parseLink("25GB/s,5us")), (Link{2, 10, 25'000'000}));
+  EXPECT_EQ(valueOf(parseLink("InfiniBand")), valueOf(parseLink("200 Gb/s, 0.005 ms")));
+  for (const char* text : {"", "wifi", "0GB/s", "nanGB/s", "1e9GB/s", "1GB/s,5", "-1Gb/s"})
+    EXPECT_THAT(errorOf(parseLink(text)), HasSubstr("is not a link")) << text;
+}
+
+TEST(Prediction, ChargesBackwardForTheCpuTimeOfWhatOverlapsIt) {
+  const auto exposedAt = [](const std::string& cpu) {
+    return predictExposedTime(valueOf(scheduleOf(
+        "parameter a f32[1000]\nlink ranks=2 latency=0 bandwidth=1000 cpu=" + cpu +
+        "\nbackward duration=3000\ncomplete at=1000 contributions=1 @a\nbucket rest {\n@a\n}")));
+  };
+  EXPECT_EQ(exposedAt("0"), 2000);
+  EXPECT_EQ(exposedAt("10"), 2200);
+}
+
+TEST(DdpBuckets, CloseAtOneMebibyteAndThenAtTwentyFive) {
+  Schedule schedule;
+  for (ParameterId id = 0; id < 30; ++id) {
+    schedule.parameters.push_back({.name = std::to_string(id), .shape = {1 << 18}});
+    schedule.completions.push_back({.parameter = id, .at = id});
+  }
+  std::vector<size_t> sizes;
+  for (const Bucket& bucket : withDdpBuckets(schedule).buckets)
+    sizes.push_back(bucket.parameters.size());
+  EXPECT_THAT(sizes, ElementsAre(1, 25, 4));
+}
+
+} // namespace
+} // namespace gradplan

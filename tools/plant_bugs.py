@@ -1,0 +1,76 @@
+"""Plants bugs in the working tree, one at a time, and checks that the tests catch each."""
+
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+_SIMULATION = ("build/cmake/tests/unit/unit_tests", "--gtest_filter=Simulation.*")
+_PROPERTIES = ("pytest", "-q", "tests/test_properties.py::test_random_jobs")
+_ORDER = ("pytest", "-q", "-x", "tests/test_order.py")
+
+
+class Bug(NamedTuple):
+    name: str
+    path: str
+    right: str
+    wrong: str
+    checks: list[tuple[str, ...]]
+
+
+BUGS = [
+    Bug(
+        "no repair",
+        "runtime/protocol/status.cpp",
+        "launchedInBucket && !(facts & kLate) ?",
+        "launchedInBucket ?",
+        [_SIMULATION, _PROPERTIES],
+    ),
+    Bug(
+        "a swapped launch order",
+        "runtime/protocol/round.cpp",
+        "return progress.collectivesBefore(bucket) <= modelCollectives_;",
+        "return mayGoNow(progress, bucket);",
+        [_SIMULATION, _ORDER],
+    ),
+    Bug(
+        "a sum for the mean",
+        "runtime/torch/slab.cpp",
+        "pack(channel.share());",
+        "pack(1);",
+        [_PROPERTIES],
+    ),
+]
+
+
+def _build() -> None:
+    subprocess.run(["make", "build"], check=True, stdout=subprocess.DEVNULL)
+
+
+def _is_caught(bug: Bug) -> bool:
+    path = Path(bug.path)
+    source = path.read_text()
+    if source.count(bug.right) != 1:
+        sys.exit(f"{path} no longer has one place for '{bug.name}'. Update {Path(__file__).name}.")
+    try:
+        path.write_text(source.replace(bug.right, bug.wrong))
+        _build()
+    finally:
+        path.write_text(source)
+    # Both runners exit with 1 for a failed test, and otherwise if they could not run it.
+    caught = [subprocess.run(check, capture_output=True).returncode == 1 for check in bug.checks]
+    for check, is_caught in zip(bug.checks, caught, strict=True):
+        print(f"{bug.name}: {'caught' if is_caught else 'MISSED'} by {check[-1]}", flush=True)
+    return all(caught)
+
+
+def main() -> None:
+    try:
+        results = [_is_caught(bug) for bug in BUGS]
+    finally:
+        _build()
+    sys.exit(0 if all(results) else 1)
+
+
+if __name__ == "__main__":
+    main()
