@@ -12,7 +12,8 @@ import torch
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 import gradplan
-from gradplan import PlannedDataParallel, _cli
+from gradplan import PlannedDataParallel
+from gradplan._cli.main import main
 from support.models import Chain, cost, data, plain_step
 from support.ranks import on_ranks
 from support.reference import Solo, check_step
@@ -119,5 +120,5 @@ def test_run_launches_an_unchanged_script(tmp_path):
 def test_bad_arguments_get_a_message(arguments, message, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gradplan", *arguments])
     with pytest.raises(SystemExit, match="2"):
-        _cli.main()
+        main()
     assert message in capsys.readouterr().err

@@ -15,7 +15,7 @@ from support.ranks import on_ranks
 
 
 def plan_of(model, loss, folder):
-    """The lines of the plan, without times."""
+    """The lines of the plan, without times and sizes."""
     net = PlannedDataParallel(model)
     loss(net).backward()
     net.save_plan(folder / "plan")
@@ -23,7 +23,7 @@ def plan_of(model, loss, folder):
     plan = (folder / "plan").read_text()
     assert gradplan_opt("--reprint", folder / "trace") == (folder / "trace").read_text()
     assert gradplan_opt(folder / "trace") == plan
-    plan = re.sub(r" (at|recompute)=\d+", "", plan)
+    plan = re.sub(r" (at|recompute|saves)=\d+", "", plan)
     return re.sub(r"\n +|\n(?=})", " ", plan).splitlines()
 
 
