@@ -30,8 +30,7 @@ public:
       prudentBytes_ = launches > 1 ? bytesFrom_.front() / launches : INT64_MAX;
     }
     // The extremes are not the worst: one is bound by the link, and the other has time to spare.
-    for (int64_t step = -kPacesEachWay; step <= kPacesEachWay; ++step) {
-      const int64_t percent = 100 + (options.driftPercent * step / kPacesEachWay);
+    for (const int64_t percent : pacesWithin(options.driftPercent)) {
       Pace pace{percent, schedule.duration * percent / 100};
       for (size_t i = 0; i < loads.size(); ++i)
         pace.ideal = std::max(pace.ideal, readyAt(i, pace) + link_.transferTime(bytesFrom_[i]));
@@ -64,7 +63,6 @@ public:
 private:
   static constexpr Microseconds kNoDeadline = INT64_MAX / 4;
   static constexpr size_t kExactUpTo = 64;
-  static constexpr int64_t kPacesEachWay = 4;
   /// Where steps vary, this share of backward goes on launches that keep the link busy early.
   static constexpr int64_t kLaunchPercent = 1;
 

@@ -61,16 +61,30 @@ Microseconds rowExchangeTime(const Schedule& schedule, const Table& table) {
   return (2 * link.latency) + link.transferTime(maskBytes + (parameter.bytes() / rows * touched));
 }
 
-Microseconds unavoidableTime(const Schedule& schedule) {
+llvm::SmallVector<int64_t> pacesWithin(int64_t driftPercent) {
+  constexpr int64_t kEachWay = 4;
+  llvm::SmallVector<int64_t> percents;
+  for (int64_t step = -kEachWay; step <= kEachWay; ++step)
+    percents.push_back(100 + (driftPercent * step / kEachWay));
+  return percents;
+}
+
+Microseconds unavoidableTime(const Schedule& schedule, int64_t driftPercent) {
   const Link link = schedule.link.value_or(Link());
   const std::vector<Load> loads = denseLoads(schedule);
-  Microseconds finish = schedule.duration;
-  int64_t laterBytes = 0;
-  for (const Load& load : llvm::reverse(loads)) {
-    laterBytes += load.bytes;
-    finish = std::max(finish, load.readyAt + link.transferTime(laterBytes));
+  const llvm::SmallVector<int64_t> paces = pacesWithin(driftPercent);
+  Microseconds total = 0;
+  for (const int64_t percent : paces) {
+    Microseconds exposed = 0;
+    int64_t laterBytes = 0;
+    for (const Load& load : llvm::reverse(loads)) {
+      laterBytes += load.bytes;
+      const Microseconds window = (schedule.duration - load.readyAt) * percent / 100;
+      exposed = std::max(exposed, link.transferTime(laterBytes) - window);
+    }
+    total += std::min(exposed, kMaxTime);
   }
-  return finish - schedule.duration;
+  return total / std::ssize(paces);
 }
 
 // A ring takes 2(n - 1) steps, in each of which a rank sends one nth of the bytes.

@@ -18,8 +18,11 @@ std::vector<Load> denseLoads(const Schedule& schedule);
 /// The time to agree on a table's touched rows and reduce them, if no two ranks share a row.
 Microseconds rowExchangeTime(const Schedule& schedule, const Table& table);
 
-/// The time that the link could not hide with no limit on buckets.
-Microseconds unavoidableTime(const Schedule& schedule);
+/// Lengths that backward may have, in percent of its traced one, evenly spread to each side.
+llvm::SmallVector<int64_t> pacesWithin(int64_t driftPercent);
+
+/// The time that the link could not hide with no limit on buckets, on average over those paces.
+Microseconds unavoidableTime(const Schedule& schedule, int64_t driftPercent = 0);
 
 /// The same links joining another number of ranks in a ring. This is a prediction.
 Link scaleToRanks(const Link& link, uint32_t ranks);

@@ -110,6 +110,22 @@ TEST(Buckets, DoNotCountOnABranchThatSomeRanksSkip) {
   EXPECT_LE(firstBucket({whole, shorter}), 4);
 }
 
+TEST(Rows, SplitATableThatWouldStickOutOfASlowerBackward) {
+  // At the traced pace the link is busy from the layer on, and the split saves only 20 ms.
+  Schedule schedule = valueOf(scheduleOf(R"(
+    parameter table f32[12000,250]
+    parameter layer f32[7500,1000]
+    link ranks=2 latency=200 bandwidth=60000
+    backward duration=620000
+    complete at=135000 contributions=1 @layer
+    complete at=620000 contributions=1 @table
+    table lookups=512 dense-uses=1 dense-at=115000 @table)"));
+  splitTables({.driftPercent = 0}, schedule);
+  EXPECT_FALSE(schedule.tables.front().split);
+  splitTables({}, schedule);
+  EXPECT_TRUE(schedule.tables.front().split);
+}
+
 TEST(CostModel, CountsWhatOutlastsBackwardAndEachLaunch) {
   const Schedule schedule = valueOf(scheduleOf(R"(
     parameter a f32[1000]

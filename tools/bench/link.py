@@ -37,6 +37,11 @@ def namespaces() -> Iterator[list[str] | None]:
         yield names if usable else None
 
 
+def unshape() -> None:
+    """Lifts the limit that an earlier run left, if any."""
+    subprocess.run(["tc", "qdisc", "delete", "dev", INTERFACE, "root"], capture_output=True)
+
+
 def shape(bytes_per_second: float) -> None:
     """Limits what this namespace sends."""
     rate = f"{int(bytes_per_second * 8)}bit"

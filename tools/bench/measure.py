@@ -13,12 +13,13 @@ from torch import nn
 from tools.bench import link
 from tools.bench.contenders import ReduceAfterBackward, Wrap
 from tools.bench.memory import peak_bytes
+from tools.bench.results import LIMIT
 from tools.bench.workloads import Workload
 
 # DDP with `static_graph` takes two steps to learn the order of its buckets.
 _WARM_UP_ROUNDS = 2
-_CALIBRATIONS = 2
 _SAMPLES = 3
+_BACKWARD_SAMPLES = 7
 
 
 class Track:
@@ -31,6 +32,7 @@ class Track:
         self._model = workload.build().to(device)
         trainable = [p for p in self._model.parameters() if p.requires_grad]
         self._gradient_count = sum(p.numel() for p in trainable)
+        self._bare_backwards: list[float] = []
 
     def enter(self, wrap: Wrap) -> nn.Module:
         """No step changes the weights, so all copies share them."""
@@ -82,25 +84,19 @@ class Track:
             samples.append(self._slowest_rank(self._now() - start))
         return statistics.median(samples)
 
-    def set_link(self, share: float | None) -> float:
-        """Makes one all-reduce of all gradients take `share` of backward. Returns what it takes."""
-        net = self.enter(lambda model: model)
-        self._step(net, 0)
-        backward = statistics.median(self._step(net, i)[1] for i in range(_SAMPLES))
-        if share is None:
-            return self._all_reduce_seconds() / backward
-        rate, achieved = self._gradients().nbytes / (share * backward), share
-        for _ in range(_CALIBRATIONS):
-            rate *= achieved / share
-            link.shape(rate)
-            achieved = self._all_reduce_seconds() / backward
-        return achieved
+    def set_link(self, share: float, bare: nn.Module) -> None:
+        """Makes one all-reduce of all gradients take `share` of the bare model's backward."""
+        backward = statistics.median(self._step(bare, i)[1] for i in range(_BACKWARD_SAMPLES))
+        rate = self._gradients().nbytes / (share * backward)
+        link.shape(rate)
+        link.shape(rate * self._all_reduce_seconds() / (share * backward))
 
-    def warm_up(
-        self,
-        nets: dict[str, nn.Module],
-    ) -> None:
-        for net in nets.values():
+    def achieved_link(self) -> float:
+        """The share of backward that the link came to in the races. A machine's pace drifts."""
+        return self._all_reduce_seconds() / statistics.median(self._bare_backwards)
+
+    def warm_up(self, *nets: nn.Module) -> None:
+        for net in nets:
             for index in range(_WARM_UP_ROUNDS):
                 self._step(net, index)
 
@@ -111,7 +107,10 @@ class Track:
         seconds: dict[str, list[float]] = {name: [] for name in nets}
         for index in rounds:
             for name in random.Random(index).sample(list(nets), len(nets)):
-                seconds[name].append(self._step(nets[name], _WARM_UP_ROUNDS + index)[0])
+                step, backward = self._step(nets[name], _WARM_UP_ROUNDS + index)
+                seconds[name].append(step)
+                if name == LIMIT:
+                    self._bare_backwards.append(backward)
         gc.unfreeze()
         return seconds
 

@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 
 from gradplan import PlannedDataParallel
-from tools.bench import contenders
+from tools.bench import contenders, link
 from tools.bench.measure import Track
 from tools.bench.memory import return_freed_memory
 from tools.bench.report import details
@@ -51,16 +51,23 @@ def _compete(track: Track, nets: dict[str, nn.Module], rounds: int) -> dict[str,
 def time_contenders(arguments: argparse.Namespace, device: torch.device) -> Result:
     workload = WORKLOADS[arguments.workload]
     track = Track(workload, device)
-    achieved_link = track.set_link(arguments.share)
+    if arguments.share:
+        link.unshape()
     wraps = contenders.untuned(workload) | contenders.sweep(workload)
     nets = {name: track.enter(wrap) for name, wrap in wraps.items()}
-    track.warm_up(nets)
+    # Backward is slower until the heap has grown, so the link is set after the peers have run.
+    # gradplan measures the link in its first step, so it comes last.
+    track.warm_up(*(net for name, net in nets.items() if name != GRADPLAN))
+    if arguments.share:
+        track.set_link(arguments.share, nets[LIMIT])
+    track.warm_up(nets[GRADPLAN])
+    seconds = _compete(track, nets, arguments.rounds)
     return Result(
         workload=arguments.workload,
         backend=dist.get_backend(),
         link=arguments.share,
-        achieved_link=achieved_link,
-        seconds=_compete(track, nets, arguments.rounds),
+        achieved_link=track.achieved_link(),
+        seconds=seconds,
         peak_bytes={},
         all_reduce_cpu_seconds=track.all_reduce_cpu_seconds(),
         plan=_plan_of(nets[GRADPLAN]),
@@ -74,7 +81,7 @@ def weigh_contenders(result: Result, device: torch.device) -> Result:
     track = Track(workload, device)
     wraps = contenders.untuned(workload) | contenders.untimed()
     del wraps[AFTERWARDS]
-    track.warm_up({GRADPLAN: track.enter(wraps[GRADPLAN])})  # Pages in the code that a step runs.
+    track.warm_up(track.enter(wraps[GRADPLAN]))  # Pages in the code that a step runs.
     return replace(result, peak_bytes={name: track.weigh(wrap) for name, wrap in wraps.items()})
 
 

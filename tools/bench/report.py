@@ -68,6 +68,7 @@ def _speed(results: list[Result]) -> str:
         closest = min(map(result.over_gradplan, result.seconds.keys() - {LIMIT, GRADPLAN}))
         return [
             result.title,
+            f"{result.achieved_link:.2f}",
             str(len(result.seconds[LIMIT])),
             _ms(_limit(result)),
             f"**{middle:.2f}** ({low:.2f} to {high:.2f})",
@@ -77,7 +78,8 @@ def _speed(results: list[Result]) -> str:
 
     peers = ["DDP", "DDP, no views", "DDP, tuned", "FSDP2", "After backward"]
     return _table(
-        ["Run", "Rounds", "Limit, ms", GRADPLAN, *peers, "Best peer / gradplan"], map(row, results)
+        ["Run", "Link", "Rounds", "Limit, ms", GRADPLAN, *peers, "Best peer / gradplan"],
+        map(row, results),
     )
 
 
