@@ -17,6 +17,17 @@ struct Cut {
   BucketReason reason;
 };
 
+/// A first round also pays for warming up, and can take many times as long as the next. Allowing
+/// for that costs only a few small buckets at the start.
+llvm::SmallVector<int64_t> pacesToWithstand(int64_t driftPercent) {
+  constexpr int64_t kShortestPercent = 12;
+  llvm::SmallVector<int64_t> percents = pacesWithin(driftPercent);
+  for (int64_t percent = percents.front() * 3 / 4; driftPercent > 0 && percent >= kShortestPercent;
+       percent = percent * 3 / 4)
+    percents.push_back(percent);
+  return percents;
+}
+
 class Cutter {
 public:
   Cutter(llvm::ArrayRef<Load> loads, const PlanOptions& options, const Schedule& schedule)
@@ -30,7 +41,7 @@ public:
       prudentBytes_ = launches > 1 ? bytesFrom_.front() / launches : INT64_MAX;
     }
     // The extremes are not the worst: one is bound by the link, and the other has time to spare.
-    for (const int64_t percent : pacesWithin(options.driftPercent)) {
+    for (const int64_t percent : pacesToWithstand(options.driftPercent)) {
       Pace pace{percent, schedule.duration * percent / 100};
       for (size_t i = 0; i < loads.size(); ++i)
         pace.ideal = std::max(pace.ideal, readyAt(i, pace) + link_.transferTime(bytesFrom_[i]));

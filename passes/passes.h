@@ -11,7 +11,7 @@ struct PlanOptions {
   /// No all-reduce is larger.
   std::optional<int64_t> bucketCapBytes;
   /// A traced round is slower than later ones, and links vary. A plan must do well if backward
-  /// takes up to this much less or more time.
+  /// takes up to this much less or more time. With 0, the traced times are taken as exact.
   int64_t driftPercent = 25;
   /// Tables that must not be split, because a run has shown that most of their rows change late.
   ParameterIds wholeTables;

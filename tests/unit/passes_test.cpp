@@ -95,8 +95,21 @@ TEST(Buckets, LoseLittleAtTheTracedPaceForBeingRobust) {
   EXPECT_LT(predictExposedTime(schedule), unavoidableTime(schedule) + 1000);
 }
 
+TEST(Buckets, StillHideTheLinkIfTheTracedRoundWasSlow) {
+  Schedule schedule{.link = Link{.latency = 10, .bandwidth = 5000}};
+  for (ParameterId id = 0; id < 50; ++id) {
+    schedule.parameters.push_back({.shape = {2500}});
+    schedule.completions.push_back({.parameter = id, .at = schedule.duration += 10'000});
+  }
+  formBuckets({}, schedule);
+  schedule.duration /= 4;
+  for (Completion& completion : schedule.completions)
+    completion.at /= 4;
+  EXPECT_LT(predictExposedTime(schedule), unavoidableTime(schedule) + (schedule.duration / 50));
+}
+
 TEST(Buckets, DoNotCountOnABranchThatSomeRanksSkip) {
-  Schedule whole{.link = Link{.latency = 100, .bandwidth = 100'000}};
+  Schedule whole{.link = Link{.latency = 100, .bandwidth = 400'000}};
   for (ParameterId id = 0; id < 40; ++id) {
     whole.parameters.push_back({.name = "p" + std::to_string(id), .shape = {2500}});
     whole.completions.push_back({.parameter = id, .at = whole.duration += 2500});

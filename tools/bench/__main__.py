@@ -18,14 +18,14 @@ from tools.bench.results import Result
 LOOPBACK = "loopback"
 # Memory is measured in a workload's first run.
 DEFAULT_RUNS = [
-    "tied-lm:0.7:15",
-    "lora-pair:0.7:15",
+    "tied-lm:0.7:20",
+    "lora-pair:0.7:20",
     "many-small:loopback:60",
-    "branchy:0.7:20",
-    "resnet-50:0.7:7",
-    "resnet-50:loopback:7",
-    "distilgpt2:0.7:5",
-    "distilgpt2:loopback:5",
+    "branchy:0.7:40",
+    "resnet-50:0.7:15",
+    "resnet-50:loopback:15",
+    "distilgpt2:0.7:10",
+    "distilgpt2:loopback:10",
     "tied-lm-non-reentrant:0.7:5",
     "tied-lm:0.3:5",
     "tied-lm:1.5:5",
