@@ -22,9 +22,11 @@ def language_model(m, ids, project, after_layer=None):
     return hidden @ m.table.weight.T / ROWS if project else hidden
 
 
-def wrap_split(folder, tied, **options):
+def wrap_split(folder, tied, by_columns=False, **options):
     """Loads a plan that splits the table, so that no test depends on the link's speed."""
     model = Parts(language_model, table=nn.Embedding(ROWS, WIDTH), chain=Chain(2, reentrant=True))
+    if by_columns:  # Its rows are then compared by operators, as on a GPU.
+        model.table.weight.data = model.table.weight.data.T.contiguous().T
     tracer = PlannedDataParallel(model)
     cost(tracer(torch.arange(4), tied)).backward()
     if dist.get_rank() == 0:
@@ -38,9 +40,10 @@ def wrap_split(folder, tied, **options):
     return wrap_with_twin(model, plan=folder / "plan", **{"bucket_cap_mb": None} | options)
 
 
+@pytest.mark.parametrize("by_columns", [False, True])
 @pytest.mark.parametrize("tied", [True, False])
 @on_ranks(3)
-def test_only_touched_rows_go_late(rank, tied, tmp_path):
+def test_only_touched_rows_go_late(rank, tied, by_columns, tmp_path):
     def step(net, rank, index):
         # Row 0 is looked up on all ranks; 7 rows in all.
         ids = torch.tensor([0, *range(10 * rank + 1, 11 * rank + 2)])
@@ -48,7 +51,7 @@ def test_only_touched_rows_go_late(rank, tied, tmp_path):
         cost(net(ids, tied, note)).backward()
 
     sent_early = []
-    wrapper, solo = wrap_split(tmp_path, tied, strict=True)
+    wrapper, solo = wrap_split(tmp_path, tied, by_columns, strict=True)
     check_step(wrapper, solo, step, 0)
     dense_bytes = TABLE_BYTES if tied else 0
     assert sent_early[-1] >= dense_bytes
@@ -120,12 +123,12 @@ STEPS += [only_new_tokens_train]
 STEPS += [weight_decay, hooks_rewrite_it, retained_graph, overflow, sparse_on_one_rank]
 
 
-@pytest.mark.parametrize("cap_mb", [None, 0.01])
+@pytest.mark.parametrize(("cap_mb", "by_columns"), [(None, False), (0.01, False), (None, True)])
 @pytest.mark.parametrize("tied", [True, False])
 @on_ranks()
-def test_the_mean_is_right_whatever_the_step_does(rank, tied, cap_mb, tmp_path):
+def test_the_mean_is_right_whatever_the_step_does(rank, tied, cap_mb, by_columns, tmp_path):
     for odd in STEPS:
-        net, solo = wrap_split(tmp_path, tied, bucket_cap_mb=cap_mb)
+        net, solo = wrap_split(tmp_path, tied, by_columns, bucket_cap_mb=cap_mb)
         for index in range(2):
             check_step(net, solo, lambda n, r, _, odd=odd: odd(n, r, tied), index, equal_nan=True)
         assert "table split" in (tmp_path / "plan").read_text()

@@ -13,11 +13,6 @@ namespace {
 /// Below this, calling an operator costs a CPU more than a second pass over the memory does.
 constexpr size_t kSmallBytes = 16 << 10;
 
-bool hasSameBytesAs(const at::Tensor& view, const at::Tensor& source) {
-  return source.key_set() == view.key_set() && source.dtype() == view.dtype() &&
-         source.sizes() == view.sizes() && source.strides() == view.strides();
-}
-
 /// A device copies a whole list in a few kernels.
 void copyAll(at::TensorList views, at::TensorList sources) {
   std::vector<at::Tensor> missing;
@@ -27,7 +22,7 @@ void copyAll(at::TensorList views, at::TensorList sources) {
     const at::Tensor& view = views[i];
     if (!sources[i].defined()) {
       missing.push_back(view);
-    } else if (!view.is_cpu() || !hasSameBytesAs(view, sources[i])) {
+    } else if (!view.is_cpu() || !hasSameLayout(view, sources[i])) {
       to.push_back(view);
       from.push_back(sources[i]);
     } else if (view.numel() > 0) {
@@ -41,6 +36,11 @@ void copyAll(at::TensorList views, at::TensorList sources) {
 }
 
 } // namespace
+
+bool hasSameLayout(const at::Tensor& plain, const at::Tensor& other) {
+  return other.key_set() == plain.key_set() && other.dtype() == plain.dtype() &&
+         other.sizes() == plain.sizes() && other.strides() == plain.strides();
+}
 
 void packScaled(const at::Tensor& flat, at::TensorList views, at::TensorList sources,
                 double scale) {

@@ -4,6 +4,9 @@
 
 namespace gradplan {
 
+/// Whether equal bytes in the two would mean equal values.
+bool hasSameLayout(const at::Tensor& plain, const at::Tensor& other);
+
 /// Sets each of `views`, which tile `flat`, to its source times `scale`. An undefined source stands
 /// for zeros, and a source may be the memory of its own view.
 void packScaled(const at::Tensor& flat, at::TensorList views, at::TensorList sources, double scale);

@@ -44,7 +44,12 @@ void Reducer::endPass() {
   if (options_.gradientsAsViews)
     llvm::for_each(gradients_, std::mem_fn(&Gradient::dropMoved));
   for (const ParameterId id : splitTables_)
-    gradients_[id].table.emplace();
+    clearTable(id);
+}
+
+void Reducer::clearTable(ParameterId id) {
+  if (auto& table = gradients_[id].table)
+    table->clear();
 }
 
 Reducer::BucketSlab Reducer::layOut(const Bucket& bucket, Slab::Memory memory) {
@@ -159,8 +164,7 @@ void Reducer::repair(const Channel& channel, llvm::ArrayRef<ParameterId> ids,
   Schedule schedule{.parameters = model_.describe()};
   std::string layouts = describeCompression(options_);
   for (const ParameterId id : ids) {
-    if (gradients_[id].table)
-      gradients_[id].table.emplace(); // Or the repair would carry parts that `.grad` never got.
+    clearTable(id); // Or the repair would carry parts that `.grad` never got.
     schedule.completions.push_back({.parameter = id});
     layouts += compose("{0} on device {1}\n", layoutOf(id), schedule.parameters[id].device);
   }

@@ -54,6 +54,7 @@ private:
   using Remainders = llvm::DenseMap<ParameterId, at::Tensor>;
 
   BucketSlab layOut(const Bucket& bucket, Slab::Memory memory);
+  void clearTable(ParameterId id);
   bool hadMisfit() const;
   uint8_t factsOf(ParameterId id, bool misfit) const;
   void publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts,

@@ -1,12 +1,34 @@
 #include "runtime/torch/rows.h"
 
+#include "runtime/torch/pack.h"
+
+#include <cstring>
+#include <span>
+
 namespace gradplan {
 namespace {
 
-/// One byte for each row. A NaN differs from itself, so its row is sent.
+/// On a CPU, an operator would spend most of its time on a mask the size of the table.
+at::Tensor rowsWithOtherBytes(const at::Tensor& now, const at::Tensor& sent) {
+  at::Tensor changed = at::empty({now.size(0)}, now.options().dtype(at::kByte));
+  const size_t width = now.size(1) * now.element_size();
+  const auto* ours = static_cast<const char*>(now.const_data_ptr());
+  const auto* theirs = static_cast<const char*>(sent.const_data_ptr());
+  for (uint8_t& row : std::span(changed.mutable_data_ptr<uint8_t>(), changed.numel())) {
+    row = std::memcmp(ours, theirs, width) != 0 ? 1 : 0;
+    ours += width;
+    theirs += width;
+  }
+  return changed;
+}
+
+/// One byte for each row. Marking one that has not changed costs only time.
 at::Tensor changedRows(const at::Tensor& table, const at::Tensor& now, const at::Tensor& sent) {
-  if (now.defined() && sent.defined())
-    return now.ne(sent).contiguous().view(at::kByte).amax(1);
+  if (now.defined() && sent.defined()) {
+    return sent.is_cpu() && hasSameLayout(sent, now)
+               ? rowsWithOtherBytes(now, sent)
+               : now.ne(sent).contiguous().view(at::kByte).amax(1);
+  }
   // By bits, or a negative zero would stay on one rank alone.
   if (const at::Tensor& only = now.defined() ? now : sent; only.defined())
     return only.resolve_conj()
@@ -21,22 +43,41 @@ at::Tensor changedRows(const at::Tensor& table, const at::Tensor& now, const at:
 
 } // namespace
 
-void SplitTable::addDensePart(const at::Tensor& part) {
+void SplitTable::add(const at::Tensor& part) {
+  const c10::InferenceMode writable(false);
   const at::NoGradGuard noGrad;
-  if (part.defined() && part.layout() == at::kStrided)
-    parts_ = parts_.defined() ? parts_ + part : part.clone();
+  if (std::exchange(holds_, Holds::Parts) == Holds::Parts) {
+    sum_.add_(part);
+    return;
+  }
+  if (!sum_.defined() || sum_.sizes() != part.sizes() || sum_.dtype() != part.dtype() ||
+      sum_.device() != part.device())
+    sum_ = at::empty(part.sizes(), part.options());
+  sum_.copy_(part);
 }
 
-const at::Tensor& SplitTable::snapshot(const at::Tensor& gradient) {
-  sent_ = std::exchange(parts_, {});
+// A part that comes after the snapshot shows as changed rows.
+void SplitTable::addDensePart(const at::Tensor& part) {
+  const bool isOpen = holds_ == Holds::Nothing || holds_ == Holds::Parts;
+  if (isOpen && part.defined() && part.layout() == at::kStrided)
+    add(part);
+}
+
+void SplitTable::forgetParts() {
+  if (holds_ == Holds::Parts)
+    clear();
+}
+
+at::Tensor SplitTable::snapshot(const at::Tensor& gradient) {
   if (gradient.defined())
-    sent_ = sent_.defined() ? sent_ + gradient : gradient.clone();
-  return sent_;
+    add(gradient);
+  holds_ = holds_ == Holds::Parts ? Holds::Snapshot : Holds::SnapshotOfZeros;
+  return sent();
 }
 
 int64_t SplitTable::sendChangedRows(const Channel& channel, const at::Tensor& gradient,
                                     const at::Tensor& mean, std::optional<int64_t> capBytes) const {
-  const at::Tensor changed = changedRows(mean, gradient, sent_);
+  const at::Tensor changed = changedRows(mean, gradient, sent());
   channel.reduceNow(changed, c10d::ReduceOp::MAX, capBytes);
   const at::Tensor rows = changed.nonzero().squeeze(1);
   if (rows.numel() == 0)

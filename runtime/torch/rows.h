@@ -13,11 +13,13 @@ public:
   /// Copies a dense use's gradient, before autograd has summed it into `.grad`.
   void addDensePart(const at::Tensor& part);
   /// Call when autograd has done so.
-  void forgetParts() { parts_.reset(); }
+  void forgetParts();
+  /// Forgets the snapshot too. Its memory stays: fresh pages would cost more than the copy does.
+  void clear() { holds_ = Holds::Nothing; }
 
   /// What the bucket is to carry: the dense `gradient` with the parts that it has yet to get. Here
   /// and below, an undefined tensor stands for zeros.
-  const at::Tensor& snapshot(const at::Tensor& gradient);
+  at::Tensor snapshot(const at::Tensor& gradient);
 
   /// A collective. Turns `mean` from the mean of the snapshots into that of the ranks' `gradient`,
   /// which may be the same tensor. Returns how many rows that took.
@@ -25,8 +27,13 @@ public:
                           const at::Tensor& mean, std::optional<int64_t> capBytes) const;
 
 private:
-  at::Tensor parts_;
-  at::Tensor sent_;
+  enum class Holds : uint8_t { Nothing, Parts, Snapshot, SnapshotOfZeros };
+
+  void add(const at::Tensor& part);
+  at::Tensor sent() const { return holds_ == Holds::Snapshot ? sum_ : at::Tensor(); }
+
+  at::Tensor sum_;
+  Holds holds_ = Holds::Nothing;
 };
 
 } // namespace gradplan
