@@ -28,6 +28,17 @@ llvm::SmallVector<int64_t> pacesToWithstand(int64_t driftPercent) {
   return percents;
 }
 
+/// Parts of backward can also shift against each other, or be skipped. A small share of it goes on
+/// launches that keep the link busy whatever comes later.
+int64_t spareLaunches(const PlanOptions& options, const Schedule& schedule) {
+  constexpr int64_t kMostIfSteady = 16;
+  const Microseconds latency = std::max<Microseconds>(schedule.link.value_or(Link()).latency, 1);
+  const int64_t inOnePercent = schedule.duration / 100 / latency;
+  if (schedule.varies)
+    return inOnePercent;
+  return options.driftPercent > 0 ? std::min(inOnePercent / 2, kMostIfSteady) : 0;
+}
+
 class Cutter {
 public:
   Cutter(llvm::ArrayRef<Load> loads, const PlanOptions& options, const Schedule& schedule)
@@ -35,11 +46,8 @@ public:
         cap_(options.bucketCapBytes.value_or(INT64_MAX)), bytesFrom_(loads.size() + 1) {
     for (size_t i = loads.size(); i-- > 0;)
       bytesFrom_[i] = bytesFrom_[i + 1] + loads[i].bytes;
-    if (schedule.varies) {
-      const int64_t launches =
-          schedule.duration * kLaunchPercent / 100 / std::max<Microseconds>(link_.latency, 1);
-      prudentBytes_ = launches > 1 ? bytesFrom_.front() / launches : INT64_MAX;
-    }
+    if (const int64_t launches = spareLaunches(options, schedule); launches > 1)
+      prudentBytes_ = bytesFrom_.front() / launches;
     // The extremes are not the worst: one is bound by the link, and the other has time to spare.
     for (const int64_t percent : pacesToWithstand(options.driftPercent)) {
       Pace pace{percent, schedule.duration * percent / 100};
@@ -74,8 +82,6 @@ public:
 private:
   static constexpr Microseconds kNoDeadline = INT64_MAX / 4;
   static constexpr size_t kExactUpTo = 64;
-  /// Where steps vary, this share of backward goes on launches that keep the link busy early.
-  static constexpr int64_t kLaunchPercent = 1;
 
   /// Backward running at some percentage of its traced time, and when the link could at best be
   /// done.

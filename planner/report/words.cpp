@@ -78,7 +78,7 @@ llvm::StringRef describe(BucketReason reason) {
   case BucketReason::Cap:
     return "more would exceed the cap";
   case BucketReason::Varies:
-    return "steps vary, so the link must not count on time to spare";
+    return "kept small, as later steps may differ";
   case BucketReason::Rest:
     return "what the later buckets left over";
   }

@@ -116,11 +116,16 @@ TEST(Buckets, DoNotCountOnABranchThatSomeRanksSkip) {
   }
   Schedule shorter = whole;
   shorter.completions.resize(20);
-  const auto firstBucket = [](llvm::ArrayRef<Schedule> ranks) {
-    return valueOf(Pipeline::standard().decide(ranks, {})).buckets.front().parameters.size();
+  const auto largestBucket = [](llvm::ArrayRef<Schedule> ranks) {
+    size_t largest = 0;
+    const Schedule plan = valueOf(Pipeline::standard().decide(ranks, {}));
+    for (const Bucket& bucket : plan.buckets)
+      largest = std::max(largest, bucket.parameters.size());
+    return largest;
   };
-  EXPECT_GT(firstBucket({whole, whole}), 20);
-  EXPECT_LE(firstBucket({whole, shorter}), 4);
+  // Five launches take 0.5% of backward, and ten take 1%.
+  EXPECT_EQ(largestBucket({whole, whole}), 40 / 5);
+  EXPECT_EQ(largestBucket({whole, shorter}), 40 / 10);
 }
 
 TEST(Rows, SplitATableThatWouldStickOutOfASlowerBackward) {
