@@ -36,6 +36,14 @@ def _is_mask(index: object) -> bool:
     return isinstance(index, torch.Tensor) and index.dtype == torch.bool
 
 
+def _grouped_product(func: Any, a: torch.Tensor, b: torch.Tensor, *rest: Any, **kwargs: Any) -> Any:
+    """On the meta device, older torch takes only bfloat16, though real devices take more."""
+    try:
+        return func(a, b, *rest, **kwargs)
+    except RuntimeError:
+        return func(a.bfloat16(), b.bfloat16(), *rest, **kwargs).to(a.dtype)
+
+
 class Guesses(TorchDispatchMode):
     """A tensor on the meta device gets the answer that ordinary, unpadded data would give."""
 
@@ -74,6 +82,8 @@ class Guesses(TorchDispatchMode):
             return torch.zeros(
                 args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device=_CPU
             )
+        if operator is _aten._grouped_mm and args[0].is_meta:
+            return _grouped_product(func, *args, **kwargs)
         masks = operator is _aten.index and any(map(_is_mask, args[1]))
         if not masks and operator not in (*_SELECTORS, _aten._local_scalar_dense, _aten.equal):
             return func(*args, **kwargs)
