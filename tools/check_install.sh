@@ -22,7 +22,7 @@ case $route in
     pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
     pip install --quiet dist/gradplan-*.whl
     ;;
-  git) pip install --quiet "gradplan[transformers,peft] @ git+file://$checkout" ;;
+  git) pip install --quiet "git+file://$checkout" ;;
   *) echo "The route must be wheel or git, not '$route'." >&2 && exit 2 ;;
 esac
 
