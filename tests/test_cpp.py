@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -25,7 +26,9 @@ def on_two_ranks(*command, **settings):
         for rank in range(2)
     ]
     try:
-        outputs = [rank.communicate(timeout=300)[0] for rank in ranks]
+        # Both at once, or a rank could block on a full pipe while the other waits for it.
+        with ThreadPoolExecutor() as readers:
+            outputs = list(readers.map(lambda rank: rank.communicate(timeout=300)[0], ranks))
     finally:
         for rank in ranks:
             rank.kill()
