@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -63,7 +64,7 @@ public:
     at::autocast::set_autocast_cache_enabled(false);
     const auto back = llvm::make_scope_exit([&] {
       at::autocast::set_autocast_cache_enabled(caches);
-      std::for_each(present.rbegin(), present.rend(), std::mem_fn(&Ambience::restore));
+      llvm::for_each(llvm::reverse(present), std::mem_fn(&Ambience::restore));
     });
     const at::AutoGradMode recording(true);
     return function_(inputs);
