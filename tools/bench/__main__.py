@@ -81,7 +81,7 @@ def _parse() -> argparse.Namespace:
         default=[parse_run(run) for run in DEFAULT_RUNS],
         metavar="WORKLOAD:LINK[:ROUNDS]",
         help=f"LINK is '{LOOPBACK}', or the share of backward that reducing all gradients takes "
-        "(default: all that docs/performance.md reports)",
+        "(default: every workload, and tied-lm on several links)",
     )
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for the results")
     parser.add_argument("--resume", action="store_true", help="keep the runs that the folder has")
