@@ -3,12 +3,13 @@
 #include "gradplan/tracing.h"
 #include "passes/driver.h"
 #include "planner/ir/error.h"
+#include "planner/ir/text_file.h"
 #include "planner/report/explain.h"
 #include "planner/schedule/schedule_text.h"
+#include "tools/program.h"
 
 #include <llvm/Support/CommandLine.h>
 #include <llvm/Support/FileSystem.h>
-#include <llvm/Support/WithColor.h>
 #include <llvm/Support/raw_ostream.h>
 
 namespace gradplan {
@@ -70,25 +71,14 @@ llvm::Error run(const CommandLine& arguments) {
   if (!schedule)
     return schedule.takeError();
   llvm::errs() << explainWarnings(*schedule);
-  return llvm::writeToOutput(arguments.output, [&](llvm::raw_ostream& out) {
-    out << print(*schedule);
-    return llvm::Error::success();
-  });
+  return writeText(arguments.output, print(*schedule));
 }
 
 } // namespace
 } // namespace gradplan
 
 int main(int argc, char** argv) {
-  gradplan::CommandLine arguments;
-  llvm::cl::HideUnrelatedOptions(arguments.category);
-  llvm::cl::SetVersionPrinter(
-      [](llvm::raw_ostream& out) { out << "gradplan-archive " GRADPLAN_VERSION "\n"; });
-  llvm::cl::ParseCommandLineOptions(argc, argv, gradplan::kOverview);
-  if (auto error = gradplan::run(arguments)) {
-    llvm::WithColor::error(llvm::errs(), "gradplan-archive")
-        << llvm::toString(std::move(error)) << '\n';
-    return 2;
-  }
-  return 0;
+  const gradplan::Program program{
+      .name = "gradplan-archive", .overview = gradplan::kOverview, .statusOnError = 2};
+  return program.main(argc, argv, gradplan::run);
 }

@@ -3,13 +3,14 @@
 #include "passes/driver.h"
 #include "planner/ir/error.h"
 #include "planner/ir/graph_text.h"
+#include "planner/ir/text_file.h"
 #include "planner/report/explain.h"
 #include "planner/schedule/cost_model.h"
 #include "planner/schedule/schedule_text.h"
+#include "tools/program.h"
 
 #include <llvm/Support/CommandLine.h>
 #include <llvm/Support/MemoryBuffer.h>
-#include <llvm/Support/WithColor.h>
 #include <llvm/Support/raw_ostream.h>
 
 namespace gradplan {
@@ -147,25 +148,14 @@ llvm::Error run(const CommandLine& arguments) {
   auto text = produce(arguments);
   if (!text)
     return text.takeError();
-  return llvm::writeToOutput(arguments.output, [&](llvm::raw_ostream& out) {
-    out << *text;
-    return llvm::Error::success();
-  });
+  return writeText(arguments.output, *text);
 }
 
 } // namespace
 } // namespace gradplan
 
 int main(int argc, char** argv) {
-  gradplan::CommandLine arguments;
-  llvm::cl::HideUnrelatedOptions(arguments.category);
-  llvm::cl::SetVersionPrinter(
-      [](llvm::raw_ostream& out) { out << "gradplan-opt " GRADPLAN_VERSION "\n"; });
-  llvm::cl::ParseCommandLineOptions(argc, argv, gradplan::kOverview);
-  if (auto error = gradplan::run(arguments)) {
-    llvm::WithColor::error(llvm::errs(), "gradplan-opt")
-        << llvm::toString(std::move(error)) << '\n';
-    return 1;
-  }
-  return 0;
+  const gradplan::Program program{
+      .name = "gradplan-opt", .overview = gradplan::kOverview, .statusOnError = 1};
+  return program.main(argc, argv, gradplan::run);
 }

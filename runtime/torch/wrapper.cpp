@@ -1,11 +1,10 @@
 #include "gradplan/wrapper.h"
 
 #include "gradplan/world.h"
+#include "planner/ir/text_file.h"
 #include "planner/trace/values.h"
 
-#include <llvm/Support/Error.h>
 #include <llvm/Support/MemoryBuffer.h>
-#include <llvm/Support/raw_ostream.h>
 
 namespace gradplan {
 namespace {
@@ -41,11 +40,7 @@ void Wrapper::savePlan(const std::filesystem::path& path) const {
   const std::optional<std::string> text = plan();
   if (!text)
     throw std::runtime_error("gradplan: there is no plan until a backward pass has synced");
-  llvm::Error error = llvm::writeToOutput(path.string(), [&](llvm::raw_ostream& out) {
-    out << *text;
-    return llvm::Error::success();
-  });
-  if (error)
+  if (llvm::Error error = writeText(path.string(), *text))
     throw std::runtime_error("gradplan: cannot write " + llvm::toString(std::move(error)));
 }
 

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <llvm/Support/CommandLine.h>
+#include <llvm/Support/Error.h>
+#include <llvm/Support/WithColor.h>
+
+namespace gradplan {
+
+/// What the command-line programs do alike.
+struct Program {
+  const char* name;
+  const char* overview;
+  int statusOnError;
+
+  /// `CommandLine` holds the options, and their `category`.
+  template <typename CommandLine>
+  int main(int argc, char** argv, llvm::Error (*run)(const CommandLine&)) const {
+    CommandLine arguments;
+    llvm::cl::HideUnrelatedOptions(arguments.category);
+    llvm::cl::SetVersionPrinter(
+        [name = name](llvm::raw_ostream& out) { out << name << " " GRADPLAN_VERSION "\n"; });
+    llvm::cl::ParseCommandLineOptions(argc, argv, overview);
+    if (llvm::Error error = run(arguments)) {
+      llvm::WithColor::error(llvm::errs(), name) << llvm::toString(std::move(error)) << '\n';
+      return statusOnError;
+    }
+    return 0;
+  }
+};
+
+} // namespace gradplan
