@@ -76,6 +76,7 @@ add_library(gradplan_passes STATIC
   passes/interleave.cpp
   passes/merge.cpp
   passes/pipeline.cpp
+  passes/retime.cpp
   passes/rows.cpp
   passes/segments.cpp
   passes/sharing.cpp
@@ -148,6 +149,7 @@ add_library(gradplan_torch OBJECT
   runtime/torch/skip_watch.cpp
   runtime/torch/slab.cpp
   runtime/torch/sparse.cpp
+  runtime/torch/step_times.cpp
   runtime/torch/tracing.cpp
   runtime/torch/waiting.cpp)
 target_include_directories(gradplan_torch PUBLIC runtime/torch/include)

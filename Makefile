@@ -16,7 +16,7 @@ CXX_FILES = $(shell find planner passes runtime python tools tests examples -nam
 CONFIGURE := cmake -S . -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
   -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
 ON_OLDEST_TORCH := comm_hooks gradients interleaving join offline_plans order overlap patch phases \
-  plans properties rounds tables tracing views wrapper
+  plans properties retiming rounds tables tracing views wrapper
 # Passed through the environment, so that the shell never reads a model's name as code.
 export MODEL
 

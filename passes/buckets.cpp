@@ -17,7 +17,7 @@ struct Cut {
   BucketReason reason;
 };
 
-/// A first round also pays for warming up, and can take many times as long as the next. Allowing
+/// A first round, an estimate or a long batch can be many times as long as a later round. Allowing
 /// for that costs only a few small buckets at the start.
 llvm::SmallVector<int64_t> pacesToWithstand(int64_t driftPercent) {
   constexpr int64_t kShortestPercent = 12;
@@ -64,7 +64,7 @@ public:
     Microseconds bestCost = INT64_MAX;
     Microseconds delay = kNoDeadline;
     while (const auto cuts = cutWithin(delay)) {
-      const Microseconds launches = link_.latency * std::ssize(*cuts);
+      const Microseconds launches = worthOfLaunch() * std::ssize(*cuts);
       if (launches >= bestCost)
         break;
       delay = delayOf(*cuts);
@@ -89,6 +89,12 @@ private:
     int64_t percent;
     Microseconds ideal;
   };
+
+  /// The delay that one more launch must save. The CPU's share of a transfer is lost even if it
+  /// overlaps.
+  Microseconds worthOfLaunch() const {
+    return link_.latency * 100 / std::max<int64_t>(100 - int64_t{link_.cpuPercent}, 1);
+  }
 
   Microseconds readyAt(size_t load, const Pace& pace) const {
     return loads_[load].readyAt * pace.percent / 100;

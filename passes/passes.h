@@ -44,6 +44,15 @@ void judgeStockDdp(const Graph& graph, Schedule& schedule);
 /// All must be of the same model.
 Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks);
 
+/// How long a step's parts took, with communication going on.
+struct StepTimes {
+  Microseconds forward = 0;
+  Microseconds backward = 0;
+};
+
+/// The same schedule with the times that were measured while following it.
+Schedule retime(const Schedule& followed, StepTimes measured);
+
 // Decisions read and write the merged Schedule. They are deterministic, so each rank takes them
 // for itself.
 

@@ -4,8 +4,9 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from support.models import Chain, cost, data
+from support.models import Chain, cost, data, in_backward
 from support.ranks import on_ranks
 from support.reference import check_step, wrap_with_twin
 
@@ -49,6 +50,18 @@ def test_layers_on_a_side_stream(rank):
         check_step(net, solo, step, index)
 
 
+@on_ranks(backend="nccl")
+def test_the_models_collectives_on_another_communicator(rank):
+    net, solo = wrap_on_gpu(rank)
+    group = dist.new_group()
+    collective = in_backward(lambda: dist.all_reduce(torch.ones(3).cuda(), group=group), at={1, 4})
+    for index in range(8):
+        check_step(
+            net, solo, lambda n, *_: cost(n(data().cuda(), None, collective)).backward(), index
+        )
+    assert net.counts().buckets_overlapped > 0
+
+
 @pytest.mark.parametrize("as_view", [False, True])
 @on_ranks(backend="nccl")
 def test_a_planned_step_makes_no_device_sync(rank, as_view):
@@ -57,7 +70,8 @@ def test_a_planned_step_makes_no_device_sync(rank, as_view):
         check_step(net, solo, lambda net, *_: cost(net(data().cuda())).backward(), index)
     x = data().cuda()
     torch.cuda.set_sync_debug_mode("error")
-    cost(net(x)).backward()
+    for _ in range(5):  # One of these takes up the measured times.
+        cost(net(x)).backward()
     assert net.counts().repairs == 0
 
 

@@ -63,6 +63,8 @@ Microseconds rowExchangeTime(const Schedule& schedule, const Table& table) {
 
 llvm::SmallVector<int64_t> pacesWithin(int64_t driftPercent) {
   constexpr int64_t kEachWay = 4;
+  if (driftPercent == 0)
+    return {100};
   llvm::SmallVector<int64_t> percents;
   for (int64_t step = -kEachWay; step <= kEachWay; ++step)
     percents.push_back(100 + (driftPercent * step / kEachWay));
@@ -125,20 +127,23 @@ std::vector<Transfer> predictTransfers(const Schedule& schedule) {
   return transfers;
 }
 
-Microseconds predictExposedTime(const Schedule& schedule) {
+Microseconds predictSlowdown(const Schedule& schedule) {
   const Link link = schedule.link.value_or(Link());
-  const std::vector<Transfer> transfers = predictTransfers(schedule);
   Microseconds launches = 0;
   for (const Bucket& bucket : schedule.buckets)
     launches = std::min(launches + (link.latency * bucket.pieces), kMaxTime);
   Microseconds overlapped = 0;
-  for (const Transfer& transfer : transfers)
+  for (const Transfer& transfer : predictTransfers(schedule))
     overlapped +=
         std::max<Microseconds>(std::min(transfer.end, schedule.duration) - transfer.start, 0);
+  return launches + (overlapped * link.cpuPercent / 100);
+}
 
+Microseconds predictExposedTime(const Schedule& schedule) {
+  const std::vector<Transfer> transfers = predictTransfers(schedule);
   const Microseconds finish = transfers.empty() ? 0 : transfers.back().end;
-  Microseconds exposed = std::max<Microseconds>(finish - schedule.duration, 0) + launches +
-                         (overlapped * link.cpuPercent / 100);
+  Microseconds exposed =
+      std::max<Microseconds>(finish - schedule.duration, 0) + predictSlowdown(schedule);
   for (const Table& table : schedule.tables)
     exposed += table.split ? rowExchangeTime(schedule, table) : 0;
   return exposed;

@@ -34,6 +34,9 @@ Link scaleToRanks(const Link& link, uint32_t ranks);
 /// last, and sparse gradients are left out.
 Microseconds predictExposedTime(const Schedule& schedule);
 
+/// The part of that by which backward itself is slower.
+Microseconds predictSlowdown(const Schedule& schedule);
+
 /// One bucket's time on the link.
 struct Transfer {
   Microseconds readyAt = 0;

@@ -2,9 +2,12 @@
 
 #include "runtime/torch/collective_tap.h"
 
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <cstring>
+#include <sched.h>
 
 namespace gradplan {
 namespace {
@@ -20,6 +23,20 @@ std::chrono::milliseconds timeoutOf(c10d::ProcessGroup& group) {
 int64_t nextGeneration(c10d::ProcessGroup& group) {
   TORCH_CHECK(group.getStore(), "gradplan: the process group has no store");
   return (group.getStore()->add("gradplan/arrivals", 1) - 1) / group.getSize();
+}
+
+/// On a shared core, Gloo's reading thread preempts its sender, and then spins on the sender's lock
+/// for a whole time slice. Threads that start under the batch policy preempt nobody.
+template <typename Make>
+auto withBatchPolicy(Make make) {
+  const sched_param noPriority{};
+  const bool isSwitched =
+      sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &noPriority) == 0;
+  const auto restore = llvm::make_scope_exit([&] {
+    if (isSwitched)
+      sched_setscheduler(0, SCHED_OTHER, &noPriority);
+  });
+  return make();
 }
 
 c10d::AllreduceOptions optionsFor(c10d::ReduceOp::RedOpType op) {
@@ -60,10 +77,18 @@ Channel::Channel(const Group& group, const HostBackendFactory& makeHostBackend)
     : group_(group), generation_(nextGeneration(*group)),
       store_(c10::make_intrusive<c10d::PrefixStore>("gradplan/" + std::to_string(generation_),
                                                     group->getStore())),
-      host_(makeHostBackend(store_, group->getRank(), group->getSize(), timeout())) {}
+      host_(withBatchPolicy([&] {
+        return makeHostBackend(store_, group->getRank(), group->getSize(), timeout());
+      })) {}
 
 std::chrono::milliseconds Channel::timeout() const {
   return timeoutOf(*group_);
+}
+
+bool Channel::usesNccl() const {
+  return llvm::any_of(group_->getDeviceTypes(), [&](const c10::Device& device) {
+    return device.is_cuda() && group_->getBackend(device.type())->getBackendName() == "nccl";
+  });
 }
 
 Work Channel::reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) const {

@@ -39,6 +39,7 @@ public:
   void divideBy(std::optional<int> ranks) { divisor_ = ranks; }
   /// The group's, which its owner may change at any time.
   std::chrono::milliseconds timeout() const;
+  bool usesNccl() const;
   c10d::Store& store() const { return *store_; }
   c10::intrusive_ptr<c10d::Store> sharedStore() const { return store_; }
 

@@ -150,6 +150,7 @@ void Coordinator::begin(engine::GraphTask& task) {
     startTraceIfWanted(pass);
     for (const auto& session : pass.sessions)
       session->begin(task);
+    llvm::for_each(pass.replicas, std::mem_fn(&Replica::timeBackward));
     advance();
   } catch (const std::exception&) {
     pass.error = std::current_exception();

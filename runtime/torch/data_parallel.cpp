@@ -20,6 +20,7 @@ struct DataParallel::Forward::State {
   std::shared_ptr<Replica> replica;
   engine::NodeRange nodes = engine::NodeRange::startingNow();
   std::optional<ForwardTracer> tracer;
+  std::optional<Stopwatch> time;
   Microseconds start = Timeline::now();
 };
 
@@ -31,6 +32,7 @@ DataParallel::Forward::Forward(DataParallel& owner) {
   Coordinator::get().beforeForward(*owner.replica_);
   state_ = std::make_unique<State>();
   state_->replica = owner.replica_;
+  state_->time = owner.replica_->startTiming();
   // Under a reentrant checkpoint we create no nodes. The checkpoint's own stands for them.
   if (isCheckpointed)
     state_->nodes = engine::NodeRange::latest();
@@ -50,6 +52,9 @@ void DataParallel::Forward::finish(at::TensorList outputs) {
   if (replica.timeline && !engine::currentTask())
     replica.timeline->add("step", "forward", state->start);
   LoggedForward forward(state->nodes, outputs, replica.syncFlag);
+  forward.time = std::move(state->time);
+  if (forward.time)
+    forward.time->stop();
   if (state->tracer)
     forward.trace = state->tracer->build(replica.model(), outputs);
   Coordinator::get().afterForward(replica, std::move(forward));

@@ -2,6 +2,7 @@
 
 #include "planner/ir/graph.h"
 #include "planner/trace/engine.h"
+#include "runtime/torch/step_times.h"
 
 #include <deque>
 
@@ -16,6 +17,7 @@ public:
   bool syncs;
   /// Empty unless it was traced.
   Forward trace;
+  std::optional<Stopwatch> time;
 
 private:
   friend class ForwardLog;

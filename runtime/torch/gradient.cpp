@@ -45,6 +45,8 @@ void Gradient::beforeContribution() {
 bool Gradient::afterContribution() {
   contributed_ = true;
   if (wasEmpty_) {
+    // Both stamps refer to the last round's tensor. Dropping them together saves a cache miss.
+    settled_ = Stamp();
     allocated_ = Stamp(value());
     isFresh_ = true;
   }
@@ -155,6 +157,7 @@ void Gradient::publish(const at::Tensor& mean, bool mayBorrow) {
 
 void Gradient::settle() {
   settled_ = Stamp(value());
+  packed_ = Stamp();
   isFresh_ = false;
   contributed_ = false;
 }

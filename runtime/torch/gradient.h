@@ -59,6 +59,8 @@ public:
   /// Lets go of a tensor that an abandoned round took away.
   void dropMoved();
 
+  /// Set for good once the trainer has kept memory that its bucket lent.
+  bool isKept = false;
   /// Makes `.grad` equal to `mean`. If `mayBorrow`, it can do so by sharing that memory.
   void publish(const at::Tensor& mean, bool mayBorrow);
   void settle();

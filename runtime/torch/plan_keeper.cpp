@@ -1,11 +1,15 @@
 #include "runtime/torch/plan_keeper.h"
 
+#include "passes/pipeline.h"
 #include "planner/schedule/schedule_text.h"
 #include "runtime/torch/agreement.h"
 #include "runtime/torch/link_probe.h"
 
 namespace gradplan {
 namespace {
+
+/// Their median leaves out the first, which allocates the buckets, and any other slow one.
+constexpr size_t kTimedSteps = 5;
 
 uint64_t layoutDigest(const Model& model) {
   uint64_t all = 0;
@@ -16,6 +20,12 @@ uint64_t layoutDigest(const Model& model) {
     all = digest(all + (tensor.layout() == at::kStrided && tensor.is_contiguous() ? 1 : 0));
   }
   return all;
+}
+
+/// A schedule decides only speed, so training goes on without a new one.
+void warnOfFailure(llvm::Error error) {
+  TORCH_WARN("gradplan: planning failed, which will cost speed: ",
+             llvm::toString(std::move(error)));
 }
 
 } // namespace
@@ -48,6 +58,7 @@ void PlanKeeper::load(llvm::StringRef text) {
 
 void PlanKeeper::replaceGeneralPlan(std::optional<Schedule> schedule) {
   schedule_ = std::move(schedule);
+  timedSteps_.reset();
   plannedLayout_ = layoutDigest(model_);
   followAfresh();
 }
@@ -66,7 +77,8 @@ bool PlanKeeper::wantsTrace() const {
   return !schedule_ || (!options_.strict && (replanner_.isStale() || expected_ != followed_));
 }
 
-void PlanKeeper::afterRound(const Channel& channel, const Report& merged, BuildTrace buildTrace) {
+void PlanKeeper::afterRound(const Channel& channel, const Report& merged, TimedStep step,
+                            BuildTrace buildTrace) {
   const llvm::ArrayRef<uint8_t> facts = merged.gradients;
   const Phase phase = phaseOf(facts, merged.contributions);
   const bool isTraced = (merged.wrapper & kTraced) != 0;
@@ -86,9 +98,34 @@ void PlanKeeper::afterRound(const Channel& channel, const Report& merged, BuildT
       auto kept = schedule_ ? replanner_.stillNeeded(*schedule_) : std::nullopt;
       replanner_.notePlanned(/*isFirst=*/!schedule_);
       replaceGeneralPlan(plan(channel, facts, trace_, std::move(kept)));
+      if (!options_.strict)
+        timedSteps_.emplace();
+    } else if (!isTraced && !leftPlan && !expected_) {
+      refine(channel, std::move(step));
     }
   }
   prepareNextRound();
+}
+
+void PlanKeeper::refine(const Channel& channel, TimedStep step) {
+  if (!timedSteps_ || !schedule_ || !wantsTimes())
+    return;
+  timedSteps_->push_back(std::move(step));
+  if (timedSteps_->size() < kTimedSteps)
+    return;
+  const StepTimes times = agreeOnTimes(channel, *timedSteps_);
+  timedSteps_.reset();
+  if (times.backward == 0)
+    return;
+  auto refined = Pipeline::standard().decide(retime(*schedule_, times), planOptions());
+  if (refined)
+    replaceGeneralPlan(std::move(*refined));
+  else
+    warnOfFailure(refined.takeError());
+}
+
+PlanOptions PlanKeeper::planOptions() const {
+  return {.bucketCapBytes = options_.bucketCapBytes, .wholeTables = wholeTables_};
 }
 
 void PlanKeeper::prepareNextRound() {
@@ -119,13 +156,9 @@ Schedule PlanKeeper::plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts,
   if (trace)
     trace->link = measured;
   llvm::append_range(wholeTables_, reducer_.crowdedTables());
-  auto schedule =
-      planTogether(channel, trace, std::move(kept),
-                   {.bucketCapBytes = options_.bucketCapBytes, .wholeTables = wholeTables_});
+  auto schedule = planTogether(channel, trace, std::move(kept), planOptions());
   if (!schedule) {
-    // A schedule decides only speed, so training goes on without a new one.
-    TORCH_WARN("gradplan: planning failed, which will cost speed: ",
-               llvm::toString(schedule.takeError()));
+    warnOfFailure(schedule.takeError());
     return schedule_.value_or(Schedule{.parameters = model_.describe()});
   }
 

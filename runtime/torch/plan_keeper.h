@@ -4,6 +4,7 @@
 #include "runtime/protocol/phases.h"
 #include "runtime/protocol/replanner.h"
 #include "runtime/torch/reducer.h"
+#include "runtime/torch/step_times.h"
 
 #include <map>
 
@@ -23,6 +24,9 @@ public:
   const std::optional<Graph>& trace() const { return trace_; }
   int64_t plansMade() const { return plansMade_; }
   bool wantsTrace() const;
+  /// Whether the general plan still has the times of its traced round. Under a communication
+  /// hook its buckets never go, so a round says nothing of it.
+  bool wantsTimes() const { return timedSteps_ && !options_.commHook; }
 
   /// Whether a switch of phase would lay buckets out for parameters that have changed since the
   /// ranks compared them.
@@ -31,7 +35,8 @@ public:
   void followAfresh();
 
   /// A collective, which takes all ranks' facts. `buildTrace` gives this rank's trace of the round.
-  void afterRound(const Channel& channel, const Report& merged, BuildTrace buildTrace);
+  void afterRound(const Channel& channel, const Report& merged, TimedStep step,
+                  BuildTrace buildTrace);
 
 private:
   void load(llvm::StringRef text);
@@ -39,6 +44,9 @@ private:
   /// Plans from this round, and from what is `kept` of an older plan.
   Schedule plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts, std::optional<Graph>& trace,
                 std::optional<Schedule> kept);
+  /// Takes a round that kept to the general plan. After a few, it decides again by their times.
+  void refine(const Channel& channel, TimedStep step);
+  PlanOptions planOptions() const;
   void replaceGeneralPlan(std::optional<Schedule> schedule);
   void prepareNextRound();
 
@@ -48,6 +56,7 @@ private:
   Replanner replanner_;
   std::optional<Schedule> schedule_;
   std::optional<Graph> trace_;
+  std::optional<std::vector<TimedStep>> timedSteps_;
   PhaseCycle cycle_;
   std::map<Phase, Schedule> phasePlans_;
   std::optional<Phase> expected_;

@@ -64,6 +64,10 @@ void Replica::connect(uint64_t serial) {
   hooks_.refresh(shared_from_this());
 }
 
+std::optional<Stopwatch> Replica::startTiming() const {
+  return plans_.wantsTimes() ? std::optional(Stopwatch(model_.tensor(0).device())) : std::nullopt;
+}
+
 void Replica::logForward(LoggedForward forward) {
   static uint64_t forwardsInProcess = 0;
   lastForward_ = ++forwardsInProcess;
@@ -184,6 +188,8 @@ void Replica::lap(const char* name) {
 
 void Replica::endBackward() {
   lap("backward");
+  if (backwardTime_)
+    backwardTime_->stop();
   if (syncs())
     leftovers_ = forwards_.takeLeftovers();
 }
@@ -200,6 +206,7 @@ void Replica::endPass() {
   reached_.clear();
   stepped_.reset();
   sawOtherCallback_ = false;
+  backwardTime_.reset();
   carried_.reset();
 }
 
@@ -215,6 +222,11 @@ void Replica::launch(const Channel& channel, size_t bucket, Moment moment) {
                                     start] { timeline->add("link", name, start); });
   counts_.bucketsLaunched += 1;
   counts_.bucketsOverlapped += moment == Moment::InBackward ? 1 : 0;
+}
+
+void Replica::fenceBuckets() const {
+  for (size_t bucket = 0; bucket < reducer_.progress().launched(); ++bucket)
+    reducer_.slab(bucket).fence();
 }
 
 std::optional<std::string> Replica::stuckBucket() const {
@@ -259,13 +271,22 @@ std::optional<std::string> Replica::violation(llvm::ArrayRef<uint8_t> facts) con
 
 void Replica::conclude(const Channel& channel, const Report& merged, const BackwardTracer* tracer) {
   reducer_.settle(merged.gradients);
-  plans_.afterRound(channel, merged, [&] {
+  plans_.afterRound(channel, merged, timedStep(), [&] {
     return tracer && carried_ ? std::optional(buildTrace(*tracer)) : std::nullopt;
   });
   if (const auto& current = schedule()) {
     for (const std::string& warning : idle_.observe(merged.gradients, *current))
       TORCH_WARN(warning);
   }
+}
+
+TimedStep Replica::timedStep() const {
+  TimedStep step{.backward = backwardTime_};
+  for (const LoggedForward& forward : feeding_) {
+    if (forward.time)
+      step.forwards.push_back(*forward.time);
+  }
+  return step;
 }
 
 Graph Replica::buildTrace(const BackwardTracer& tracer) const {

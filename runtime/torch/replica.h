@@ -62,6 +62,8 @@ public:
   // Forwards.
 
   bool wantsTrace() const { return plans_.wantsTrace(); }
+  /// Nothing once the plan has its times.
+  std::optional<Stopwatch> startTiming() const;
   bool expectsBackward() const { return armed_ || !forwards_.empty(); }
   uint64_t lastForward() const { return lastForward_; }
   void logForward(LoggedForward forward);
@@ -72,6 +74,8 @@ public:
   // A backward pass.
 
   void beginPass(const engine::GraphTask& task);
+  /// Call once the pass has met the other ranks, so that no wait for them is timed.
+  void timeBackward() { backwardTime_ = startTiming(); }
   void beginShadow();
   /// Takes the forwards that feed a task of the pass.
   void claimForwards(const engine::GraphTask& task);
@@ -103,6 +107,7 @@ public:
   /// Those of each forward that feeds the pass.
   llvm::SmallVector<engine::NodeRange> forwardNodes() const;
   void launch(const Channel& channel, size_t bucket, Moment moment);
+  void fenceBuckets() const;
   Report report() const;
   /// Those since the last round. Known once backward has ended.
   const Leftovers& leftovers() const { return leftovers_; }
@@ -118,6 +123,7 @@ public:
 private:
   /// Ends a span of the timeline, and begins the next.
   void lap(const char* name);
+  TimedStep timedStep() const;
   Graph buildTrace(const BackwardTracer& tracer) const;
 
   Group group_;
@@ -143,6 +149,7 @@ private:
   bool sawOtherCallback_ = false;
   Leftovers leftovers_;
   Microseconds lapStart_ = 0;
+  std::optional<Stopwatch> backwardTime_;
   /// Set while the pass is being traced for this replica.
   std::optional<std::vector<Accumulate>> carried_;
 };

@@ -196,7 +196,16 @@ void Session::yieldToModel() {
   if (!round_)
     return;
   modelHasCollectives_ = true;
-  guarded([&] { launch(&Round::yieldToModel, Moment::InBackward); });
+  guarded([&] {
+    launch(&Round::yieldToModel, Moment::InBackward);
+    fenceBuckets();
+  });
+}
+
+// Each of NCCL's communicators has its own stream, so the host's order alone is not the device's.
+void Session::fenceBuckets() const {
+  if (channel_.usesNccl())
+    llvm::for_each(pinnedReplicas(), std::mem_fn(&Replica::fenceBuckets));
 }
 
 Session::SentStatus Session::close(bool threw) {
@@ -317,7 +326,10 @@ void Session::abandon() noexcept {
     return;
   }
   try {
-    guarded([&] { abandoned_ = close(/*threw=*/true); });
+    guarded([&] {
+      abandoned_ = close(/*threw=*/true);
+      fenceBuckets();
+    });
   } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): `failure_` keeps it for later.
   }
 }

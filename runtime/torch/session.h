@@ -76,6 +76,8 @@ private:
   void interleaveIfAllCan(const Replica& replica, const engine::GraphTask* task) const;
   Round& awaitLaunchOrder(OpenRound& round);
   void launch(void (Round::*step)(Round::Launch), Moment moment);
+  /// Call before another communicator may have a collective.
+  void fenceBuckets() const;
   SentStatus close(bool threw);
   /// Waits for the status, and throws unless the round ended the same way on all ranks.
   void receive(SentStatus& sent, bool threw);

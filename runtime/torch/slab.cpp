@@ -28,6 +28,8 @@ Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory,
     const at::Tensor& parameter = gradient->parameter();
     slots_.push_back({gradient, at::DimVector(parameter.sizes()), gradientStrides(parameter)});
     elements_ += parameter.numel();
+    if (gradient->isKept && memory == Memory::Lent)
+      memory_ = Memory::Private;
   }
 }
 
@@ -99,6 +101,11 @@ void Slab::wait() {
   }
 }
 
+void Slab::fence() const {
+  if (options_.device().is_cuda())
+    llvm::for_each(works_, await);
+}
+
 bool Slab::isStuck() const {
   return llvm::any_of(works_,
                       [](const Work& work) { return !work->isCompleted() || work->exception(); });
@@ -128,8 +135,11 @@ void Slab::claimMemory(size_t residents) {
       return;
     // The trainer keeps its gradients. Lending again could cost a whole slab for each that it
     // keeps.
-    if (memory_ == Memory::Lent)
+    if (memory_ == Memory::Lent) {
       memory_ = Memory::Private;
+      for (const Slot& slot : slots_)
+        slot.gradient->isKept = true;
+    }
   }
   const c10::InferenceMode writable(false);
   flat_ = at::empty({elements_}, options_);

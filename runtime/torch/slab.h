@@ -39,6 +39,8 @@ public:
   void launchBlank(const Channel& channel);
   /// Makes the means safe to read on the current stream.
   void wait();
+  /// Puts the current CUDA stream behind its collectives. Only NCCL lets the host go on meanwhile.
+  void fence() const;
   /// Whether one of its collectives is still running, or has failed.
   bool isStuck() const;
   /// Call after a launch. On a device, that is as soon as its collectives are queued.

@@ -128,6 +128,52 @@ TEST(Buckets, DoNotCountOnABranchThatSomeRanksSkip) {
   EXPECT_EQ(largestBucket({whole, shorter}), 40 / 10);
 }
 
+TEST(Buckets, AreFewerWhereTransfersTakeTheCoreThatBackwardNeeds) {
+  const auto bucketsAt = [](uint32_t cpuPercent) {
+    Schedule schedule{.link = Link{.latency = 100, .bandwidth = 100'000, .cpuPercent = cpuPercent}};
+    for (ParameterId id = 0; id < 20; ++id) {
+      schedule.parameters.push_back({.shape = {5000}});
+      schedule.completions.push_back({.parameter = id, .at = schedule.duration += 1000});
+    }
+    formBuckets({.driftPercent = 0}, schedule);
+    return schedule.buckets.size();
+  };
+  EXPECT_GT(bucketsAt(0), 1);
+  EXPECT_EQ(bucketsAt(100), 1);
+}
+
+TEST(Retime, StretchesTheTraceToTheMeasuredStepLessWhatCommunicationTook) {
+  const Schedule traced = valueOf(scheduleOf(R"(
+    parameter a f32[1000]
+    link ranks=2 latency=20 bandwidth=4000 cpu=50
+    forward duration=9000
+    backward duration=40000
+    complete at=10000 contributions=1 @a
+    bucket rest {
+      @a
+    })"));
+  const Schedule schedule = retime(traced, {.forward = 2000, .backward = 4530});
+  // The launch takes 20, and the transfer half of 1020.
+  EXPECT_EQ(schedule.duration, 4000);
+  EXPECT_EQ(schedule.completions.front().at, 1000);
+  EXPECT_EQ(schedule.forwardDuration, 2000);
+  EXPECT_EQ(schedule.duration + predictExposedTime(schedule), 4530);
+}
+
+TEST(Retime, LeavesAValidScheduleWhateverWasMeasured) {
+  for (unsigned seed = 0; seed < 100; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    Schedule analysis = randomAnalysis(random);
+    analysis.chains = Chains{.count = 2, .firstAt = 1, .lastAt = analysis.duration / 2};
+    const Schedule plan = valueOf(Pipeline::standard().decide(analysis, {}));
+    const Microseconds measured = Microseconds{1} << (seed % 62);
+    const Schedule refined =
+        valueOf(Pipeline::standard().decide(retime(plan, {measured, measured}), {}));
+    EXPECT_EQ(valueOf(parseSchedule(print(refined))), refined);
+  }
+}
+
 TEST(Rows, SplitATableThatWouldStickOutOfASlowerBackward) {
   // At the traced pace the link is busy from the layer on, and the split saves only 20 ms.
   Schedule schedule = valueOf(scheduleOf(R"(
