@@ -18,18 +18,18 @@ from tools.bench.results import Result
 LOOPBACK = "loopback"
 # Memory is measured in a workload's first run.
 DEFAULT_RUNS = [
-    "tied-lm:0.7:20",
+    "tied-lm:0.7:30",
     "lora-pair:0.7:20",
-    "many-small:loopback:60",
+    "many-small:loopback:120",
     "branchy:0.7:40",
-    "resnet-50:0.7:15",
+    "resnet-50:0.7:20",
     "resnet-50:loopback:15",
-    "distilgpt2:0.7:10",
-    "distilgpt2:loopback:10",
-    "tied-lm-non-reentrant:0.7:5",
-    "tied-lm:0.3:5",
-    "tied-lm:1.5:5",
-    "tied-lm:loopback:5",
+    "distilgpt2:0.7:12",
+    "distilgpt2:loopback:12",
+    "tied-lm-non-reentrant:0.7:10",
+    "tied-lm:0.3:10",
+    "tied-lm:1.5:10",
+    "tied-lm:loopback:10",
 ]
 
 

@@ -17,6 +17,7 @@ from tools.bench.results import (
     AFTERWARDS,
     DDP,
     DDP_WITHOUT_VIEWS,
+    FLOOR,
     GRADPLAN,
     GRADPLAN_WITH_VIEWS,
     LIMIT,
@@ -28,8 +29,8 @@ from tools.bench.workloads import Workload
 Wrap = Callable[[nn.Module], nn.Module]
 
 
-class ReduceAfterBackward(nn.Module):
-    """Always right, and overlaps nothing. The benchmark calls `finish` after backward."""
+class Bracket(nn.Module):
+    """Has no hooks. The benchmark calls `start` before backward, and `finish` after it."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -37,6 +38,31 @@ class ReduceAfterBackward(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
+
+    def start(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        raise NotImplementedError
+
+
+class TrafficAlone(Bracket):
+    """Averages nothing. It shows the cost of sending as many bytes, given all of backward."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        trainable = [p for p in module.parameters() if p.requires_grad]
+        self._zeros = trainable[0].new_zeros(sum(p.numel() for p in trainable))
+
+    def start(self) -> None:
+        self._work: Any = dist.all_reduce(self._zeros, async_op=True)
+
+    def finish(self) -> None:
+        self._work.wait()
+
+
+class ReduceAfterBackward(Bracket):
+    """Always right, and overlaps nothing."""
 
     def finish(self) -> None:
         trainable = [p for p in self.parameters() if p.requires_grad]
@@ -64,7 +90,9 @@ def _ddp(workload: Workload, **settings: Any) -> Wrap:
 def untuned(workload: Workload) -> dict[str, Wrap]:
     wraps: dict[str, Wrap] = {
         LIMIT: lambda model: model,
+        FLOOR: TrafficAlone,
         GRADPLAN: gradplan.PlannedDataParallel,
+        GRADPLAN_WITH_VIEWS: partial(gradplan.PlannedDataParallel, gradient_as_bucket_view=True),
         DDP: _ddp(workload, gradient_as_bucket_view=True),
         DDP_WITHOUT_VIEWS: _ddp(workload),
         AFTERWARDS: ReduceAfterBackward,
@@ -84,10 +112,3 @@ def sweep(workload: Workload) -> dict[str, Wrap]:
         if can_batch:
             wraps[f"{TUNED}: {cap} MiB, batched"] = ddp(bucket_cap_mb=cap, batched_grad_copy=True)
     return wraps
-
-
-def untimed() -> dict[str, Wrap]:
-    """Only weighed: a second wrapper in the race would add a roll call to the first."""
-    return {
-        GRADPLAN_WITH_VIEWS: partial(gradplan.PlannedDataParallel, gradient_as_bucket_view=True)
-    }

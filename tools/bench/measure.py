@@ -11,13 +11,13 @@ import torch.distributed as dist
 from torch import nn
 
 from tools.bench import link
-from tools.bench.contenders import ReduceAfterBackward, Wrap
+from tools.bench.contenders import Bracket, Wrap
 from tools.bench.memory import peak_bytes
 from tools.bench.results import LIMIT
 from tools.bench.workloads import Workload
 
 # DDP with `static_graph` takes two steps to learn the order of its buckets.
-_WARM_UP_ROUNDS = 2
+WARM_UP_ROUNDS = 2
 _SAMPLES = 3
 _BACKWARD_SAMPLES = 7
 
@@ -56,9 +56,11 @@ class Track:
         start = self._now()
         loss = self._workload.loss(net, self._device)
         before = self._now()
+        if isinstance(net, Bracket):
+            net.start()
         loss.backward()
         after = self._now()
-        if isinstance(net, ReduceAfterBackward):
+        if isinstance(net, Bracket):
             net.finish()
         del loss
         net.zero_grad()
@@ -95,9 +97,9 @@ class Track:
         """The share of backward that the link came to in the races. A machine's pace drifts."""
         return self._all_reduce_seconds() / statistics.median(self._bare_backwards)
 
-    def warm_up(self, *nets: nn.Module) -> None:
+    def warm_up(self, *nets: nn.Module, rounds: int = WARM_UP_ROUNDS) -> None:
         for net in nets:
-            for index in range(_WARM_UP_ROUNDS):
+            for index in range(rounds):
                 self._step(net, index)
 
     def race(self, nets: dict[str, nn.Module], rounds: range) -> dict[str, list[float]]:
@@ -107,19 +109,17 @@ class Track:
         seconds: dict[str, list[float]] = {name: [] for name in nets}
         for index in rounds:
             for name in random.Random(index).sample(list(nets), len(nets)):
-                step, backward = self._step(nets[name], _WARM_UP_ROUNDS + index)
+                step, backward = self._step(nets[name], WARM_UP_ROUNDS + index)
                 seconds[name].append(step)
                 if name == LIMIT:
                     self._bare_backwards.append(backward)
         gc.unfreeze()
         return seconds
 
-    def weigh(self, wrap: Wrap) -> int:
+    def weigh(self, wrap: Wrap, warm_up_rounds: int) -> int:
         """The peak beyond the weights, from wrapping to the end of the first steady step."""
 
         def train() -> None:
-            net = self.enter(wrap)
-            for index in range(_WARM_UP_ROUNDS + 1):
-                self._step(net, index)
+            self.warm_up(self.enter(wrap), rounds=warm_up_rounds + 1)
 
         return peak_bytes(train, self._device)

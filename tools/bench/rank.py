@@ -14,16 +14,29 @@ from torch import nn
 
 from gradplan import PlannedDataParallel
 from tools.bench import contenders, link
-from tools.bench.measure import Track
+from tools.bench.measure import WARM_UP_ROUNDS, Track
 from tools.bench.memory import return_freed_memory
 from tools.bench.report import details
-from tools.bench.results import AFTERWARDS, DDP, GRADPLAN, LIMIT, TUNED, Result
+from tools.bench.results import (
+    AFTERWARDS,
+    DDP,
+    FLOOR,
+    GRADPLAN,
+    GRADPLAN_WITH_VIEWS,
+    LIMIT,
+    NOT_PEERS,
+    OURS,
+    TUNED,
+    Result,
+)
 from tools.bench.workloads import WORKLOADS
 
 # A heat of a fifth of the rounds picks DDP's best settings, and drops peers that are far behind.
 _HEAT_SHARE = 5
 _SHORTEST_HEAT = 2
 _FINALISTS = 2
+# gradplan traces one round, times five, and lays its lasting buckets out in the next.
+_PLANNING_ROUNDS = 7
 
 
 def _plan_of(net: nn.Module) -> str:
@@ -36,11 +49,9 @@ def _plan_of(net: nn.Module) -> str:
 def _compete(track: Track, nets: dict[str, nn.Module], rounds: int) -> dict[str, list[float]]:
     heat = max(rounds // _HEAT_SHARE, _SHORTEST_HEAT)
     seconds = track.race(nets, range(heat))
-    peers = sorted(
-        nets.keys() - {LIMIT, GRADPLAN, DDP}, key=lambda n: (statistics.median(seconds[n]), n)
-    )
+    peers = sorted(nets.keys() - NOT_PEERS, key=lambda n: (statistics.median(seconds[n]), n))
     tuned = [name for name in peers if name.startswith(TUNED)]
-    final = dict.fromkeys([LIMIT, GRADPLAN, DDP, tuned[0], *peers[:_FINALISTS]])
+    final = [name for name in nets if name in (*NOT_PEERS, DDP, tuned[0], *peers[:_FINALISTS])]
     for name, times in track.race(
         {name: nets[name] for name in final}, range(heat, rounds)
     ).items():
@@ -54,13 +65,15 @@ def time_contenders(arguments: argparse.Namespace, device: torch.device) -> Resu
     if arguments.share:
         link.unshape()
     wraps = contenders.untuned(workload) | contenders.sweep(workload)
+    if not workload.races_views:
+        del wraps[GRADPLAN_WITH_VIEWS]
     nets = {name: track.enter(wrap) for name, wrap in wraps.items()}
     # Backward is slower until the heap has grown, so the link is set after the peers have run.
     # gradplan measures the link in its first step, so it comes last.
-    track.warm_up(*(net for name, net in nets.items() if name != GRADPLAN))
+    track.warm_up(*(net for name, net in nets.items() if name not in OURS))
     if arguments.share:
         track.set_link(arguments.share, nets[LIMIT])
-    track.warm_up(nets[GRADPLAN])
+    track.warm_up(*(net for name, net in nets.items() if name in OURS), rounds=_PLANNING_ROUNDS)
     seconds = _compete(track, nets, arguments.rounds)
     return Result(
         workload=arguments.workload,
@@ -79,10 +92,14 @@ def weigh_contenders(result: Result, device: torch.device) -> Result:
     return_freed_memory()
     workload = WORKLOADS[result.workload]
     track = Track(workload, device)
-    wraps = contenders.untuned(workload) | contenders.untimed()
-    del wraps[AFTERWARDS]
+    wraps = contenders.untuned(workload)
+    del wraps[AFTERWARDS], wraps[FLOOR]
     track.warm_up(track.enter(wraps[GRADPLAN]))  # Pages in the code that a step runs.
-    return replace(result, peak_bytes={name: track.weigh(wrap) for name, wrap in wraps.items()})
+    peaks = {
+        name: track.weigh(wrap, _PLANNING_ROUNDS if name in OURS else WARM_UP_ROUNDS)
+        for name, wrap in wraps.items()
+    }
+    return replace(result, peak_bytes=peaks)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from tools.bench.results import (
     AFTERWARDS,
     DDP,
     DDP_WITHOUT_VIEWS,
+    FLOOR,
     GRADPLAN,
     GRADPLAN_WITH_VIEWS,
     LIMIT,
@@ -65,22 +66,30 @@ def _speed(results: list[Result]) -> str:
     def row(result: Result) -> list[str]:
         low, middle, high = result.quartiles(GRADPLAN)
         peers = [result.best(prefix) for prefix in (TUNED, REPLICATE, AFTERWARDS)]
-        closest = min(map(result.over_gradplan, result.seconds.keys() - {LIMIT, GRADPLAN}))
         return [
             result.title,
             f"{result.achieved_link:.2f}",
             str(len(result.seconds[LIMIT])),
-            _ms(_limit(result)),
+            _ratio(result, FLOOR),
             f"**{middle:.2f}** ({low:.2f} to {high:.2f})",
             *(_ratio(result, name) for name in [DDP, DDP_WITHOUT_VIEWS, *peers]),
-            f"{closest:.2f}",
+            f"{result.lead(GRADPLAN):.2f}",
         ]
 
     peers = ["DDP", "DDP, no views", "DDP, tuned", "FSDP2", "After backward"]
     return _table(
-        ["Run", "Link", "Rounds", "Limit, ms", GRADPLAN, *peers, "Best peer / gradplan"],
+        ["Run", "Link", "Rounds", "Traffic alone", GRADPLAN, *peers, "Best peer / gradplan"],
         map(row, results),
     )
+
+
+def _views(results: list[Result]) -> str:
+    def row(result: Result) -> list[str]:
+        lead = result.lead(GRADPLAN_WITH_VIEWS)
+        return [result.title, _ratio(result, GRADPLAN_WITH_VIEWS), f"{lead:.2f}"]
+
+    raced = [result for result in results if GRADPLAN_WITH_VIEWS in result.seconds]
+    return _table(["Run", GRADPLAN_WITH_VIEWS, "Best peer / that"], map(row, raced))
 
 
 def _costs(results: list[Result]) -> str:
@@ -88,6 +97,7 @@ def _costs(results: list[Result]) -> str:
         prediction, step = predict(result.plan), statistics.median(result.seconds[GRADPLAN])
         return [
             result.title,
+            _ms(_limit(result)),
             _ms(result.all_reduce_cpu_seconds),
             _ms(result.exposed_seconds(GRADPLAN)),
             _ms(result.exposed_seconds(result.best(TUNED) or DDP)),
@@ -97,7 +107,7 @@ def _costs(results: list[Result]) -> str:
         ]
 
     exposed = ["Exposed", "Exposed, tuned DDP", "Exposed, predicted"]
-    header = ["Run, in ms", "All-reduce CPU", *exposed, "Step", "Step, predicted"]
+    header = ["Run, in ms", "Limit", "All-reduce CPU", *exposed, "Step", "Step, predicted"]
     return _table(header, map(row, results))
 
 
@@ -125,5 +135,5 @@ def _planning() -> str:
 
 def summary(results: list[Result]) -> str:
     return "\n".join(
-        [*(part(results) for part in (_speed, _costs, _memory, _scaling)), _planning()]
+        [*(part(results) for part in (_speed, _views, _costs, _memory, _scaling)), _planning()]
     )

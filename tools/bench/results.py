@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 LIMIT = "no communication"
+FLOOR = "the traffic alone"
 GRADPLAN = "gradplan"
 DDP = "DDP, default buckets"
 TUNED = "DDP, hand-tuned"
@@ -15,6 +16,8 @@ REPLICATE = "FSDP2 replicate"
 DDP_WITHOUT_VIEWS = "DDP, no views"
 AFTERWARDS = "reducing after backward"
 GRADPLAN_WITH_VIEWS = "gradplan, views"
+OURS = (GRADPLAN, GRADPLAN_WITH_VIEWS)
+NOT_PEERS = (LIMIT, FLOOR, *OURS)
 
 
 def ratios(times: list[float], base: list[float]) -> list[float]:
@@ -44,8 +47,12 @@ class Result:
             ratios(self.seconds[name], self.seconds[LIMIT]), n=4, method="inclusive"
         )
 
-    def over_gradplan(self, name: str) -> float:
-        return statistics.median(ratios(self.seconds[name], self.seconds[GRADPLAN]))
+    def over_gradplan(self, name: str, ours: str = GRADPLAN) -> float:
+        return statistics.median(ratios(self.seconds[name], self.seconds[ours]))
+
+    def lead(self, ours: str) -> float:
+        """The closest peer's step over ours."""
+        return min(self.over_gradplan(name, ours) for name in self.seconds if name not in NOT_PEERS)
 
     def exposed_seconds(self, name: str) -> float:
         pairs = zip(self.seconds[name], self.seconds[LIMIT], strict=False)

@@ -23,6 +23,9 @@ class Workload:
     ddp_flag: str | None = "static_graph"
     """The one that DDP needs to run the step, or runs it best with."""
     swept_caps_mb: tuple[float, ...] = (0.25, 1, 4)
+    races_views: bool = False
+    """Whether gradplan is also timed with views. A second wrapper adds a roll call to each round,
+    and rules interleaving out, so that suits only long steps with one forward."""
 
 
 def _qwen2(vocabulary: int, tied: bool, reentrant: bool = True) -> Any:
@@ -124,13 +127,18 @@ WORKLOADS = {
     "many-small": Workload(_many_small, _small_loss, lambda model: []),
     "branchy": Workload(_Branchy, _branchy_loss, None, "find_unused_parameters", (1, 4)),
     "resnet-50": Workload(
-        _resnet, _image_loss, lambda model: list(model.resnet.encoder.stages), swept_caps_mb=(4, 25)
+        _resnet,
+        _image_loss,
+        lambda model: list(model.resnet.encoder.stages),
+        swept_caps_mb=(4, 25),
+        races_views=True,
     ),
     "distilgpt2": Workload(
         _distilgpt2,
         lambda net, device: _text_loss(net, device, 1, 50257),
         lambda model: list(model.transformer.h),
         swept_caps_mb=(4, 25),
+        races_views=True,
     ),
 }
 
