@@ -20,9 +20,9 @@ void interleaveChains(const PlanOptions& /*options*/, Schedule& schedule) {
   schedule.chains->interleaved = false;
   const Microseconds inTurn = unavoidableTime(schedule);
   schedule.chains->interleaved = true;
-  const Microseconds needed =
-      schedule.link.value_or(Link()).latency + (schedule.duration * kRequiredPercent / 100);
-  schedule.chains->interleaved = inTurn - unavoidableTime(schedule) > needed;
+  const Link link = schedule.link.value_or(Link());
+  const Microseconds needed = link.latency + (schedule.duration * kRequiredPercent / 100);
+  schedule.chains->interleaved = gainFromOverlap(link, inTurn - unavoidableTime(schedule)) > needed;
 }
 
 } // namespace gradplan

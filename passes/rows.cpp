@@ -28,7 +28,9 @@ void splitTables(const PlanOptions& options, Schedule& schedule) {
       continue;
     table.split = true;
     const Microseconds ifSplit = unavoidableTime(schedule, options.driftPercent);
-    table.split = exposed - ifSplit > needed;
+    // A dense part only goes sooner. Without one, the bytes do not go at all.
+    const Microseconds sooner = exposed - ifSplit;
+    table.split = (table.denseUses > 0 ? gainFromOverlap(link, sooner) : sooner) > needed;
     exposed = table.split ? ifSplit : exposed;
   }
 }

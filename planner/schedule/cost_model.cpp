@@ -89,6 +89,10 @@ Microseconds unavoidableTime(const Schedule& schedule, int64_t driftPercent) {
   return total / std::ssize(paces);
 }
 
+Microseconds gainFromOverlap(const Link& link, Microseconds time) {
+  return time * (100 - int64_t{link.cpuPercent}) / 100;
+}
+
 // A ring takes 2(n - 1) steps, in each of which a rank sends one nth of the bytes.
 Link scaleToRanks(const Link& link, uint32_t ranks) {
   const double from = std::max(link.ranks, 2U);

@@ -24,6 +24,9 @@ llvm::SmallVector<int64_t> pacesWithin(int64_t driftPercent);
 /// The time that the link could not hide with no limit on buckets, on average over those paces.
 Microseconds unavoidableTime(const Schedule& schedule, int64_t driftPercent = 0);
 
+/// What moving this much transfer time into backward saves: the CPU's share is lost there too.
+Microseconds gainFromOverlap(const Link& link, Microseconds time);
+
 /// The same links joining another number of ranks in a ring. This is a prediction.
 Link scaleToRanks(const Link& link, uint32_t ranks);
 

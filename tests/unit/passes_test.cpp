@@ -190,6 +190,23 @@ TEST(Rows, SplitATableThatWouldStickOutOfASlowerBackward) {
   EXPECT_TRUE(schedule.tables.front().split);
 }
 
+TEST(Rows, LeaveATiedTableWholeWhereSendingItSoonerWouldOnlySlowBackward) {
+  Schedule schedule = valueOf(scheduleOf(R"(
+    parameter tied f32[12000,250]
+    parameter untied f32[12000,250]
+    backward duration=620000
+    complete at=620000 contributions=1 @tied
+    complete at=620000 contributions=1 @untied
+    table lookups=512 dense-uses=1 dense-at=115000 @tied
+    table lookups=512 @untied)"));
+  for (const uint32_t cpuPercent : {0, 100}) {
+    schedule.link = Link{.cpuPercent = cpuPercent};
+    splitTables({}, schedule);
+    EXPECT_EQ(schedule.tables[0].split, cpuPercent == 0);
+    EXPECT_TRUE(schedule.tables[1].split);
+  }
+}
+
 TEST(CostModel, CountsWhatOutlastsBackwardAndEachLaunch) {
   const Schedule schedule = valueOf(scheduleOf(R"(
     parameter a f32[1000]
@@ -227,6 +244,9 @@ TEST(Interleave, IsChosenOnlyWhereTheLinkCannotKeepUp) {
     interleaveChains({}, schedule);
     EXPECT_EQ(denseLoads(schedule).front().readyAt, bandwidth == 2000 ? 2000 : 3000);
   }
+  schedule.link = Link{.latency = 1, .bandwidth = 2000, .cpuPercent = 100};
+  interleaveChains({}, schedule);
+  EXPECT_EQ(denseLoads(schedule).front().readyAt, 3000);
 }
 
 TEST(Merge, KeepsAFastRanksBranchInItsPlace) {
