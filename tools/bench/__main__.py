@@ -23,13 +23,13 @@ DEFAULT_RUNS = [
     "many-small:loopback:120",
     "branchy:0.7:40",
     "resnet-50:0.7:20",
-    "resnet-50:loopback:15",
+    "resnet-50:loopback:30",
     "distilgpt2:0.7:12",
-    "distilgpt2:loopback:12",
+    "distilgpt2:loopback:15",
     "tied-lm-non-reentrant:0.7:10",
     "tied-lm:0.3:10",
     "tied-lm:1.5:10",
-    "tied-lm:loopback:10",
+    "tied-lm:loopback:15",
 ]
 
 

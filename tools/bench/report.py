@@ -38,6 +38,10 @@ def _ratio(result: Result, name: str | None) -> str:
     return f"{result.quartiles(name)[1]:.2f}" if name else ""
 
 
+def _between(low: float, middle: float, high: float) -> str:
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
 def _limit(result: Result) -> float:
     return statistics.median(result.seconds[LIMIT])
 
@@ -64,16 +68,15 @@ def details(result: Result) -> str:
 
 def _speed(results: list[Result]) -> str:
     def row(result: Result) -> list[str]:
-        low, middle, high = result.quartiles(GRADPLAN)
         peers = [result.best(prefix) for prefix in (TUNED, REPLICATE, AFTERWARDS)]
         return [
             result.title,
             f"{result.achieved_link:.2f}",
             str(len(result.seconds[LIMIT])),
             _ratio(result, FLOOR),
-            f"**{middle:.2f}** ({low:.2f} to {high:.2f})",
+            _between(*result.quartiles(GRADPLAN)),
             *(_ratio(result, name) for name in [DDP, DDP_WITHOUT_VIEWS, *peers]),
-            f"{result.lead(GRADPLAN):.2f}",
+            _between(*result.lead(GRADPLAN)),
         ]
 
     peers = ["DDP", "DDP, no views", "DDP, tuned", "FSDP2", "After backward"]
@@ -85,8 +88,8 @@ def _speed(results: list[Result]) -> str:
 
 def _views(results: list[Result]) -> str:
     def row(result: Result) -> list[str]:
-        lead = result.lead(GRADPLAN_WITH_VIEWS)
-        return [result.title, _ratio(result, GRADPLAN_WITH_VIEWS), f"{lead:.2f}"]
+        lead = _between(*result.lead(GRADPLAN_WITH_VIEWS))
+        return [result.title, _ratio(result, GRADPLAN_WITH_VIEWS), lead]
 
     raced = [result for result in results if GRADPLAN_WITH_VIEWS in result.seconds]
     return _table(["Run", GRADPLAN_WITH_VIEWS, "Best peer / that"], map(row, raced))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import random
 import statistics
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -50,9 +51,14 @@ class Result:
     def over_gradplan(self, name: str, ours: str = GRADPLAN) -> float:
         return statistics.median(ratios(self.seconds[name], self.seconds[ours]))
 
-    def lead(self, ours: str) -> float:
-        """The closest peer's step over ours."""
-        return min(self.over_gradplan(name, ours) for name in self.seconds if name not in NOT_PEERS)
+    def lead(self, ours: str) -> tuple[float, float, float]:
+        """The closest peer's step over ours, between the bounds of a 90% bootstrap interval."""
+        peers = [name for name in self.seconds if name not in NOT_PEERS]
+        closest = min(peers, key=lambda name: self.over_gradplan(name, ours))
+        paired, dice = ratios(self.seconds[closest], self.seconds[ours]), random.Random(0)
+        medians = [statistics.median(dice.choices(paired, k=len(paired))) for _ in range(2000)]
+        low, *_, high = statistics.quantiles(medians, n=20)
+        return low, statistics.median(paired), high
 
     def exposed_seconds(self, name: str) -> float:
         pairs = zip(self.seconds[name], self.seconds[LIMIT], strict=False)
