@@ -146,6 +146,7 @@ add_library(gradplan_torch OBJECT
   runtime/torch/rows.cpp
   runtime/torch/script.cpp
   runtime/torch/session.cpp
+  runtime/torch/shared_core.cpp
   runtime/torch/skip_watch.cpp
   runtime/torch/slab.cpp
   runtime/torch/sparse.cpp

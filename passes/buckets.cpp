@@ -6,6 +6,8 @@
 #include "passes/passes.h"
 #include "planner/schedule/cost_model.h"
 
+#include <llvm/ADT/Sequence.h>
+
 #include <map>
 
 namespace gradplan {
@@ -133,12 +135,11 @@ private:
       };
       if (!isInTime(end - 1))
         return std::nullopt;
-      for (size_t begin = end - 1;; --begin) {
-        if (const auto reason = reasonToStopAt(begin)) {
-          cuts.push_back({begin, *reason});
-          break;
-        }
-      }
+      // What stops a bucket at one size stops it at any larger.
+      const auto begins = llvm::reverse(llvm::seq<size_t>(0, end));
+      const size_t begin =
+          *llvm::partition_point(begins, [&](size_t at) { return !reasonToStopAt(at); });
+      cuts.push_back({begin, reasonToStopAt(begin).value_or(BucketReason::Rest)});
     }
     return cuts;
   }

@@ -2,7 +2,7 @@
 
 #include "planner/ir/error.h"
 
-#include <llvm/ADT/StringSet.h>
+#include <llvm/ADT/DenseSet.h>
 #include <llvm/Support/MathExtras.h>
 
 #include <functional>
@@ -52,7 +52,7 @@ std::string Parameter::type() const {
 }
 
 llvm::Error verify(llvm::ArrayRef<Parameter> parameters) {
-  llvm::StringSet<> names;
+  llvm::DenseSet<llvm::StringRef> names(parameters.size());
   uint64_t totalBytes = 0;
   for (const Parameter& parameter : parameters) {
     if (!names.insert(parameter.name).second)

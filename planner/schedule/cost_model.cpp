@@ -26,6 +26,18 @@ Microseconds plannedTime(const Schedule& schedule, Microseconds traced) {
          std::llround(std::min(share, 1.0) * since(chains->firstAt, schedule.duration));
 }
 
+Microseconds slowdownBy(llvm::ArrayRef<Transfer> transfers, const Schedule& schedule) {
+  const Link link = schedule.link.value_or(Link());
+  Microseconds launches = 0;
+  for (const Bucket& bucket : schedule.buckets)
+    launches = std::min(launches + (link.latency * bucket.pieces), kMaxTime);
+  Microseconds overlapped = 0;
+  for (const Transfer& transfer : transfers)
+    overlapped +=
+        std::max<Microseconds>(std::min(transfer.end, schedule.duration) - transfer.start, 0);
+  return launches + (overlapped * link.cpuPercent / 100);
+}
+
 } // namespace
 
 std::vector<Load> denseLoads(const Schedule& schedule) {
@@ -132,22 +144,14 @@ std::vector<Transfer> predictTransfers(const Schedule& schedule) {
 }
 
 Microseconds predictSlowdown(const Schedule& schedule) {
-  const Link link = schedule.link.value_or(Link());
-  Microseconds launches = 0;
-  for (const Bucket& bucket : schedule.buckets)
-    launches = std::min(launches + (link.latency * bucket.pieces), kMaxTime);
-  Microseconds overlapped = 0;
-  for (const Transfer& transfer : predictTransfers(schedule))
-    overlapped +=
-        std::max<Microseconds>(std::min(transfer.end, schedule.duration) - transfer.start, 0);
-  return launches + (overlapped * link.cpuPercent / 100);
+  return slowdownBy(predictTransfers(schedule), schedule);
 }
 
 Microseconds predictExposedTime(const Schedule& schedule) {
   const std::vector<Transfer> transfers = predictTransfers(schedule);
   const Microseconds finish = transfers.empty() ? 0 : transfers.back().end;
   Microseconds exposed =
-      std::max<Microseconds>(finish - schedule.duration, 0) + predictSlowdown(schedule);
+      std::max<Microseconds>(finish - schedule.duration, 0) + slowdownBy(transfers, schedule);
   for (const Table& table : schedule.tables)
     exposed += table.split ? rowExchangeTime(schedule, table) : 0;
   return exposed;

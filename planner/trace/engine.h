@@ -19,6 +19,15 @@ using torch::autograd::Node;
 /// A `shared_ptr` in older releases, and an `intrusive_ptr` in newer ones.
 using NodePtr = decltype(torch::autograd::Edge::function);
 
+/// For an event that can be timed. Newer releases deprecate the older name.
+template <typename Flag = c10::EventFlag>
+Flag timingFlag() {
+  if constexpr (requires { Flag::TIMING; })
+    return Flag::TIMING;
+  else
+    return Flag::BACKEND_DEFAULT;
+}
+
 /// The task that this thread is working on, or null outside backward.
 ///
 /// The engine exports a pointer to one member of the task, but not the task. Only the task knows

@@ -33,6 +33,8 @@ public:
 
   size_t size() const { return tensors_.size(); }
   const at::Tensor& tensor(ParameterId id) const { return tensors_[id]; }
+  /// That of the first parameter.
+  c10::Device device() const { return tensors_.empty() ? c10::kCPU : tensors_.front().device(); }
   const std::string& name(ParameterId id) const { return names_[id].front(); }
 
   std::optional<ParameterId> find(Leaf leaf) const;

@@ -1,13 +1,12 @@
 #include "runtime/torch/channel.h"
 
 #include "runtime/torch/collective_tap.h"
+#include "runtime/torch/shared_core.h"
 
 #include <llvm/ADT/STLExtras.h>
-#include <llvm/ADT/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <cstring>
-#include <sched.h>
 
 namespace gradplan {
 namespace {
@@ -25,18 +24,10 @@ int64_t nextGeneration(c10d::ProcessGroup& group) {
   return (group.getStore()->add("gradplan/arrivals", 1) - 1) / group.getSize();
 }
 
-/// On a shared core, Gloo's reading thread preempts its sender, and then spins on the sender's lock
-/// for a whole time slice. Threads that start under the batch policy preempt nobody.
-template <typename Make>
-auto withBatchPolicy(Make make) {
-  const sched_param noPriority{};
-  const bool isSwitched =
-      sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &noPriority) == 0;
-  const auto restore = llvm::make_scope_exit([&] {
-    if (isSwitched)
-      sched_setscheduler(0, SCHED_OTHER, &noPriority);
+bool hasBackend(c10d::ProcessGroup& group, c10::DeviceType type, std::string_view name) {
+  return llvm::any_of(group.getDeviceTypes(), [&](const c10::Device& device) {
+    return device.type() == type && group.getBackend(type)->getBackendName() == name;
   });
-  return make();
 }
 
 c10d::AllreduceOptions optionsFor(c10d::ReduceOp::RedOpType op) {
@@ -72,29 +63,40 @@ std::vector<at::Tensor> emptyLike(const at::Tensor& tensor, int count) {
 
 } // namespace
 
-// `new_group` would need every rank of the world, so the host backend meets in the group's store.
-Channel::Channel(const Group& group, const HostBackendFactory& makeHostBackend)
+// `new_group` would need every rank of the world, so our backends meet in the group's store.
+Channel::Channel(const Group& group, const HostBackendFactory& makeHostBackend, c10::Device device)
     : group_(group), generation_(nextGeneration(*group)),
+      usesNccl_(hasBackend(*group, c10::kCUDA, "nccl")),
       store_(c10::make_intrusive<c10d::PrefixStore>("gradplan/" + std::to_string(generation_),
-                                                    group->getStore())),
-      host_(withBatchPolicy([&] {
-        return makeHostBackend(store_, group->getRank(), group->getSize(), timeout());
-      })) {}
+                                                    group->getStore())) {
+  const auto make = [&](const c10::intrusive_ptr<c10d::Store>& store) {
+    const BatchPolicy forItsThreads;
+    return makeHostBackend(store, group->getRank(), group->getSize(), timeout());
+  };
+  host_ = make(store_);
+  uint8_t allShareCores = hasBackend(*group, c10::kCPU, "gloo") && hasNoCoreToSpare(device) ? 1 : 0;
+  merge(allShareCores, c10d::ReduceOp::MIN).receive(allShareCores);
+  if (allShareCores != 0)
+    standIn_ = make(c10::make_intrusive<c10d::PrefixStore>("gradients", store_));
+}
 
 std::chrono::milliseconds Channel::timeout() const {
   return timeoutOf(*group_);
 }
 
-bool Channel::usesNccl() const {
-  return llvm::any_of(group_->getDeviceTypes(), [&](const c10::Device& device) {
-    return device.is_cuda() && group_->getBackend(device.type())->getBackendName() == "nccl";
-  });
+bool Channel::isBusy() const {
+  const auto isRunning = [](const Work& work) { return work && !work->isCompleted(); };
+  return isRunning(latestMessage_) || isRunning(latestOnStandIn_.lock());
 }
 
 Work Channel::reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) const {
   const OwnCollectives own;
   std::vector tensors{asReal(tensor)};
-  return group_->allreduce(tensors, optionsFor(op));
+  if (!standIn_ || !tensor.is_cpu())
+    return group_->allreduce(tensors, optionsFor(op));
+  Work work = standIn_->allreduce(tensors, within(timeout(), optionsFor(op)));
+  latestOnStandIn_ = work;
+  return work;
 }
 
 void Channel::reduceNow(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op,

@@ -25,8 +25,8 @@ public:
     Work work_;
   };
 
-  /// A collective.
-  Channel(const Group& group, const HostBackendFactory& makeHostBackend);
+  /// A collective. `device` is where backward runs.
+  Channel(const Group& group, const HostBackendFactory& makeHostBackend, c10::Device device);
 
   const Group& group() const { return group_; }
   /// How many channels this group's store has had before. It is the same on all ranks.
@@ -39,7 +39,7 @@ public:
   void divideBy(std::optional<int> ranks) { divisor_ = ranks; }
   /// The group's, which its owner may change at any time.
   std::chrono::milliseconds timeout() const;
-  bool usesNccl() const;
+  bool usesNccl() const { return usesNccl_; }
   c10d::Store& store() const { return *store_; }
   c10::intrusive_ptr<c10d::Store> sharedStore() const { return store_; }
 
@@ -52,8 +52,8 @@ public:
   std::vector<at::Tensor> gather(const at::Tensor& tensor) const;
 
   Merge merge(llvm::ArrayRef<uint8_t> bytes, c10d::ReduceOp::RedOpType op) const;
-  /// Whether the latest message is still waiting for another rank.
-  bool isBusy() const { return latestMessage_ && !latestMessage_->isCompleted(); }
+  /// Whether a backend of our own is still waiting for another rank.
+  bool isBusy() const;
   bool isSameOnAllRanks(uint64_t number) const;
   /// Each rank's numbers, of which all give the same count.
   std::vector<std::vector<int64_t>> gatherNumbers(llvm::ArrayRef<int64_t> numbers) const;
@@ -63,10 +63,15 @@ public:
 private:
   Group group_;
   int64_t generation_;
+  bool usesNccl_;
   std::optional<int> divisor_;
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<c10d::Backend> host_;
   mutable Work latestMessage_;
+  /// Reduces in the place of the group's Gloo where that would spin: see `BatchPolicy`.
+  c10::intrusive_ptr<c10d::Backend> standIn_;
+  /// Weak, or it would keep its tensor alive.
+  mutable c10::weak_intrusive_ptr<c10d::Work> latestOnStandIn_{Work()};
 };
 
 } // namespace gradplan

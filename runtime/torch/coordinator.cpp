@@ -50,7 +50,8 @@ void Coordinator::admit(const std::shared_ptr<Replica>& replica,
   TORCH_CHECK(!engine::currentTask(), "gradplan: cannot wrap a model during a backward pass");
   abandonIfFailed();
 
-  auto session = std::make_shared<Session>(replica->group(), makeHostBackend);
+  auto session =
+      std::make_shared<Session>(replica->group(), makeHostBackend, replica->model().device());
   std::string description = replica->describe();
   for (const auto& [name, buffer] : buffers)
     description +=

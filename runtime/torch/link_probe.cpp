@@ -1,10 +1,9 @@
 #include "runtime/torch/link_probe.h"
 
 #include "planner/trace/clock.h"
+#include "runtime/torch/shared_core.h"
 
-#include <ATen/Parallel.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <llvm/Support/Threading.h>
 
 #include <ctime>
 
@@ -37,12 +36,6 @@ Microseconds bestTime(const Channel& channel, c10::Device device, int64_t pieceB
     best = std::min(best, wallClock() - start);
   }
   return best;
-}
-
-bool hasNoCoreToSpare(c10::Device device) {
-  return device.is_cpu() &&
-         at::get_num_threads() >=
-             static_cast<int>(llvm::hardware_concurrency().compute_thread_count());
 }
 
 /// Of all the process's threads.

@@ -146,8 +146,7 @@ Link PlanKeeper::link(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
   int64_t bytes = 0;
   for (ParameterId id = 0; id < facts.size(); ++id)
     bytes += facts[id] & kDense ? parameters[id].bytes() : 0;
-  return link_.emplace(
-      measureLink(channel, model_.tensor(0).device(), bytes, options_.bucketCapBytes));
+  return link_.emplace(measureLink(channel, model_.device(), bytes, options_.bucketCapBytes));
 }
 
 Schedule PlanKeeper::plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts,

@@ -65,7 +65,7 @@ void Replica::connect(uint64_t serial) {
 }
 
 std::optional<Stopwatch> Replica::startTiming() const {
-  return plans_.wantsTimes() ? std::optional(Stopwatch(model_.tensor(0).device())) : std::nullopt;
+  return plans_.wantsTimes() ? std::optional(Stopwatch(model_.device())) : std::nullopt;
 }
 
 void Replica::logForward(LoggedForward forward) {

@@ -15,8 +15,8 @@ namespace gradplan {
 /// it, and the coordinator's lock guards it.
 class Session : public std::enable_shared_from_this<Session> {
 public:
-  Session(const Group& group, const HostBackendFactory& makeHostBackend)
-      : channel_(group, makeHostBackend) {}
+  Session(const Group& group, const HostBackendFactory& makeHostBackend, c10::Device device)
+      : channel_(group, makeHostBackend, device) {}
 
   ~Session();
   Session(const Session&) = delete;

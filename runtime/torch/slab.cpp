@@ -28,8 +28,6 @@ Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory,
     const at::Tensor& parameter = gradient->parameter();
     slots_.push_back({gradient, at::DimVector(parameter.sizes()), gradientStrides(parameter)});
     elements_ += parameter.numel();
-    if (gradient->isKept && memory == Memory::Lent)
-      memory_ = Memory::Private;
   }
 }
 
@@ -82,7 +80,8 @@ void Slab::send(const Channel& channel) {
 }
 
 void Slab::publish(size_t index) {
-  slots_[index].gradient->publish(views_[index], memory_ == Memory::Lent || movesIn(index));
+  Gradient& gradient = *slots_[index].gradient;
+  gradient.publish(views_[index], memory_ == Memory::Lent ? !gradient.isKept : movesIn(index));
 }
 
 bool Slab::movesIn(size_t index) const {
@@ -136,7 +135,6 @@ void Slab::claimMemory(size_t residents) {
     // The trainer keeps its gradients. Lending again could cost a whole slab for each that it
     // keeps.
     if (memory_ == Memory::Lent) {
-      memory_ = Memory::Private;
       for (const Slot& slot : slots_)
         slot.gradient->isKept = true;
     }

@@ -1,21 +1,13 @@
 #include "runtime/torch/step_times.h"
 
 #include "planner/trace/clock.h"
+#include "planner/trace/engine.h"
 #include "runtime/torch/channel.h"
 
 #include <cmath>
 
 namespace gradplan {
 namespace {
-
-/// Newer releases of torch deprecate the older name.
-template <typename Flag = c10::EventFlag>
-Flag withTiming() {
-  if constexpr (requires { Flag::TIMING; })
-    return Flag::TIMING;
-  else
-    return Flag::BACKEND_DEFAULT;
-}
 
 Microseconds median(std::vector<Microseconds> times) {
   std::ranges::sort(times);
@@ -27,7 +19,7 @@ Microseconds median(std::vector<Microseconds> times) {
 Stopwatch::Mark Stopwatch::mark() const {
   if (!device_.is_cuda())
     return {wallClock(), nullptr};
-  auto event = std::make_shared<c10::Event>(device_.type(), withTiming());
+  auto event = std::make_shared<c10::Event>(device_.type(), engine::timingFlag());
   event->record(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
   return {wallClock(), std::move(event)};
 }
