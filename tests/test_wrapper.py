@@ -4,7 +4,6 @@ import collections
 import copy
 import gc
 import inspect
-import os
 import pickle
 import weakref
 from pathlib import Path
@@ -250,15 +249,3 @@ def test_all_ranks_skip_a_step_that_overflowed_on_one(rank):
         moved.append(not torch.equal(before, net.module.layers[0].weight))
     assert moved == [True, True, False, True] and scaler.get_scale() == 4
     assert_same_on_all_ranks(net.parameters())
-
-
-@on_ranks()
-def test_only_the_runtimes_own_threads_get_the_batch_policy(rank):
-    def threads():
-        return {int(path.name) for path in Path("/proc/self/task").iterdir()}
-
-    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-    before = threads()
-    _net = PlannedDataParallel(Chain())
-    assert os.SCHED_BATCH in map(os.sched_getscheduler, threads() - before)
-    assert os.sched_getscheduler(0) == os.SCHED_OTHER

@@ -8,8 +8,8 @@
 
 namespace gradplan {
 
-/// The one seam to c10d. Gradients travel over the caller's group, and the runtime's own messages
-/// over a host backend beside it. All ranks must make the same calls in the same order.
+/// The one seam to c10d. Gradients travel over the caller's group or a stand-in for it, and the
+/// runtime's own messages over a host backend. All ranks make the same calls in the same order.
 class Channel {
 public:
   /// A small message that is being merged with those of the other ranks.

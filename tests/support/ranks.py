@@ -36,6 +36,12 @@ def act_as_if_launched():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", ACCELERATE_USE_CPU="true")
 
 
+def keep_to_one_core():
+    """Leaves this rank no core to spare."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[dist.get_rank() % len(cores)]})
+
+
 def on_ranks(count=2, timeout=60, backend="gloo", deadline=300, environment=None):
     """The decorated test gets `rank` first, then its fixtures, which must pickle."""
 

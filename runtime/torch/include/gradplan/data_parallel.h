@@ -25,7 +25,8 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 /// Makes a backend that moves CPU tensors among the ranks of a group; Gloo in practice. The
-/// runtime's own small messages use it, so that they never wait for a device.
+/// runtime's own small messages use it, so that they never wait for a device. On CPU ranks with no
+/// core to spare, a second one carries the dense gradients.
 using HostBackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
     const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
     std::chrono::milliseconds timeout)>;
