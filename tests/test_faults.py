@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-from bench import link
 from gradplan import PlannedDataParallel
 from support.models import Chain, cost, data, plain_step
 from support.programs import ROOT, free_port, output_of
-from support.ranks import on_ranks
+from support.ranks import keep_to_one_core, on_ranks
 from support.reference import check_step, wrap_with_twin
+from tools.bench import link
 
 TRAINER = "-m", "support.faulty_trainer"
 LOST = r"gradplan: round 3, bucket \d+ \('layers\.\d\.\w+'[^)]*\): lost contact with rank {},"
@@ -56,9 +56,10 @@ def last_words(rank):
     return errors
 
 
+@pytest.mark.parametrize("one_core", ["", "yes"])
 @pytest.mark.parametrize(("fault", "timeout"), [("killed", 600), ("stopped", 5)])
-def test_a_rank_that_is_lost_in_backward_is_named_by_the_others(fault, timeout, tmp_path):
-    with started(3, tmp_path, fault, timeout) as ranks:
+def test_a_rank_that_is_lost_in_backward_is_named_by_the_others(fault, timeout, one_core, tmp_path):
+    with started(3, tmp_path, fault, timeout, ONE_CORE=one_core) as ranks:
         errors = {rank: last_words(ranks[rank]) for rank in (0, 2)}
     assert re.search(LOST.format(1), errors[0]), errors[0]
     assert re.search(LOST.format(1), errors[2]), errors[2]
@@ -147,8 +148,11 @@ def test_uneven_inputs_without_join_raise_at_the_timeout(rank):
             plain_step(net, rank, 2)
 
 
+@pytest.mark.parametrize("one_core", [False, True])
 @on_ranks(timeout=3)
-def test_a_timeout_that_is_raised_after_wrapping_holds(rank):
+def test_a_timeout_that_is_raised_after_wrapping_holds(rank, one_core):
+    if one_core:
+        keep_to_one_core()
     net, solo = wrap_with_twin(Chain())
     dist.group.WORLD.set_timeout(timedelta(seconds=60))
     time.sleep(4 * rank)

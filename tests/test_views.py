@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from bench.memory import peak_bytes, return_freed_memory
 from gradplan import PlannedDataParallel
 from support.models import Chain, cost, data, in_backward, plain_step
 from support.ranks import assert_same_on_all_ranks, on_ranks
@@ -23,6 +22,7 @@ from support.reference import (
     run_step,
     wrap_with_twin,
 )
+from tools.bench.memory import peak_bytes, return_freed_memory
 
 VIEWS = {"gradient_as_bucket_view": True}
 

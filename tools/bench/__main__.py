@@ -12,20 +12,21 @@ from typing import NamedTuple
 
 from tools.bench import link
 from tools.bench.chart import draw
+from tools.bench.profile import can_sample
 from tools.bench.report import details, summary
 from tools.bench.results import Result
 
 LOOPBACK = "loopback"
 # Memory is measured in a workload's first run.
 DEFAULT_RUNS = [
-    "tied-lm:0.7:30",
+    "tied-lm:0.7:40",
     "lora-pair:0.7:20",
-    "many-small:loopback:120",
+    "many-small:loopback:250",
     "branchy:0.7:40",
     "resnet-50:0.7:20",
     "resnet-50:loopback:30",
     "distilgpt2:0.7:12",
-    "distilgpt2:loopback:15",
+    "distilgpt2:loopback:20",
     "tied-lm-non-reentrant:0.7:10",
     "tied-lm:0.3:10",
     "tied-lm:1.5:10",
@@ -86,7 +87,11 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for the results")
     parser.add_argument("--resume", action="store_true", help="keep the runs that the folder has")
     parser.add_argument("--no-memory", dest="memory", action="store_false", help="only time")
-    return parser.parse_args()
+    parser.add_argument("--profile", action="store_true", help="also say where the time goes")
+    arguments = parser.parse_args()
+    if arguments.profile and not can_sample():
+        parser.error("--profile needs Linux's perf, and the right to sample every process")
+    return arguments
 
 
 def main() -> None:
@@ -107,6 +112,7 @@ def main() -> None:
             output = arguments.folder / f"{workload}-{share or LOOPBACK}.json"
             options = [workload, f"--rounds={rounds}", f"--output={output}", "--quiet"]
             options += [f"--share={share}"] if share else []
+            options += ["--profile"] if arguments.profile else []
             if not (arguments.resume and output.exists()):
                 launch(options, namespaces if share else None)
                 if arguments.memory and all(result.workload != workload for result in results):

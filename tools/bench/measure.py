@@ -5,14 +5,17 @@ import gc
 import random
 import statistics
 import time
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradplan import PlannedDataParallel
 from tools.bench import link
 from tools.bench.contenders import Bracket, Wrap
 from tools.bench.memory import peak_bytes
+from tools.bench.profile import Step
 from tools.bench.results import LIMIT
 from tools.bench.workloads import Workload
 
@@ -20,6 +23,12 @@ from tools.bench.workloads import Workload
 WARM_UP_ROUNDS = 2
 _SAMPLES = 3
 _BACKWARD_SAMPLES = 7
+
+
+class _Timing(NamedTuple):
+    start: float
+    whole: float
+    backward: float
 
 
 class Track:
@@ -33,6 +42,7 @@ class Track:
         trainable = [p for p in self._model.parameters() if p.requires_grad]
         self._gradient_count = sum(p.numel() for p in trainable)
         self._bare_backwards: list[float] = []
+        self.raced: list[Step] = []
 
     def enter(self, wrap: Wrap) -> nn.Module:
         """No step changes the weights, so all copies share them."""
@@ -49,8 +59,9 @@ class Track:
         dist.all_reduce(value, dist.ReduceOp.MAX)
         return value.item()
 
-    def _step(self, net: nn.Module, index: int) -> tuple[float, float]:
-        """Returns the seconds that the whole step took, and its backward alone."""
+    def _step(self, net: nn.Module, index: int) -> _Timing:
+        # gradplan looks at every backward pass in the process, which must not slow the others.
+        torch.autograd._enable_record_function(isinstance(net, PlannedDataParallel))
         torch.manual_seed(index * dist.get_world_size() + dist.get_rank())
         dist.barrier()
         start = self._now()
@@ -64,7 +75,8 @@ class Track:
             net.finish()
         del loss
         net.zero_grad()
-        return self._slowest_rank(self._now() - start), self._slowest_rank(after - before)
+        whole = self._slowest_rank(self._now() - start)
+        return _Timing(start, whole, self._slowest_rank(after - before))
 
     def _gradients(self) -> torch.Tensor:
         return torch.zeros(self._gradient_count, device=self._device)
@@ -88,7 +100,7 @@ class Track:
 
     def set_link(self, share: float, bare: nn.Module) -> None:
         """Makes one all-reduce of all gradients take `share` of the bare model's backward."""
-        backward = statistics.median(self._step(bare, i)[1] for i in range(_BACKWARD_SAMPLES))
+        backward = statistics.median(self._step(bare, i).backward for i in range(_BACKWARD_SAMPLES))
         rate = self._gradients().nbytes / (share * backward)
         link.shape(rate)
         link.shape(rate * self._all_reduce_seconds() / (share * backward))
@@ -109,8 +121,9 @@ class Track:
         seconds: dict[str, list[float]] = {name: [] for name in nets}
         for index in rounds:
             for name in random.Random(index).sample(list(nets), len(nets)):
-                step, backward = self._step(nets[name], WARM_UP_ROUNDS + index)
-                seconds[name].append(step)
+                start, whole, backward = self._step(nets[name], WARM_UP_ROUNDS + index)
+                seconds[name].append(whole)
+                self.raced.append(Step(start, whole, name))
                 if name == LIMIT:
                     self._bare_backwards.append(backward)
         gc.unfreeze()

@@ -1,10 +1,13 @@
 """One rank of one benchmark run. `python -m tools.bench` or torchrun starts these."""
 
 import argparse
+import math
 import os
 import statistics
 import tempfile
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,11 +17,14 @@ from torch import nn
 
 from gradplan import PlannedDataParallel
 from tools.bench import contenders, link
+from tools.bench.contenders import Wrap, batch_group
 from tools.bench.measure import WARM_UP_ROUNDS, Track
 from tools.bench.memory import return_freed_memory
+from tools.bench.profile import Profile, sampling
 from tools.bench.report import details
 from tools.bench.results import (
     AFTERWARDS,
+    BATCH_POLICY,
     DDP,
     FLOOR,
     GRADPLAN,
@@ -46,17 +52,33 @@ def _plan_of(net: nn.Module) -> str:
         return Path(folder, "plan").read_text()
 
 
-def _compete(track: Track, nets: dict[str, nn.Module], rounds: int) -> dict[str, list[float]]:
+def _compete(
+    track: Track, wraps: dict[str, Wrap], nets: dict[str, nn.Module], rounds: int
+) -> dict[str, list[float]]:
     heat = max(rounds // _HEAT_SHARE, _SHORTEST_HEAT)
     seconds = track.race(nets, range(heat))
     peers = sorted(nets.keys() - NOT_PEERS, key=lambda n: (statistics.median(seconds[n]), n))
     tuned = [name for name in peers if name.startswith(TUNED)]
-    final = [name for name in nets if name in (*NOT_PEERS, DDP, tuned[0], *peers[:_FINALISTS])]
-    for name, times in track.race(
-        {name: nets[name] for name in final}, range(heat, rounds)
-    ).items():
+    stay = (*NOT_PEERS, DDP, tuned[0], *peers[:_FINALISTS])
+    final = {name: net for name, net in nets.items() if name in stay}
+    if rounds - heat >= _SHORTEST_HEAT and dist.get_backend() == "gloo":
+        # It shows how much of gradplan's lead comes from its threads, and how much from its plan.
+        final[BATCH_POLICY] = track.enter(partial(wraps[tuned[0]], process_group=batch_group()))
+        track.warm_up(final[BATCH_POLICY])
+        seconds[BATCH_POLICY] = [math.nan] * heat
+    for name, times in track.race(final, range(heat, rounds)).items():
         seconds[name] += times
     return {name: times for name, times in seconds.items() if name in final or name not in tuned}
+
+
+def _profiling(track: Track, wanted: bool) -> AbstractContextManager[Profile]:
+    if not wanted:
+        return nullcontext({})
+    cores: list[set[int]] = [set() for _ in range(dist.get_world_size())]
+    dist.all_gather_object(cores, os.sched_getaffinity(0))
+    if dist.get_rank() != 0:
+        return nullcontext({})
+    return sampling(sorted(set().union(*cores)), track.raced)
 
 
 def time_contenders(arguments: argparse.Namespace, device: torch.device) -> Result:
@@ -74,7 +96,8 @@ def time_contenders(arguments: argparse.Namespace, device: torch.device) -> Resu
     if arguments.share:
         track.set_link(arguments.share, nets[LIMIT])
     track.warm_up(*(net for name, net in nets.items() if name in OURS), rounds=_PLANNING_ROUNDS)
-    seconds = _compete(track, nets, arguments.rounds)
+    with _profiling(track, arguments.profile) as profile:
+        seconds = _compete(track, wraps, nets, arguments.rounds)
     return Result(
         workload=arguments.workload,
         backend=dist.get_backend(),
@@ -84,6 +107,7 @@ def time_contenders(arguments: argparse.Namespace, device: torch.device) -> Resu
         peak_bytes={},
         all_reduce_cpu_seconds=track.all_reduce_cpu_seconds(),
         plan=_plan_of(nets[GRADPLAN]),
+        profile=profile,
     )
 
 
@@ -108,6 +132,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--share", type=float, help="shape the link to this share of backward")
     parser.add_argument("--weigh", action="store_true", help="add peak memory to the output file")
+    parser.add_argument("--profile", action="store_true", help="sample the race with perf")
     parser.add_argument("--output", type=Path, help="also save the result here, as JSON")
     parser.add_argument("--quiet", action="store_true")
     parser.add_argument("--init-method", default="env://")

@@ -4,8 +4,10 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from tools.bench.planner import planning_seconds, predict
+from tools.bench.profile import PARTS
 from tools.bench.results import (
     AFTERWARDS,
+    BATCH_POLICY,
     DDP,
     DDP_WITHOUT_VIEWS,
     FLOOR,
@@ -18,12 +20,12 @@ from tools.bench.results import (
 )
 
 _RANK_COUNTS = (2, 8, 64, 256, 1024)
-_PLANNED_SIZES = (10_000, 100_000)
+_PLANNED_SIZES = (1_000, 10_000, 100_000)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) if len(lines) > 2 else ""
 
 
 def _ms(seconds: float) -> str:
@@ -86,6 +88,33 @@ def _speed(results: list[Result]) -> str:
     )
 
 
+def _policy(results: list[Result]) -> str:
+    def row(result: Result) -> list[str]:
+        lead = _between(*result.lead(GRADPLAN, BATCH_POLICY))
+        return [result.title, _ratio(result, BATCH_POLICY), lead]
+
+    raced = [result for result in results if BATCH_POLICY in result.seconds]
+    return _table(["Run", "DDP, tuned, batch policy", "That / gradplan"], map(row, raced))
+
+
+def _profiles(results: list[Result]) -> str:
+    def row(result: Result, label: str, name: str) -> list[str]:
+        added = (result.profile[name][part] - result.profile[LIMIT][part] for part in PARTS)
+        return [result.title, label, *map(_ms, added)]
+
+    rows = [
+        row(result, label, name)
+        for result in results
+        if result.profile
+        for label, name in [
+            ("Traffic alone", FLOOR),
+            (GRADPLAN, GRADPLAN),
+            ("DDP, tuned", result.best(TUNED) or DDP),
+        ]
+    ]
+    return _table(["Run", "ms over the limit", *PARTS], rows)
+
+
 def _views(results: list[Result]) -> str:
     def row(result: Result) -> list[str]:
         lead = _between(*result.lead(GRADPLAN_WITH_VIEWS))
@@ -132,11 +161,10 @@ def _scaling(results: list[Result]) -> str:
 
 
 def _planning() -> str:
-    rows = ([f"{size:,}", f"{planning_seconds(size):.2f}"] for size in _PLANNED_SIZES)
+    rows = ([f"{size:,}", f"{planning_seconds(size):.2g}"] for size in _PLANNED_SIZES)
     return _table(["Parameters", "Planning, s"], rows)
 
 
 def summary(results: list[Result]) -> str:
-    return "\n".join(
-        [*(part(results) for part in (_speed, _views, _costs, _memory, _scaling)), _planning()]
-    )
+    parts = (_speed, _policy, _views, _profiles, _costs, _memory, _scaling)
+    return "\n".join(filter(None, [*(part(results) for part in parts), _planning()]))
