@@ -85,8 +85,7 @@ std::chrono::milliseconds Channel::timeout() const {
 }
 
 bool Channel::isBusy() const {
-  const auto isRunning = [](const Work& work) { return work && !work->isCompleted(); };
-  return isRunning(latestMessage_) || isRunning(latestOnStandIn_.lock());
+  return (latestMessage_ && !latestMessage_->isCompleted()) || *runningOnStandIn_ > 0;
 }
 
 Work Channel::reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) const {
@@ -95,7 +94,9 @@ Work Channel::reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) con
   if (!standIn_ || !tensor.is_cpu())
     return group_->allreduce(tensors, optionsFor(op));
   Work work = standIn_->allreduce(tensors, within(timeout(), optionsFor(op)));
-  latestOnStandIn_ = work;
+  ++*runningOnStandIn_;
+  work->getFuture()->addCallback(
+      [running = runningOnStandIn_](c10::ivalue::Future& /*done*/) { --*running; });
   return work;
 }
 

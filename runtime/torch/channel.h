@@ -6,6 +6,8 @@
 #include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/StringRef.h>
 
+#include <atomic>
+
 namespace gradplan {
 
 /// The one seam to c10d. Gradients travel over the caller's group or a stand-in for it, and the
@@ -70,8 +72,8 @@ private:
   mutable Work latestMessage_;
   /// Reduces in the place of the group's Gloo where that would spin: see `BatchPolicy`.
   c10::intrusive_ptr<c10d::Backend> standIn_;
-  /// Weak, or it would keep its tensor alive.
-  mutable c10::weak_intrusive_ptr<c10d::Work> latestOnStandIn_{Work()};
+  /// Counted, because even a weak pointer to a work keeps its tensor alive.
+  std::shared_ptr<std::atomic<int>> runningOnStandIn_ = std::make_shared<std::atomic<int>>(0);
 };
 
 } // namespace gradplan
