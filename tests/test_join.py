@@ -12,7 +12,7 @@ from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from gradplan import PlannedDataParallel
-from support.collectives import logged_collectives
+from support.collectives import all_collectives
 from support.models import WIDTH, Chain, cost, data, plain_step
 from support.ranks import assert_same_on_all_ranks, on_ranks
 from support.reference import check_step, mean_gradients, run_step, wrap_with_twin
@@ -133,14 +133,14 @@ def test_all_ranks_can_throw_instead(rank):
 def test_the_context_leaves_nothing_behind(rank):
     net = PlannedDataParallel(Chain())
     plain_step(net, rank, 0)
-    with logged_collectives() as before:
+    with all_collectives() as before:
         plain_step(net, rank, 0)
     with pytest.raises(ZeroDivisionError), net.join():
         plain_step(net, rank, 0)
         raise ZeroDivisionError
-    with logged_collectives() as after:
+    with all_collectives() as after:
         plain_step(net, rank, 0)
-    assert after == before
+    assert before and after == before
     gone = weakref.ref(net)
     del net
     gc.collect()

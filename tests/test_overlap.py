@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from support.collectives import logged_collectives
+from support.collectives import all_collectives
 from support.models import Chain, Parts, cost, data, in_backward, plain_step
 from support.ranks import on_ranks
 from support.reference import check_step, check_training, wrap_with_twin
@@ -92,9 +92,9 @@ def test_the_cap_bounds_every_all_reduce(rank):
     net, solo = wrap_with_twin(Parts(lambda m, x: m.big(m.chain(x)), chain=Chain(), big=big))
     for index in range(2):
         check_step(net, solo, step, index)
-        with logged_collectives() as log:
+        with all_collectives() as found:
             step(net, rank, index)
-        sizes = [4 * shapes[0][0] for _, shapes, types in log if types == ["Float"]]
+        sizes = [4 * shapes[0][0] for _, shapes, types in found if types == ["float"]]
         assert max(sizes) <= 600
         assert sum(sizes) == sum(parameter.nbytes for parameter in net.parameters())
 

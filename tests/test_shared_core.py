@@ -8,9 +8,9 @@ import pytest
 import torch.distributed as dist
 
 from gradplan import PlannedDataParallel
-from support.collectives import logged_collectives
+from support.collectives import all_collectives
 from support.models import Chain, cost, data, in_backward, plain_step
-from support.ranks import from_all_ranks, keep_to_one_core, on_ranks
+from support.ranks import from_all_ranks, keep_to_one_core, needs_a_spare_core, on_ranks
 from support.reference import check_step, wrap_with_twin
 
 
@@ -31,15 +31,15 @@ def test_buckets_and_repairs_keep_off_the_callers_group(rank):
 
     keep_to_one_core()
     net, solo = wrap_with_twin(Chain(reentrant=True))
-    with logged_collectives() as log:
+    with all_collectives() as found:
         for index in range(4):
             check_step(net, solo, step, index)
     assert net.counts().repairs > 0 and net.counts().buckets_overlapped > 0
-    assert all(theirs == log for theirs in from_all_ranks(log))
+    assert found and all(theirs == found for theirs in from_all_ranks(found))
     assert collectives_on_the_group(net, rank) == 0
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="no core to spare")
+@needs_a_spare_core
 @on_ranks()
 def test_one_rank_with_a_core_to_spare_keeps_all_on_the_callers_group(rank):
     if rank == 0:

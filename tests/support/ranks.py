@@ -36,6 +36,9 @@ def act_as_if_launched():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", ACCELERATE_USE_CPU="true")
 
 
+needs_a_spare_core = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="no core to spare")
+
+
 def keep_to_one_core():
     """Leaves this rank no core to spare."""
     cores = sorted(os.sched_getaffinity(0))
