@@ -1,4 +1,4 @@
-"""The emulated accelerator itself. Only the ranks import it, since it changes a process for good."""
+"""The emulated accelerator itself. Only ranks import it, since it changes a process for good."""
 
 import copy
 import functools
