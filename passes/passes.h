@@ -44,14 +44,24 @@ void judgeStockDdp(const Graph& graph, Schedule& schedule);
 /// All must be of the same model.
 Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks);
 
-/// How long a step's parts took, with communication going on.
+/// How long a step's parts took, with communication going on and any chains taken in turn.
 struct StepTimes {
   Microseconds forward = 0;
   Microseconds backward = 0;
+  /// When some gradients were complete, from the start of backward. They may be noisy, and in any
+  /// order.
+  std::vector<std::pair<ParameterId, Microseconds>> completions;
 };
 
+/// The gradients to time for `retime`: up to 64, spread evenly from the first to the last.
+ParameterIds completionsToTime(const Schedule& schedule);
+
 /// The same schedule with the times that were measured while following it.
-Schedule retime(const Schedule& followed, StepTimes measured);
+Schedule retime(const Schedule& followed, const StepTimes& measured);
+
+/// One rank's analysis with times that come from no clock, but from its link and the order and
+/// sizes of its gradients.
+Schedule spaceByBytes(Schedule analysis);
 
 // Decisions read and write the merged Schedule. They are deterministic, so each rank takes them
 // for itself.

@@ -34,7 +34,7 @@ void stretchBackward(Microseconds duration, Schedule& schedule) {
 
 } // namespace
 
-Schedule retime(const Schedule& followed, StepTimes measured) {
+Schedule retime(const Schedule& followed, const StepTimes& measured) {
   const Microseconds slowed = std::min(measured.backward, kMaxTime);
   Schedule schedule = followed;
   stretchBackward(slowed, schedule);

@@ -7,6 +7,11 @@
 namespace gradplan {
 
 inline constexpr int64_t kMaxBandwidth = 2'000'000'000;
+inline constexpr int64_t kMaxMemoryBandwidth = 100'000'000'000;
+
+/// What a host-device sync is assumed to cost: the device idles while the host launches what
+/// follows.
+inline constexpr Microseconds kDeviceSync = 500;
 
 /// What an all-reduce costs among these ranks. The defaults stand for a small Ethernet cluster.
 struct Link {
@@ -15,8 +20,15 @@ struct Link {
   Microseconds latency = 200;
   /// Bytes reduced in a millisecond, beyond that.
   int64_t bandwidth = 1'000'000;
-  /// The share of a transfer's time that backward loses, where the two have no core to spare.
+  /// Has no effect. It is kept so that files that have it print back whole.
   uint32_t cpuPercent = 0;
+  /// The time of the status message that ends each round. It runs on the hosts, beside the link.
+  Microseconds status = 0;
+  /// What one host-device sync costs. It is 0 on a CPU.
+  Microseconds sync = 0;
+  /// Bytes that a pass over device memory reads or writes in a millisecond. With 0, passes are
+  /// free.
+  int64_t memoryBandwidth = 0;
 
   /// Rounds up, and leaves out the latency.
   Microseconds transferTime(int64_t bytes) const {

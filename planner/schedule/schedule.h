@@ -151,6 +151,9 @@ struct Spelling<BucketReason> {
   static constexpr std::array words{"deadline", "cap", "varies", "rest"};
 };
 
+/// Each gradient starts at a multiple of this many bytes in its bucket, as vector kernels need.
+inline constexpr int64_t kSlotAlignment = 16;
+
 /// Dense gradients of one lane that are packed and launched together.
 struct Bucket {
   BucketReason reason = BucketReason::Rest;
