@@ -52,7 +52,7 @@ public:
       prudentBytes_ = bytesFrom_.front() / launches;
     // The extremes are not the worst: one is bound by the link, and the other has time to spare.
     for (const int64_t percent : pacesToWithstand(options.driftPercent)) {
-      Pace pace{percent, schedule.duration * percent / 100};
+      Pace pace{percent, (schedule.duration * percent / 100) + link_.status};
       for (size_t i = 0; i < loads.size(); ++i)
         pace.ideal = std::max(pace.ideal, readyAt(i, pace) + link_.transferTime(bytesFrom_[i]));
       paces_.push_back(pace);
@@ -66,7 +66,7 @@ public:
     Microseconds bestCost = INT64_MAX;
     Microseconds delay = kNoDeadline;
     while (const auto cuts = cutWithin(delay)) {
-      const Microseconds launches = worthOfLaunch() * std::ssize(*cuts);
+      const Microseconds launches = link_.latency * std::ssize(*cuts);
       if (launches >= bestCost)
         break;
       delay = delayOf(*cuts);
@@ -91,12 +91,6 @@ private:
     int64_t percent;
     Microseconds ideal;
   };
-
-  /// The delay that one more launch must save. The CPU's share of a transfer is lost even if it
-  /// overlaps.
-  Microseconds worthOfLaunch() const {
-    return link_.latency * 100 / std::max<int64_t>(100 - int64_t{link_.cpuPercent}, 1);
-  }
 
   Microseconds readyAt(size_t load, const Pace& pace) const {
     return loads_[load].readyAt * pace.percent / 100;

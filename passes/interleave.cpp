@@ -22,7 +22,7 @@ void interleaveChains(const PlanOptions& /*options*/, Schedule& schedule) {
   schedule.chains->interleaved = true;
   const Link link = schedule.link.value_or(Link());
   const Microseconds needed = link.latency + (schedule.duration * kRequiredPercent / 100);
-  schedule.chains->interleaved = gainFromOverlap(link, inTurn - unavoidableTime(schedule)) > needed;
+  schedule.chains->interleaved = inTurn - unavoidableTime(schedule) > needed;
 }
 
 } // namespace gradplan

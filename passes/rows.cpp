@@ -28,9 +28,7 @@ void splitTables(const PlanOptions& options, Schedule& schedule) {
       continue;
     table.split = true;
     const Microseconds ifSplit = unavoidableTime(schedule, options.driftPercent);
-    // A dense part only goes sooner. Without one, the bytes do not go at all.
-    const Microseconds sooner = exposed - ifSplit;
-    table.split = (table.denseUses > 0 ? gainFromOverlap(link, sooner) : sooner) > needed;
+    table.split = exposed - ifSplit > needed;
     exposed = table.split ? ifSplit : exposed;
   }
 }

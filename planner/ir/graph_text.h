@@ -5,7 +5,7 @@
 
 namespace gradplan {
 
-inline constexpr FileFormat kGraphFormat{"graph", 1};
+inline constexpr FileFormat kGraphFormat{"graph", 2};
 
 std::string print(const Graph& graph);
 

@@ -85,9 +85,9 @@ std::vector<LinkBar> linkBars(const Schedule& schedule) {
                                       sizeInWords(transfer.bytes), timeInWords(transfer.readyAt),
                                       timeInWords(transfer.end))});
   }
+  const Microseconds statusEnd = schedule.duration + schedule.link.value_or(Link()).status;
   for (const Table& table : schedule.tables) {
-    const Microseconds start =
-        std::max(schedule.duration, bars.empty() ? 0 : bars.back().transfer.end);
+    const Microseconds start = std::max(statusEnd, bars.empty() ? 0 : bars.back().transfer.end);
     if (table.split)
       bars.push_back({{.start = start, .end = start + rowExchangeTime(schedule, table)},
                       "touched rows of " + schedule.parameters[table.parameter].name});

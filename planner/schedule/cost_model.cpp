@@ -3,6 +3,7 @@
 #include <llvm/ADT/DenseMap.h>
 #include <llvm/ADT/STLExtras.h>
 
+#include <bit>
 #include <cmath>
 #include <map>
 
@@ -26,16 +27,10 @@ Microseconds plannedTime(const Schedule& schedule, Microseconds traced) {
          std::llround(std::min(share, 1.0) * since(chains->firstAt, schedule.duration));
 }
 
-Microseconds slowdownBy(llvm::ArrayRef<Transfer> transfers, const Schedule& schedule) {
-  const Link link = schedule.link.value_or(Link());
-  Microseconds launches = 0;
-  for (const Bucket& bucket : schedule.buckets)
-    launches = std::min(launches + (link.latency * bucket.pieces), kMaxTime);
-  Microseconds overlapped = 0;
-  for (const Transfer& transfer : transfers)
-    overlapped +=
-        std::max<Microseconds>(std::min(transfer.end, schedule.duration) - transfer.start, 0);
-  return launches + (overlapped * link.cpuPercent / 100);
+/// Recursive doubling among a power of two. Each other rank sends to one of those, and hears back.
+int statusHops(uint32_t ranks) {
+  return ranks < 2 ? 0
+                   : std::countr_zero(std::bit_floor(ranks)) + (std::has_single_bit(ranks) ? 0 : 2);
 }
 
 } // namespace
@@ -89,7 +84,7 @@ Microseconds unavoidableTime(const Schedule& schedule, int64_t driftPercent) {
   const llvm::SmallVector<int64_t> paces = pacesWithin(driftPercent);
   Microseconds total = 0;
   for (const int64_t percent : paces) {
-    Microseconds exposed = 0;
+    Microseconds exposed = link.status;
     int64_t laterBytes = 0;
     for (const Load& load : llvm::reverse(loads)) {
       laterBytes += load.bytes;
@@ -101,10 +96,6 @@ Microseconds unavoidableTime(const Schedule& schedule, int64_t driftPercent) {
   return total / std::ssize(paces);
 }
 
-Microseconds gainFromOverlap(const Link& link, Microseconds time) {
-  return time * (100 - int64_t{link.cpuPercent}) / 100;
-}
-
 // A ring takes 2(n - 1) steps, in each of which a rank sends one nth of the bytes.
 Link scaleToRanks(const Link& link, uint32_t ranks) {
   const double from = std::max(link.ranks, 2U);
@@ -113,8 +104,13 @@ Link scaleToRanks(const Link& link, uint32_t ranks) {
   const auto scaled = [](int64_t value, double factor, double limit) {
     return static_cast<int64_t>(std::clamp(static_cast<double>(value) * factor, 1.0, limit));
   };
-  return {ranks, scaled(link.latency, steps, INT32_MAX),
-          scaled(link.bandwidth, to / from / steps, kMaxBandwidth), link.cpuPercent};
+  Link result = link;
+  result.ranks = ranks;
+  result.latency = scaled(link.latency, steps, INT32_MAX);
+  result.bandwidth = scaled(link.bandwidth, to / from / steps, kMaxBandwidth);
+  result.status =
+      std::min(link.status * statusHops(ranks) / std::max(statusHops(link.ranks), 1), kMaxTime);
+  return result;
 }
 
 std::vector<Transfer> predictTransfers(const Schedule& schedule) {
@@ -144,14 +140,18 @@ std::vector<Transfer> predictTransfers(const Schedule& schedule) {
 }
 
 Microseconds predictSlowdown(const Schedule& schedule) {
-  return slowdownBy(predictTransfers(schedule), schedule);
+  const Link link = schedule.link.value_or(Link());
+  Microseconds launches = 0;
+  for (const Bucket& bucket : schedule.buckets)
+    launches = std::min(launches + (link.latency * bucket.pieces), kMaxTime);
+  return launches;
 }
 
 Microseconds predictExposedTime(const Schedule& schedule) {
   const std::vector<Transfer> transfers = predictTransfers(schedule);
   const Microseconds finish = transfers.empty() ? 0 : transfers.back().end;
-  Microseconds exposed =
-      std::max<Microseconds>(finish - schedule.duration, 0) + slowdownBy(transfers, schedule);
+  const Microseconds status = schedule.link.value_or(Link()).status;
+  Microseconds exposed = std::max(finish - schedule.duration, status) + predictSlowdown(schedule);
   for (const Table& table : schedule.tables)
     exposed += table.split ? rowExchangeTime(schedule, table) : 0;
   return exposed;
@@ -160,6 +160,8 @@ Microseconds predictExposedTime(const Schedule& schedule) {
 // DDP closes a bucket once it has reached the cap, and keeps its first one small.
 Schedule withDdpBuckets(Schedule schedule) {
   constexpr int64_t kFirstBucketBytes = int64_t{1} << 20;
+  if (schedule.link)
+    schedule.link->status = 0;
   schedule.tables.clear();
   schedule.chains.reset();
   schedule.buckets.clear();

@@ -24,17 +24,14 @@ llvm::SmallVector<int64_t> pacesWithin(int64_t driftPercent);
 /// The time that the link could not hide with no limit on buckets, on average over those paces.
 Microseconds unavoidableTime(const Schedule& schedule, int64_t driftPercent = 0);
 
-/// What moving this much transfer time into backward saves: the CPU's share is lost there too.
-Microseconds gainFromOverlap(const Link& link, Microseconds time);
-
 /// The same links joining another number of ranks in a ring. This is a prediction.
 Link scaleToRanks(const Link& link, uint32_t ranks);
 
 /// How much longer than backward alone a round is predicted to take.
 ///
 /// The link carries one bucket at a time, in order, each from when it is ready. Each launch also
-/// costs the backward thread one latency, and each transfer its share of the CPU. Touched rows go
-/// last, and sparse gradients are left out.
+/// costs the backward thread one latency. The status message starts when backward ends, beside the
+/// last buckets. Touched rows go after both, and sparse gradients are left out.
 Microseconds predictExposedTime(const Schedule& schedule);
 
 /// The part of that by which backward itself is slower.
@@ -54,7 +51,8 @@ std::vector<Transfer> predictTransfers(const Schedule& schedule);
 /// DDP's default cap.
 inline constexpr int64_t kDdpBucketBytes = int64_t{25} << 20;
 
-/// The same iteration with DDP's default buckets, whole tables and backward in its usual order.
+/// The same iteration with DDP's default buckets, whole tables, backward in its usual order and no
+/// status message.
 Schedule withDdpBuckets(Schedule schedule);
 
 } // namespace gradplan

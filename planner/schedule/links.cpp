@@ -1,6 +1,7 @@
 #include "planner/schedule/links.h"
 
 #include "planner/ir/error.h"
+#include "planner/schedule/cost_model.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/ADT/StringSwitch.h>
@@ -9,6 +10,10 @@
 
 namespace gradplan {
 namespace {
+
+// Plans that are made ahead of time are for GPUs. These are assumed of them and of their hosts.
+constexpr Microseconds kStatusHop = 100;
+constexpr int64_t kDeviceMemoryBandwidth = 1'500'000'000;
 
 using Unit = std::pair<llvm::StringRef, double>;
 
@@ -40,7 +45,16 @@ llvm::Expected<Link> parseLink(llvm::StringRef text) {
     return makeError("'{0}' is not a link; give nvlink, infiniband, ethernet, or a rate of up to "
                      "2000GB/s and a latency, such as 25GB/s,5us or 100Gb/s",
                      text);
-  return Link{2, *latency, *bytesPerMillisecond};
+  return Link{.ranks = 2,
+              .latency = *latency,
+              .bandwidth = *bytesPerMillisecond,
+              .status = kStatusHop,
+              .sync = kDeviceSync,
+              .memoryBandwidth = kDeviceMemoryBandwidth};
+}
+
+Link usualLink(uint32_t ranks, bool onDevice) {
+  return scaleToRanks(onDevice ? llvm::cantFail(parseLink("infiniband")) : Link(), ranks);
 }
 
 } // namespace gradplan

@@ -5,7 +5,7 @@
 
 namespace gradplan {
 
-inline constexpr FileFormat kScheduleFormat{"schedule", 1};
+inline constexpr FileFormat kScheduleFormat{"schedule", 2};
 
 std::string print(const Schedule& schedule);
 

@@ -73,7 +73,9 @@ TEST(Buckets, AreTheBestThatTheCostModelAllows) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
-    Schedule schedule{.link = Link{.latency = below(200), .bandwidth = 1000 + below(30'000)}};
+    Schedule schedule{.link = Link{.latency = below(200),
+                                   .bandwidth = 1000 + below(30'000),
+                                   .status = seed % 3 == 0 ? below(2000) : 0}};
     for (ParameterId id = 0; id < 1 + (seed % 10); ++id) {
       schedule.parameters.push_back({.shape = {1 + below(2000)}});
       schedule.completions.push_back({.parameter = id, .at = schedule.duration += below(800)});
@@ -128,36 +130,22 @@ TEST(Buckets, DoNotCountOnABranchThatSomeRanksSkip) {
   EXPECT_EQ(largestBucket({whole, shorter}), 40 / 10);
 }
 
-TEST(Buckets, AreFewerWhereTransfersTakeTheCoreThatBackwardNeeds) {
-  const auto bucketsAt = [](uint32_t cpuPercent) {
-    Schedule schedule{.link = Link{.latency = 100, .bandwidth = 100'000, .cpuPercent = cpuPercent}};
-    for (ParameterId id = 0; id < 20; ++id) {
-      schedule.parameters.push_back({.shape = {5000}});
-      schedule.completions.push_back({.parameter = id, .at = schedule.duration += 1000});
-    }
-    formBuckets({.driftPercent = 0}, schedule);
-    return schedule.buckets.size();
-  };
-  EXPECT_GT(bucketsAt(0), 1);
-  EXPECT_EQ(bucketsAt(100), 1);
-}
-
 TEST(Retime, StretchesTheTraceToTheMeasuredStepLessWhatCommunicationTook) {
   const Schedule traced = valueOf(scheduleOf(R"(
     parameter a f32[1000]
-    link ranks=2 latency=20 bandwidth=4000 cpu=50
+    link ranks=2 latency=20 bandwidth=4000
     forward duration=9000
     backward duration=40000
     complete at=10000 contributions=1 @a
     bucket rest {
       @a
     })"));
-  const Schedule schedule = retime(traced, {.forward = 2000, .backward = 4530});
-  // The launch takes 20, and the transfer half of 1020.
+  const Schedule schedule = retime(traced, {.forward = 2000, .backward = 4020});
+  // The launch takes 20.
   EXPECT_EQ(schedule.duration, 4000);
   EXPECT_EQ(schedule.completions.front().at, 1000);
   EXPECT_EQ(schedule.forwardDuration, 2000);
-  EXPECT_EQ(schedule.duration + predictExposedTime(schedule), 4530);
+  EXPECT_EQ(schedule.duration + predictExposedTime(schedule), 4020);
 }
 
 TEST(Retime, LeavesAValidScheduleWhateverWasMeasured) {
@@ -190,23 +178,6 @@ TEST(Rows, SplitATableThatWouldStickOutOfASlowerBackward) {
   EXPECT_TRUE(schedule.tables.front().split);
 }
 
-TEST(Rows, LeaveATiedTableWholeWhereSendingItSoonerWouldOnlySlowBackward) {
-  Schedule schedule = valueOf(scheduleOf(R"(
-    parameter tied f32[12000,250]
-    parameter untied f32[12000,250]
-    backward duration=620000
-    complete at=620000 contributions=1 @tied
-    complete at=620000 contributions=1 @untied
-    table lookups=512 dense-uses=1 dense-at=115000 @tied
-    table lookups=512 @untied)"));
-  for (const uint32_t cpuPercent : {0, 100}) {
-    schedule.link = Link{.cpuPercent = cpuPercent};
-    splitTables({}, schedule);
-    EXPECT_EQ(schedule.tables[0].split, cpuPercent == 0);
-    EXPECT_TRUE(schedule.tables[1].split);
-  }
-}
-
 TEST(CostModel, CountsWhatOutlastsBackwardAndEachLaunch) {
   const Schedule schedule = valueOf(scheduleOf(R"(
     parameter a f32[1000]
@@ -231,6 +202,15 @@ TEST(CostModel, ARingSlowsWithItsSteps) {
   EXPECT_EQ(scaleToRanks(pair, 8), (Link{.ranks = 8, .latency = 70, .bandwidth = 4000}));
 }
 
+TEST(CostModel, TheStatusMessageSlowsWithItsHops) {
+  const Link pair{.ranks = 2, .status = 100, .sync = 5, .memoryBandwidth = 6};
+  for (const auto& [ranks, hops] : {std::pair(1, 0), {2, 1}, {3, 3}, {8, 3}, {12, 5}, {1024, 10}})
+    EXPECT_EQ(scaleToRanks(pair, ranks).status, 100 * hops) << ranks;
+  EXPECT_EQ(scaleToRanks(scaleToRanks(pair, 12), 8).status, 300);
+  EXPECT_EQ(scaleToRanks(pair, 8).sync, pair.sync);
+  EXPECT_EQ(scaleToRanks(pair, 8).memoryBandwidth, pair.memoryBandwidth);
+}
+
 TEST(Interleave, IsChosenOnlyWhereTheLinkCannotKeepUp) {
   Schedule schedule = valueOf(scheduleOf(R"(
     parameter upper f32[1000]
@@ -244,9 +224,6 @@ TEST(Interleave, IsChosenOnlyWhereTheLinkCannotKeepUp) {
     interleaveChains({}, schedule);
     EXPECT_EQ(denseLoads(schedule).front().readyAt, bandwidth == 2000 ? 2000 : 3000);
   }
-  schedule.link = Link{.latency = 1, .bandwidth = 2000, .cpuPercent = 100};
-  interleaveChains({}, schedule);
-  EXPECT_EQ(denseLoads(schedule).front().readyAt, 3000);
 }
 
 TEST(Merge, KeepsAFastRanksBranchInItsPlace) {

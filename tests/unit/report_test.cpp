@@ -59,20 +59,45 @@ TEST(Diff, LeavesOutTimesAndSeesOrder) {
 }
 
 TEST(Links, AreNamedOrGivenInBytesOrBits) {
-  EXPECT_EQ(valueOf(parseLink("25GB/s,5us")), (Link{2, 10, 25'000'000}));
+  EXPECT_EQ(valueOf(parseLink("25GB/s,5us")), (Link{.ranks = 2,
+                                                    .latency = 10,
+                                                    .bandwidth = 25'000'000,
+                                                    .status = 100,
+                                                    .sync = kDeviceSync,
+                                                    .memoryBandwidth = 1'500'000'000}));
   EXPECT_EQ(valueOf(parseLink("InfiniBand")), valueOf(parseLink("200 Gb/s, 0.005 ms")));
   for (const char* text : {"", "wifi", "0GB/s", "nanGB/s", "1e9GB/s", "1GB/s,5", "-1Gb/s"})
     EXPECT_THAT(errorOf(parseLink(text)), HasSubstr("is not a link")) << text;
 }
 
-TEST(Prediction, ChargesBackwardForTheCpuTimeOfWhatOverlapsIt) {
-  const auto exposedAt = [](const std::string& cpu) {
-    return predictExposedTime(valueOf(scheduleOf(
-        "parameter a f32[1000]\nlink ranks=2 latency=0 bandwidth=1000 cpu=" + cpu +
-        "\nbackward duration=3000\ncomplete at=1000 contributions=1 @a\nbucket rest {\n@a\n}")));
-  };
-  EXPECT_EQ(exposedAt("0"), 2000);
-  EXPECT_EQ(exposedAt("10"), 2200);
+TEST(Links, HaveAUsualOneForDevicesAndForCpus) {
+  EXPECT_EQ(usualLink(8, /*onDevice=*/true), scaleToRanks(valueOf(parseLink("infiniband")), 8));
+  EXPECT_EQ(usualLink(2, /*onDevice=*/false), Link());
+  EXPECT_EQ(usualLink(8, /*onDevice=*/false), scaleToRanks(Link(), 8));
+}
+
+/// Its one bucket outlasts backward by 2 ms.
+Schedule oneBucketWith(const std::string& linkFields) {
+  return valueOf(scheduleOf(
+      "parameter a f32[1000]\nlink ranks=2 latency=0 bandwidth=1000 " + linkFields +
+      "\nbackward duration=3000\ncomplete at=1000 contributions=1 @a\nbucket rest {\n@a\n}"));
+}
+
+TEST(Prediction, IgnoresTheCpuShareOfOldFiles) {
+  EXPECT_EQ(predictExposedTime(oneBucketWith("cpu=10")), 2000);
+}
+
+TEST(Prediction, RunsTheStatusMessageBesideTheLastBucketAndSparesDdp) {
+  EXPECT_EQ(predictExposedTime(oneBucketWith("status=1500")), 2000);
+  EXPECT_EQ(predictExposedTime(oneBucketWith("status=2500")), 2500);
+  EXPECT_EQ(predictExposedTime(withDdpBuckets(oneBucketWith("status=2500"))), 2000);
+}
+
+TEST(Json, GivesEveryFigureOfTheLink) {
+  const std::string json = explainAsJson(oneBucketWith("status=7 sync=8 memory=9"));
+  for (const char* field :
+       {R"("status_us": 7)", R"("sync_us": 8)", R"("memory_bytes_per_second": 9000)"})
+    EXPECT_THAT(json, HasSubstr(field));
 }
 
 TEST(DdpBuckets, CloseAtOneMebibyteAndThenAtTwentyFive) {

@@ -3,14 +3,14 @@
 namespace gradplan {
 namespace {
 
-constexpr const char* kEveryConstruct = R"(gradplan schedule 1
+constexpr const char* kEveryConstruct = R"(gradplan schedule 2
 
 parameter a f32[10]
 parameter b f32[5]
 parameter rows f32[9,2]
 parameter idle f16[1]
 
-link ranks=8 latency=30 bandwidth=5000
+link ranks=8 latency=30 bandwidth=5000 cpu=7 status=300 sync=500 memory=4300000000
 
 segment reentrant CheckpointBackward forward=0 recompute=7 {
   @a
@@ -70,6 +70,7 @@ TEST(Schedule, RejectsWhatTheRuntimeCouldNotFollow) {
            {"bucket cap {\nread @a\n}", "'read' does not belong here"},
            {"table lookups=1 @a", "table 'a' must have rows and columns"},
            {"link ranks=2 latency=1 bandwidth=0", "some bandwidth"},
+           {"link ranks=2 latency=1 bandwidth=1 memory=100000000001", "must be a whole number"},
            {"complete at=3 contributions=1 @a", "'complete' names 'a' twice"},
        })
     EXPECT_THAT(errorOf(scheduleOf(prelude + body)), HasSubstr(error));
