@@ -7,7 +7,7 @@
 namespace gradplan {
 namespace {
 
-/// Finding the touched rows takes a few passes over the table, and later batches may touch more.
+/// Later batches may touch more rows.
 constexpr int64_t kRequiredSaving = 2;
 
 } // namespace

@@ -33,6 +33,19 @@ int statusHops(uint32_t ranks) {
                    : std::countr_zero(std::bit_floor(ranks)) + (std::has_single_bit(ranks) ? 0 : 2);
 }
 
+/// The passes over a table that splitting it adds. An untied one is read once to find its rows,
+/// which takes less than the packing and copying back that it is spared.
+Microseconds extraPassTime(const Link& link, const Parameter& parameter, uint32_t denseUses) {
+  if (link.memoryBandwidth == 0 || denseUses == 0)
+    return 0;
+  // Each dense part is read and written to a copy. At the end, the gradient and the copy are read,
+  // and a mask of a byte for each element is written and read.
+  const double bytes = (2 * (denseUses + 1.0) * static_cast<double>(parameter.bytes())) +
+                       (2 * static_cast<double>(parameter.elements()));
+  return std::llround(
+      std::min(1000 * bytes / static_cast<double>(link.memoryBandwidth), double{kMaxTime}));
+}
+
 } // namespace
 
 std::vector<Load> denseLoads(const Schedule& schedule) {
@@ -65,7 +78,8 @@ Microseconds rowExchangeTime(const Schedule& schedule, const Table& table) {
   const int64_t rows = std::max<int64_t>(parameter.shape.front(), 1);
   const int64_t touched = std::min(rows, int64_t{table.lookups} * link.ranks);
   const int64_t maskBytes = rows;
-  return (2 * link.latency) + link.transferTime(maskBytes + (parameter.bytes() / rows * touched));
+  return (2 * link.latency) + link.transferTime(maskBytes + (parameter.bytes() / rows * touched)) +
+         link.sync + extraPassTime(link, parameter, table.denseUses);
 }
 
 llvm::SmallVector<int64_t> pacesWithin(int64_t driftPercent) {

@@ -15,7 +15,8 @@ struct Load {
 /// What buckets must carry, in the order in which it becomes ready.
 std::vector<Load> denseLoads(const Schedule& schedule);
 
-/// The time to agree on a table's touched rows and reduce them, if no two ranks share a row.
+/// The time to find a table's touched rows, agree on them and reduce them, if no two ranks share a
+/// row. The host must wait for the device to learn how many there are.
 Microseconds rowExchangeTime(const Schedule& schedule, const Table& table);
 
 /// Lengths that backward may have, in percent of its traced one, evenly spread to each side.

@@ -3,6 +3,7 @@
 #include "passes/pipeline.h"
 
 #include "planner/schedule/cost_model.h"
+#include "planner/schedule/links.h"
 #include "tests/unit/support.h"
 
 #include <random>
@@ -176,6 +177,34 @@ TEST(Rows, SplitATableThatWouldStickOutOfASlowerBackward) {
   EXPECT_FALSE(schedule.tables.front().split);
   splitTables({}, schedule);
   EXPECT_TRUE(schedule.tables.front().split);
+}
+
+TEST(Rows, CostASyncAndThePassesOverATiedTable) {
+  const Schedule schedule = valueOf(scheduleOf(R"(
+    parameter table f32[1000,250]
+    link ranks=2 latency=10 bandwidth=1000000 sync=500 memory=10000000)"));
+  const Microseconds exchange = (2 * 10) + 21 + 500;
+  EXPECT_EQ(rowExchangeTime(schedule, {.lookups = 10}), exchange);
+  // A pass takes 100, and the mask is a quarter of the table.
+  EXPECT_EQ(rowExchangeTime(schedule, {.lookups = 10, .denseUses = 1}), exchange + 400 + 50);
+  EXPECT_EQ(rowExchangeTime(schedule, {.lookups = 10, .denseUses = 2}), exchange + 600 + 50);
+}
+
+TEST(Rows, SplitALanguageModelsTiedTableOnEthernetButNotOnNvlink) {
+  for (const std::string type : {"bf16[150000,2048]", "f32[50000,768]"}) {
+    Schedule schedule = valueOf(scheduleOf("parameter table " + type + R"(
+      backward duration=400000
+      complete at=400000 contributions=1 @table
+      table lookups=1 dense-uses=1 dense-at=20000 @table)"));
+    for (const uint32_t lookups : {1, 512, 2048}) {
+      for (const std::string link : {"nvlink", "ethernet"}) {
+        schedule.tables.front().lookups = lookups;
+        schedule.link = scaleToRanks(valueOf(parseLink(link)), 8);
+        splitTables({}, schedule);
+        EXPECT_EQ(schedule.tables.front().split, link == "ethernet") << type << ' ' << lookups;
+      }
+    }
+  }
 }
 
 TEST(CostModel, CountsWhatOutlastsBackwardAndEachLaunch) {
