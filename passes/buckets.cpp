@@ -8,6 +8,7 @@
 
 #include <llvm/ADT/Sequence.h>
 
+#include <cmath>
 #include <map>
 
 namespace gradplan {
@@ -19,44 +20,32 @@ struct Cut {
   BucketReason reason;
 };
 
-/// A first round, an estimate or a long batch can be many times as long as a later round. Allowing
-/// for that costs only a few small buckets at the start.
-llvm::SmallVector<int64_t> pacesToWithstand(int64_t driftPercent) {
-  constexpr int64_t kShortestPercent = 12;
-  llvm::SmallVector<int64_t> percents = pacesWithin(driftPercent);
-  for (int64_t percent = percents.front() * 3 / 4; driftPercent > 0 && percent >= kShortestPercent;
-       percent = percent * 3 / 4)
-    percents.push_back(percent);
-  return percents;
-}
-
-/// Parts of backward can also shift against each other, or be skipped. A small share of it goes on
-/// launches that keep the link busy whatever comes later.
-int64_t spareLaunches(const PlanOptions& options, const Schedule& schedule) {
-  constexpr int64_t kMostIfSteady = 16;
-  const Microseconds latency = std::max<Microseconds>(schedule.link.value_or(Link()).latency, 1);
-  const int64_t inOnePercent = schedule.duration / 100 / latency;
-  if (schedule.varies)
-    return inOnePercent;
-  return options.driftPercent > 0 ? std::min(inOnePercent / 2, kMostIfSteady) : 0;
+/// However wrong the times are, they lose no more than the largest bucket takes on the link. With N
+/// equal buckets that take T together, the margin's share of T / N and the N launches cost least at
+/// N = sqrt(margin * T / latency).
+int64_t largestPrudentBucket(int64_t bytes, const PlanOptions& options, const Schedule& schedule) {
+  // Without a backward, as in a repair, all gradients are ready and no time can be wrong.
+  if (schedule.duration == 0)
+    return bytes;
+  const Link link = schedule.link.value_or(Link());
+  const double margin = schedule.varies ? 1 : static_cast<double>(options.marginPercent) / 100;
+  const double launches = std::sqrt(margin * static_cast<double>(link.transferTime(bytes)) /
+                                    static_cast<double>(std::max<Microseconds>(link.latency, 1)));
+  return bytes / std::max<int64_t>(std::llround(launches), 1);
 }
 
 class Cutter {
 public:
   Cutter(llvm::ArrayRef<Load> loads, const PlanOptions& options, const Schedule& schedule)
       : loads_(loads), link_(schedule.link.value_or(Link())),
-        cap_(options.bucketCapBytes.value_or(INT64_MAX)), bytesFrom_(loads.size() + 1) {
-    for (size_t i = loads.size(); i-- > 0;)
+        cap_(options.bucketCapBytes.value_or(INT64_MAX)),
+        ideal_(schedule.duration + unavoidableTime(schedule)), bytesFrom_(loads.size() + 1),
+        slotBytesFrom_(loads.size() + 1) {
+    for (size_t i = loads.size(); i-- > 0;) {
       bytesFrom_[i] = bytesFrom_[i + 1] + loads[i].bytes;
-    if (const int64_t launches = spareLaunches(options, schedule); launches > 1)
-      prudentBytes_ = bytesFrom_.front() / launches;
-    // The extremes are not the worst: one is bound by the link, and the other has time to spare.
-    for (const int64_t percent : pacesToWithstand(options.driftPercent)) {
-      Pace pace{percent, (schedule.duration * percent / 100) + link_.status};
-      for (size_t i = 0; i < loads.size(); ++i)
-        pace.ideal = std::max(pace.ideal, readyAt(i, pace) + link_.transferTime(bytesFrom_[i]));
-      paces_.push_back(pace);
+      slotBytesFrom_[i] = slotBytesFrom_[i + 1] + slotBytes(loads[i].bytes);
     }
+    prudentBytes_ = largestPrudentBucket(bytesFrom_.front(), options, schedule);
   }
 
   /// Last bucket first.
@@ -85,25 +74,16 @@ private:
   static constexpr Microseconds kNoDeadline = INT64_MAX / 4;
   static constexpr size_t kExactUpTo = 64;
 
-  /// Backward running at some percentage of its traced time, and when the link could at best be
-  /// done.
-  struct Pace {
-    int64_t percent;
-    Microseconds ideal;
-  };
-
-  Microseconds readyAt(size_t load, const Pace& pace) const {
-    return loads_[load].readyAt * pace.percent / 100;
+  /// With the padding between the gradients.
+  int64_t packedBytes(size_t begin, size_t end) const {
+    return slotBytesFrom_[begin] - slotBytesFrom_[end - 1] + loads_[end - 1].bytes;
   }
 
-  /// How far past the ideal the round ends, at the worst pace, if this bucket holds the link up.
+  /// How far past the ideal the round ends if this bucket holds the link up.
   Microseconds delayFrom(size_t begin, size_t end, size_t bucketsAfter) const {
     const Microseconds sending = (link_.latency * static_cast<int64_t>(bucketsAfter + 1)) +
                                  link_.transferTime(bytesFrom_[begin]);
-    Microseconds delay = 0;
-    for (const Pace& pace : paces_)
-      delay = std::max(delay, readyAt(end - 1, pace) + sending - pace.ideal);
-    return delay;
+    return std::max<Microseconds>(loads_[end - 1].readyAt + sending - ideal_, 0);
   }
 
   Microseconds delayOf(llvm::ArrayRef<Cut> cuts) const {
@@ -122,9 +102,10 @@ private:
       const auto reasonToStopAt = [&](size_t begin) -> std::optional<BucketReason> {
         if (begin == 0)
           return BucketReason::Rest;
-        const int64_t grown = bytesFrom_[begin - 1] - bytesFrom_[end];
-        if (grown > std::min(cap_, prudentBytes_))
-          return grown > cap_ ? BucketReason::Cap : BucketReason::Varies;
+        if (packedBytes(begin - 1, end) > cap_)
+          return BucketReason::Cap;
+        if (bytesFrom_[begin - 1] - bytesFrom_[end] > prudentBytes_)
+          return BucketReason::Varies;
         return isInTime(begin - 1) ? std::nullopt : std::optional(BucketReason::Deadline);
       };
       if (!isInTime(end - 1))
@@ -141,9 +122,11 @@ private:
   llvm::ArrayRef<Load> loads_;
   Link link_;
   int64_t cap_;
-  int64_t prudentBytes_ = INT64_MAX;
+  /// When the round could at best be over.
+  Microseconds ideal_;
   std::vector<int64_t> bytesFrom_;
-  llvm::SmallVector<Pace> paces_;
+  std::vector<int64_t> slotBytesFrom_;
+  int64_t prudentBytes_ = 0;
 };
 
 void appendBuckets(llvm::ArrayRef<Load> loads, BucketReason reason, const PlanOptions& options,

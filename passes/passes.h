@@ -10,9 +10,9 @@ namespace gradplan {
 struct PlanOptions {
   /// No all-reduce is larger.
   std::optional<int64_t> bucketCapBytes;
-  /// A traced round is slower than later ones, and links vary. A plan must do well if backward
-  /// takes up to this much less or more time. With 0, the traced times are taken as exact.
-  int64_t driftPercent = 25;
+  /// How far the schedule's times are distrusted. It bounds the size of a bucket, and tables are
+  /// judged at a backward that is this much slower. With 0, the times are taken as exact.
+  int64_t marginPercent = 25;
   /// Tables that must not be split, because a run has shown that most of their rows change late.
   ParameterIds wholeTables;
 };

@@ -19,7 +19,9 @@ void splitTables(const PlanOptions& options, Schedule& schedule) {
   if (schedule.chains)
     schedule.chains->interleaved = false;
   const Link link = schedule.link.value_or(Link());
-  Microseconds exposed = unavoidableTime(schedule, options.driftPercent);
+  // A whole table sticks out however long backward takes, even where the link now seems too busy to
+  // send it sooner.
+  Microseconds exposed = unavoidableTime(schedule, options.marginPercent);
   for (Table& table : schedule.tables) {
     const Microseconds needed = kRequiredSaving * rowExchangeTime(schedule, table);
     const Microseconds atMost = link.transferTime(schedule.parameters[table.parameter].bytes());
@@ -27,7 +29,7 @@ void splitTables(const PlanOptions& options, Schedule& schedule) {
         llvm::is_contained(options.wholeTables, table.parameter))
       continue;
     table.split = true;
-    const Microseconds ifSplit = unavoidableTime(schedule, options.driftPercent);
+    const Microseconds ifSplit = unavoidableTime(schedule, options.marginPercent);
     table.split = exposed - ifSplit > needed;
     exposed = table.split ? ifSplit : exposed;
   }

@@ -82,32 +82,17 @@ Microseconds rowExchangeTime(const Schedule& schedule, const Table& table) {
          link.sync + extraPassTime(link, parameter, table.denseUses);
 }
 
-llvm::SmallVector<int64_t> pacesWithin(int64_t driftPercent) {
-  constexpr int64_t kEachWay = 4;
-  if (driftPercent == 0)
-    return {100};
-  llvm::SmallVector<int64_t> percents;
-  for (int64_t step = -kEachWay; step <= kEachWay; ++step)
-    percents.push_back(100 + (driftPercent * step / kEachWay));
-  return percents;
-}
-
-Microseconds unavoidableTime(const Schedule& schedule, int64_t driftPercent) {
+Microseconds unavoidableTime(const Schedule& schedule, int64_t slowerPercent) {
   const Link link = schedule.link.value_or(Link());
   const std::vector<Load> loads = denseLoads(schedule);
-  const llvm::SmallVector<int64_t> paces = pacesWithin(driftPercent);
-  Microseconds total = 0;
-  for (const int64_t percent : paces) {
-    Microseconds exposed = link.status;
-    int64_t laterBytes = 0;
-    for (const Load& load : llvm::reverse(loads)) {
-      laterBytes += load.bytes;
-      const Microseconds window = (schedule.duration - load.readyAt) * percent / 100;
-      exposed = std::max(exposed, link.transferTime(laterBytes) - window);
-    }
-    total += std::min(exposed, kMaxTime);
+  Microseconds exposed = link.status;
+  int64_t laterBytes = 0;
+  for (const Load& load : llvm::reverse(loads)) {
+    laterBytes += load.bytes;
+    const Microseconds window = (schedule.duration - load.readyAt) * (100 + slowerPercent) / 100;
+    exposed = std::max(exposed, link.transferTime(laterBytes) - window);
   }
-  return total / std::ssize(paces);
+  return exposed;
 }
 
 // A ring takes 2(n - 1) steps, in each of which a rank sends one nth of the bytes.

@@ -19,11 +19,9 @@ std::vector<Load> denseLoads(const Schedule& schedule);
 /// row. The host must wait for the device to learn how many there are.
 Microseconds rowExchangeTime(const Schedule& schedule, const Table& table);
 
-/// Lengths that backward may have, in percent of its traced one, evenly spread to each side.
-llvm::SmallVector<int64_t> pacesWithin(int64_t driftPercent);
-
-/// The time that the link could not hide with no limit on buckets, on average over those paces.
-Microseconds unavoidableTime(const Schedule& schedule, int64_t driftPercent = 0);
+/// The time that no choice of buckets could hide, if launches were free and backward took
+/// `slowerPercent` longer.
+Microseconds unavoidableTime(const Schedule& schedule, int64_t slowerPercent = 0);
 
 /// The same links joining another number of ranks in a ring. This is a prediction.
 Link scaleToRanks(const Link& link, uint32_t ranks);

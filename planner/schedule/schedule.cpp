@@ -122,7 +122,10 @@ int64_t Schedule::bytes(const Bucket& bucket) const {
 
 int64_t Schedule::pieceBytes(const Bucket& bucket) const {
   const int64_t size = elementBytes(parameters[bucket.parameters.front()].dtype);
-  return divideUp(bytes(bucket) / size, bucket.pieces) * size;
+  int64_t packed = 0;
+  for (const ParameterId id : bucket.parameters)
+    packed = slotBytes(packed) + parameters[id].bytes();
+  return divideUp(packed / size, bucket.pieces) * size;
 }
 
 uint32_t piecesWithin(int64_t elements, DType dtype, int64_t capBytes) {

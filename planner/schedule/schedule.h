@@ -154,6 +154,11 @@ struct Spelling<BucketReason> {
 /// Each gradient starts at a multiple of this many bytes in its bucket, as vector kernels need.
 inline constexpr int64_t kSlotAlignment = 16;
 
+/// The room that a gradient takes in a bucket if another follows it.
+constexpr int64_t slotBytes(int64_t bytes) {
+  return (bytes + kSlotAlignment - 1) / kSlotAlignment * kSlotAlignment;
+}
+
 /// Dense gradients of one lane that are packed and launched together.
 struct Bucket {
   BucketReason reason = BucketReason::Rest;
@@ -190,7 +195,7 @@ struct Schedule {
   std::vector<std::string> assumptions;
 
   int64_t bytes(const Bucket& bucket) const;
-  /// The size of the bucket's largest all-reduce.
+  /// The size of the bucket's largest all-reduce, which carries the padding too.
   int64_t pieceBytes(const Bucket& bucket) const;
 
   bool operator==(const Schedule&) const = default;

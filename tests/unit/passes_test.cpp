@@ -6,6 +6,7 @@
 #include "planner/schedule/links.h"
 #include "tests/unit/support.h"
 
+#include <cmath>
 #include <random>
 
 namespace gradplan {
@@ -63,7 +64,8 @@ Microseconds bestByBruteForce(Schedule schedule, int64_t cap) {
         schedule.buckets.emplace_back();
       schedule.buckets.back().parameters.push_back(id);
     }
-    if (llvm::all_of(schedule.buckets, [&](auto& bucket) { return schedule.bytes(bucket) <= cap; }))
+    if (llvm::all_of(schedule.buckets,
+                     [&](auto& bucket) { return schedule.pieceBytes(bucket) <= cap; }))
       best = std::min(best, predictExposedTime(schedule));
   }
   return best;
@@ -83,50 +85,95 @@ TEST(Buckets, AreTheBestThatTheCostModelAllows) {
     }
     schedule.duration += below(300);
     const int64_t cap = 8000 + below(40'000);
-    formBuckets({.bucketCapBytes = cap, .driftPercent = 0}, schedule);
+    formBuckets({.bucketCapBytes = cap, .marginPercent = 0}, schedule);
     EXPECT_EQ(predictExposedTime(schedule), bestByBruteForce(schedule, cap));
   }
 }
 
-TEST(Buckets, LoseLittleAtTheTracedPaceForBeingRobust) {
-  Schedule schedule{.link = Link{.latency = 10, .bandwidth = 1100}};
-  for (ParameterId id = 0; id < 50; ++id) {
-    schedule.parameters.push_back({.shape = {2500}});
-    schedule.completions.push_back({.parameter = id, .at = schedule.duration += 10'000});
+/// Gradients of `elements` floats each, which complete `every` so often.
+Schedule equalLayers(ParameterId count, int64_t elements, Microseconds every,
+                     std::optional<Link> link) {
+  Schedule schedule{.link = link};
+  for (ParameterId id = 0; id < count; ++id) {
+    schedule.parameters.push_back({.name = "p" + std::to_string(id), .shape = {elements}});
+    schedule.completions.push_back(
+        {.parameter = id, .contributions = 1, .at = schedule.duration += every});
   }
-  formBuckets({}, schedule);
-  EXPECT_LT(predictExposedTime(schedule), unavoidableTime(schedule) + 1000);
+  return schedule;
 }
 
-TEST(Buckets, StillHideTheLinkIfTheTracedRoundWasSlow) {
-  Schedule schedule{.link = Link{.latency = 10, .bandwidth = 5000}};
-  for (ParameterId id = 0; id < 50; ++id) {
-    schedule.parameters.push_back({.shape = {2500}});
-    schedule.completions.push_back({.parameter = id, .at = schedule.duration += 10'000});
-  }
-  formBuckets({}, schedule);
-  schedule.duration /= 4;
+std::vector<size_t> bucketSizes(const Schedule& schedule) {
+  std::vector<size_t> sizes;
+  sizes.reserve(schedule.buckets.size());
+  for (const Bucket& bucket : schedule.buckets)
+    sizes.push_back(bucket.parameters.size());
+  return sizes;
+}
+
+/// As if a trace had taken `factor` times as long, after a stall at its start.
+Schedule distorted(Schedule schedule, int64_t factor, Microseconds stall) {
   for (Completion& completion : schedule.completions)
-    completion.at /= 4;
-  EXPECT_LT(predictExposedTime(schedule), unavoidableTime(schedule) + (schedule.duration / 50));
+    completion.at = stall + (completion.at * factor);
+  schedule.duration = stall + (schedule.duration * factor);
+  return schedule;
+}
+
+TEST(Buckets, CountPaddingAgainstTheCap) {
+  const auto sizesOf = [](int64_t elements, int64_t cap) {
+    Schedule schedule = equalLayers(4, elements, 0, std::nullopt);
+    formBuckets({cap}, schedule);
+    return bucketSizes(schedule);
+  };
+  EXPECT_THAT(sizesOf(4, 64), ElementsAre(4));
+  EXPECT_THAT(sizesOf(1, 52), ElementsAre(4));
+  EXPECT_THAT(sizesOf(1, 20), ElementsAre(2, 2));
+  EXPECT_THAT(sizesOf(1, 19), ElementsAre(1, 1, 1, 1));
+}
+
+TEST(Buckets, OfARepairAreOneForEachLane) {
+  Schedule schedule = equalLayers(40, 1 << 20, 0, std::nullopt);
+  schedule.parameters[7].dtype = DType::F64;
+  formBuckets({}, schedule);
+  EXPECT_THAT(bucketSizes(schedule), ElementsAre(39, 1));
+}
+
+TEST(Buckets, LoseAtMostOneBucketsTimeHoweverWrongTheTraceWas) {
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
+    const Link link{.latency = 5 + below(100), .bandwidth = 200'000 + below(4'000'000)};
+    Schedule truth = equalLayers(200, 0, 1000, link);
+    int64_t bytes = 0;
+    for (Parameter& parameter : truth.parameters) {
+      parameter.shape = {1 + below(400'000)};
+      bytes += parameter.bytes();
+    }
+    // The margin's N, rounded down so that it gives a limit.
+    const auto count = static_cast<int64_t>(std::sqrt(link.transferTime(bytes) / 4 / link.latency));
+    const Microseconds oneBucket = link.transferTime(bytes / count);
+
+    // The stall leaves all completions in the last 7% of the trace.
+    for (Schedule traced :
+         {truth, distorted(truth, 4, 0), distorted(truth, 1, truth.duration * 93 / 7)}) {
+      formBuckets({}, traced);
+      truth.buckets = traced.buckets;
+      // A launch costs a latency on the link, and another in backward.
+      const Microseconds launches = 2 * link.latency * std::ssize(truth.buckets);
+      EXPECT_LE(predictExposedTime(truth), unavoidableTime(truth) + oneBucket + launches);
+      EXPECT_LE(std::ssize(truth.buckets), 3 * count);
+    }
+  }
 }
 
 TEST(Buckets, DoNotCountOnABranchThatSomeRanksSkip) {
-  Schedule whole{.link = Link{.latency = 100, .bandwidth = 400'000}};
-  for (ParameterId id = 0; id < 40; ++id) {
-    whole.parameters.push_back({.name = "p" + std::to_string(id), .shape = {2500}});
-    whole.completions.push_back({.parameter = id, .at = whole.duration += 2500});
-  }
+  // Sending all of it takes as long as 100 launches.
+  const Schedule whole = equalLayers(40, 2500, 2500, Link{.latency = 10, .bandwidth = 400'000});
   Schedule shorter = whole;
   shorter.completions.resize(20);
   const auto largestBucket = [](llvm::ArrayRef<Schedule> ranks) {
-    size_t largest = 0;
-    const Schedule plan = valueOf(Pipeline::standard().decide(ranks, {}));
-    for (const Bucket& bucket : plan.buckets)
-      largest = std::max(largest, bucket.parameters.size());
-    return largest;
+    return std::ranges::max(bucketSizes(valueOf(Pipeline::standard().decide(ranks, {}))));
   };
-  // Five launches take 0.5% of backward, and ten take 1%.
   EXPECT_EQ(largestBucket({whole, whole}), 40 / 5);
   EXPECT_EQ(largestBucket({whole, shorter}), 40 / 10);
 }
@@ -173,7 +220,7 @@ TEST(Rows, SplitATableThatWouldStickOutOfASlowerBackward) {
     complete at=135000 contributions=1 @layer
     complete at=620000 contributions=1 @table
     table lookups=512 dense-uses=1 dense-at=115000 @table)"));
-  splitTables({.driftPercent = 0}, schedule);
+  splitTables({.marginPercent = 0}, schedule);
   EXPECT_FALSE(schedule.tables.front().split);
   splitTables({}, schedule);
   EXPECT_TRUE(schedule.tables.front().split);

@@ -41,7 +41,8 @@ TEST(Schedule, RoundTrips) {
   const Schedule schedule = valueOf(parseSchedule(kEveryConstruct));
   EXPECT_EQ(print(schedule), kEveryConstruct);
   EXPECT_EQ(schedule.bytes(schedule.buckets[0]), 60);
-  EXPECT_EQ(schedule.pieceBytes(schedule.buckets[0]), 32);
+  // Padding takes `a` from 10 elements to 12.
+  EXPECT_EQ(schedule.pieceBytes(schedule.buckets[0]), 36);
 }
 
 TEST(Schedule, RejectsWhatTheRuntimeCouldNotFollow) {
