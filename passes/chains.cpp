@@ -8,20 +8,26 @@ namespace gradplan {
 void findChains(const Graph& graph, Schedule& schedule) {
   schedule.chains.reset();
   bool mayReorder = true;
+  bool isInTurn = false;
   std::vector<std::optional<Microseconds>> starts(graph.forwards.size());
   walk(graph.backward, [&](const Op& op, Place place) {
     mayReorder &= !op.as<Collective>();
     if (const auto* node = op.as<Node>(); node && place.forward) {
       mayReorder &= isIndifferentToOrder(node->name);
+      if (*place.forward == 0 && !starts.front())
+        isInTurn = starts.back().has_value();
       starts[*place.forward] = starts[*place.forward].value_or(op.start);
     }
   });
-  if (!mayReorder || starts.size() < 2)
+  if (!mayReorder || !isInTurn)
     return;
-  const std::optional<Microseconds> first = starts.back();
-  const std::optional<Microseconds> last = starts.front();
-  if (first && last && *first < *last && *last < graph.duration)
-    schedule.chains = {static_cast<uint32_t>(starts.size()), *first, *last};
+  // Whether there are chains must not depend on the clock, so times that it gave as equal are
+  // parted.
+  schedule.duration = std::max(graph.duration, kShortestChainedBackward);
+  const auto lastAt =
+      std::clamp<Microseconds>(starts.front().value_or(0), 1, schedule.duration - 1);
+  schedule.chains = {static_cast<uint32_t>(starts.size()),
+                     std::min(starts.back().value_or(0), lastAt - 1), lastAt};
 }
 
 } // namespace gradplan

@@ -38,7 +38,7 @@ void findCompletion(const Graph& graph, Schedule& schedule) {
       schedule.completions.push_back(completions[id]);
   }
   std::ranges::reverse(schedule.completions);
-  schedule.duration = graph.duration;
+  schedule.duration = std::max(schedule.duration, graph.duration);
   schedule.collectives = collectives;
   schedule.forwardDuration = 0;
   for (const Forward& forward : graph.forwards)

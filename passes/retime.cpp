@@ -1,49 +1,154 @@
-// A traced round pays for warming up and for the tracer. Later rounds show how long a step really
-// takes, though not when each gradient completes, so the traced timeline is stretched to fit.
+// A traced round pays for warming up, mostly in its first nodes, so even the shape of its timeline
+// is wrong. Later rounds are timed at some completions, and all other times are interpolated.
 
 #include "passes/passes.h"
 #include "planner/schedule/cost_model.h"
+
+#include <llvm/ADT/DenseMap.h>
 
 #include <cmath>
 
 namespace gradplan {
 namespace {
 
-void stretchBackward(Microseconds duration, Schedule& schedule) {
-  const double factor = static_cast<double>(duration) /
-                        static_cast<double>(std::max<Microseconds>(schedule.duration, 1));
-  const auto stretch = [&](Microseconds& time) {
-    time = std::llround(std::min(static_cast<double>(time) * factor, double{kMaxTime}));
-  };
-  schedule.duration = duration;
-  for (Segment& segment : schedule.segments) {
-    stretch(segment.at);
-    stretch(segment.recompute);
+Microseconds scaled(Microseconds time, int64_t numerator, int64_t denominator) {
+  return std::llround(static_cast<double>(time) * static_cast<double>(numerator) /
+                      static_cast<double>(std::max<int64_t>(denominator, 1)));
+}
+
+/// A monotone, piecewise linear map from a schedule's times to measured ones.
+class TimeMap {
+public:
+  /// `duration` is what the whole of the measured backward comes to.
+  TimeMap(const Schedule& schedule, const StepTimes& measured, Microseconds duration) {
+    const llvm::DenseMap<ParameterId, Microseconds> byParameter(measured.completions.begin(),
+                                                                measured.completions.end());
+    points_ = {{0, kBeforeCompletions}};
+    times_ = {0};
+    Microseconds end = schedule.duration;
+    for (int64_t index = 0; const Completion& completion : schedule.completions) {
+      end = std::max(end, completion.at);
+      if (const auto found = byParameter.find(completion.parameter); found != byParameter.end()) {
+        points_.emplace_back(completion.at, index);
+        times_.push_back(std::clamp<Microseconds>(
+            scaled(std::min(found->second, measured.backward), duration, measured.backward), 0,
+            duration));
+      }
+      index += 1;
+    }
+    points_.emplace_back(end, schedule.completions.size());
+    times_.push_back(duration);
+    // Sorting each side alone makes noisy times monotone. An outlier then moves the others by one
+    // place, where a running maximum would carry it to all that follow.
+    llvm::sort(points_);
+    llvm::sort(times_);
   }
-  for (Completion& completion : schedule.completions)
-    stretch(completion.at);
-  for (Table& table : schedule.tables)
-    stretch(table.denseAt);
-  if (auto& chains = schedule.chains) {
-    stretch(chains->firstAt);
-    stretch(chains->lastAt);
-    if (chains->firstAt >= chains->lastAt || chains->lastAt >= duration)
-      chains.reset();
+
+  /// A completion's index tells it from others that had the same time.
+  Microseconds operator()(Microseconds old, int64_t index = kBeforeCompletions) const {
+    const size_t next = llvm::upper_bound(points_, Point(old, index)) - points_.begin();
+    if (next == points_.size())
+      return times_.back();
+    const auto [fromTime, fromIndex] = points_[next - 1];
+    const auto [toTime, toIndex] = points_[next];
+    const Microseconds length = times_[next] - times_[next - 1];
+    return times_[next - 1] + (fromTime < toTime
+                                   ? scaled(length, old - fromTime, toTime - fromTime)
+                                   : scaled(length, index - fromIndex, toIndex - fromIndex));
   }
+
+private:
+  using Point = std::pair<Microseconds, int64_t>;
+  static constexpr int64_t kBeforeCompletions = -1;
+
+  std::vector<Point> points_;
+  std::vector<Microseconds> times_;
+};
+
+/// Shared gradients complete only in the last chain, so nothing has timed the others. They are
+/// taken to be as long as that one.
+std::optional<Chains> withLastAt(Chains chains, Microseconds lastAt, Microseconds duration) {
+  if (duration < kShortestChainedBackward)
+    return std::nullopt;
+  chains.lastAt = std::clamp<Microseconds>(lastAt, 1, duration - 1);
+  const Microseconds length = duration - chains.lastAt;
+  const int64_t others = chains.count - 1;
+  chains.firstAt = length > chains.lastAt / others ? 0 : chains.lastAt - (others * length);
+  return chains;
 }
 
 } // namespace
 
+ParameterIds completionsToTime(const Schedule& schedule) {
+  constexpr size_t kMost = 64;
+  ParameterIds all;
+  for (const Completion& completion : schedule.completions) {
+    if (completion.contributions > 0)
+      all.push_back(completion.parameter);
+  }
+  if (all.size() <= kMost)
+    return all;
+  ParameterIds spread(kMost);
+  for (size_t i = 0; i < kMost; ++i)
+    spread[i] = all[i * (all.size() - 1) / (kMost - 1)];
+  return spread;
+}
+
 Schedule retime(const Schedule& followed, const StepTimes& measured) {
-  const Microseconds slowed = std::min(measured.backward, kMaxTime);
   Schedule schedule = followed;
-  stretchBackward(slowed, schedule);
-  // A schedule's times are those with no communication. One slow probe must not claim all of them.
-  const Microseconds alone = slowed - std::min(predictSlowdown(schedule), slowed / 2);
-  schedule = followed;
-  stretchBackward(alone, schedule);
   schedule.forwardDuration = std::min(measured.forward, kMaxTime);
+  // A schedule's times are those with no communication. One slow probe must not claim all of them.
+  const Microseconds slowed = std::min(measured.backward, kMaxTime);
+  schedule.duration = slowed - std::min(predictSlowdown(followed), slowed / 2);
+
+  const TimeMap map(followed, measured, schedule.duration);
+  for (Segment& segment : schedule.segments) {
+    const Microseconds end = map(segment.at + segment.recompute);
+    segment.at = map(segment.at);
+    segment.recompute = end - segment.at;
+  }
+  for (int64_t index = 0; Completion& completion : schedule.completions)
+    completion.at = map(completion.at, index++);
+  for (Table& table : schedule.tables)
+    table.denseAt = map(table.denseAt);
+  if (const std::optional<Chains>& chains = followed.chains)
+    schedule.chains = withLastAt(*chains, map(chains->lastAt), schedule.duration);
   return schedule;
+}
+
+Schedule spaceByBytes(Schedule analysis) {
+  constexpr Microseconds kShortestStep = 4;
+  constexpr const char* kAssumption =
+      "Times are not measured. Gradients complete at intervals in proportion to their sizes.";
+  const Link link = analysis.link.value_or(Link());
+  const int64_t chainCount = analysis.chains ? analysis.chains->count : 1;
+  const Microseconds longestStep = kMaxTime / chainCount / (std::ssize(analysis.completions) + 1);
+
+  // Backward takes twice as long as the link needs, and its last chain has all the completions.
+  Microseconds chain = 0;
+  for (Completion& completion : analysis.completions) {
+    const Microseconds transfer =
+        link.transferTime(analysis.parameters[completion.parameter].bytes());
+    chain += std::max(std::min(2 * transfer / chainCount, longestStep), kShortestStep);
+    completion.at = chain;
+  }
+  chain = std::max(chain, kShortestStep);
+  const Microseconds lastAt = (chainCount - 1) * chain;
+  for (Completion& completion : analysis.completions)
+    completion.at += lastAt;
+  if (analysis.chains) {
+    analysis.chains->firstAt = 0;
+    analysis.chains->lastAt = lastAt;
+  }
+  analysis.duration = lastAt + chain;
+  analysis.forwardDuration = 0;
+  for (Segment& segment : analysis.segments)
+    segment.at = segment.recompute = 0;
+  for (Table& table : analysis.tables)
+    table.denseAt = 0;
+  if (!llvm::is_contained(analysis.assumptions, kAssumption))
+    analysis.assumptions.emplace_back(kAssumption);
+  return analysis;
 }
 
 } // namespace gradplan

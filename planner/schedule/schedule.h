@@ -105,6 +105,9 @@ struct Chains {
   bool operator==(const Chains&) const = default;
 };
 
+/// The first and the last chain each take a microsecond at least.
+inline constexpr Microseconds kShortestChainedBackward = 2;
+
 enum class DdpSetting : uint8_t { Default, FindUnused, StaticGraph };
 
 template <>

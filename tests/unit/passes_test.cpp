@@ -196,6 +196,73 @@ TEST(Retime, StretchesTheTraceToTheMeasuredStepLessWhatCommunicationTook) {
   EXPECT_EQ(schedule.duration + predictExposedTime(schedule), 4020);
 }
 
+std::vector<Microseconds> timesOf(const Schedule& schedule) {
+  std::vector<Microseconds> times;
+  times.reserve(schedule.completions.size());
+  for (const Completion& completion : schedule.completions)
+    times.push_back(completion.at);
+  return times;
+}
+
+/// What a warm step would measure, if `truth` had its times.
+StepTimes timeStep(const Schedule& truth) {
+  StepTimes times{.backward = truth.duration};
+  for (const ParameterId id : completionsToTime(truth))
+    times.completions.emplace_back(id, truth.completions[id].at);
+  std::ranges::reverse(times.completions);
+  return times;
+}
+
+TEST(Retime, TimesUpTo64GradientsThatBackwardAddsTo) {
+  Schedule schedule = equalLayers(3, 1, 1, std::nullopt);
+  schedule.completions.front().contributions = 0;
+  EXPECT_THAT(completionsToTime(schedule), ElementsAre(1, 2));
+
+  const ParameterIds spread = completionsToTime(equalLayers(190, 1, 1, std::nullopt));
+  ASSERT_EQ(spread.size(), 64);
+  for (size_t i = 0; i < spread.size(); ++i)
+    EXPECT_EQ(spread[i], 3 * i);
+}
+
+TEST(Retime, ForgetsAStallAtTheStartOfTheTrace) {
+  for (const ParameterId layers : {8, 500}) {
+    const Schedule truth = equalLayers(layers, 1, 1000, std::nullopt);
+    Schedule traced = distorted(truth, 3, 3'000'000);
+    traced.segments = {{.at = 0, .recompute = 3'001'000}, {.at = 3'003'000, .recompute = 900}};
+    traced.tables = {{.denseAt = 3'004'500}};
+    const Schedule schedule = retime(traced, timeStep(truth));
+    EXPECT_EQ(timesOf(schedule), timesOf(truth));
+    EXPECT_LE(schedule.segments[0].recompute, 1000);
+    EXPECT_EQ(schedule.segments[1].at, 1000);
+    EXPECT_EQ(schedule.segments[1].recompute, 300);
+    EXPECT_EQ(schedule.tables[0].denseAt, 1500);
+  }
+}
+
+TEST(Retime, PartsCompletionsThatTheTraceGaveOneTime) {
+  for (const Microseconds stall : {0, 700}) {
+    const Schedule truth = equalLayers(500, 1, 1000, std::nullopt);
+    EXPECT_EQ(timesOf(retime(distorted(truth, 0, stall), timeStep(truth))), timesOf(truth));
+  }
+}
+
+TEST(Retime, KeepsAnOutlierFromDelayingAllThatFollows) {
+  const StepTimes times{.backward = 500,
+                        .completions = {{0, 9000}, {1, 200}, {2, 300}, {3, 400}, {77, 1}}};
+  EXPECT_THAT(timesOf(retime(equalLayers(4, 1, 10, std::nullopt), times)),
+              ElementsAre(200, 300, 400, 500));
+}
+
+TEST(Retime, TakesTheChainsAsEquallyLong) {
+  const Schedule truth = distorted(equalLayers(100, 1, 100, std::nullopt), 1, 20'000);
+  Schedule traced = distorted(truth, 1, 3'000'000);
+  traced.chains = Chains{.count = 3, .firstAt = 3'000'000, .lastAt = 3'020'000};
+  const Chains chains = retime(traced, timeStep(truth)).chains.value_or(Chains());
+  // The start of the last chain is known only to within the step to its first completion.
+  EXPECT_NEAR(chains.lastAt, 20'000, 100);
+  EXPECT_NEAR(chains.firstAt, 0, 3 * 100);
+}
+
 TEST(Retime, LeavesAValidScheduleWhateverWasMeasured) {
   for (unsigned seed = 0; seed < 100; ++seed) {
     SCOPED_TRACE(seed);
@@ -204,10 +271,61 @@ TEST(Retime, LeavesAValidScheduleWhateverWasMeasured) {
     analysis.chains = Chains{.count = 2, .firstAt = 1, .lastAt = analysis.duration / 2};
     const Schedule plan = valueOf(Pipeline::standard().decide(analysis, {}));
     const Microseconds measured = Microseconds{1} << (seed % 62);
-    const Schedule refined =
-        valueOf(Pipeline::standard().decide(retime(plan, {measured, measured}), {}));
+    StepTimes times{measured, measured};
+    for (const ParameterId id : completionsToTime(plan)) {
+      if (random() % 2 == 0)
+        times.completions.emplace_back(id, Microseconds{1} << (random() % 62));
+    }
+    const Schedule retimed = retime(plan, times);
+    EXPECT_TRUE(std::ranges::is_sorted(timesOf(retimed)));
+    EXPECT_LE(retimed.completions.back().at, retimed.duration);
+    const Schedule refined = valueOf(Pipeline::standard().decide(retimed, {}));
     EXPECT_EQ(valueOf(parseSchedule(print(refined))), refined);
   }
+}
+
+/// Two forwards through a tied table and a checkpointed layer, with an op at each tick.
+Schedule analysisWithTick(Microseconds tick) {
+  std::string text = R"(
+    parameter table f32[1000,250] alias=head
+    parameter layer f32[500,1000]
+    parameter bias f32[1]
+    link ranks=2 latency=10 bandwidth=1000000
+    forward duration=$
+    forward duration=$
+    backward duration=$$ {
+      node MmBackward0 at=$ forward=1 @table @layer @bias
+      node MmBackward0 at=$ forward=0 @table
+      node MmBackward0 at=$ forward=0 @layer @bias {
+        recompute at=$ duration=$ operators=1 @layer
+      }
+      accumulate at=$ @bias
+      accumulate at=$ @layer
+      node EmbeddingBackward0 at=$ forward=0 rows=8 @table
+      accumulate at=$ @table
+    })";
+  text.replace(text.find("$$"), 2, std::to_string(20 * tick));
+  for (Microseconds now = tick; text.find('$') != std::string::npos; now += tick)
+    text.replace(text.find('$'), 1, std::to_string(now));
+  return valueOf(Pipeline::standard().analyze(valueOf(graphOf(text))));
+}
+
+TEST(SpaceByBytes, GivesTheSameWhateverTheClockSaid) {
+  const Schedule spaced = spaceByBytes(analysisWithTick(1000));
+  for (const Microseconds tick : {0, 1, 999'999})
+    EXPECT_EQ(print(spaceByBytes(analysisWithTick(tick))), print(spaced)) << tick;
+  EXPECT_EQ(spaceByBytes(spaced), spaced);
+  EXPECT_EQ(valueOf(parseSchedule(print(spaced))), spaced);
+  EXPECT_THAT(spaced.assumptions, ElementsAre(HasSubstr("not measured")));
+}
+
+TEST(SpaceByBytes, MakesBackwardTwiceAsLongAsTheLinkNeeds) {
+  Schedule analysis = analysisWithTick(1);
+  EXPECT_EQ(spaceByBytes(analysis).chains, (Chains{.count = 2, .firstAt = 0, .lastAt = 3004}));
+  EXPECT_THAT(timesOf(spaceByBytes(analysis)), ElementsAre(3008, 5008, 6008));
+  analysis.chains.reset();
+  EXPECT_THAT(timesOf(spaceByBytes(analysis)), ElementsAre(4, 4004, 6004));
+  EXPECT_EQ(spaceByBytes(analysis).duration, 6004);
 }
 
 TEST(Rows, SplitATableThatWouldStickOutOfASlowerBackward) {
