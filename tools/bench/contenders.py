@@ -1,9 +1,8 @@
 """The ways of averaging gradients that are compared."""
 
 import inspect
-import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,18 +27,6 @@ from tools.bench.results import (
 from tools.bench.workloads import Workload
 
 Wrap = Callable[..., nn.Module]
-
-
-@cache
-def batch_group() -> Any:
-    """All ranks again. Under Gloo its threads preempt nobody, like those that gradplan starts."""
-    if dist.get_backend() != "gloo":
-        return dist.group.WORLD
-    policy = os.sched_getscheduler(0)
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    group = dist.new_group()
-    os.sched_setscheduler(0, policy, os.sched_param(0))
-    return group
 
 
 class Bracket(nn.Module):
@@ -68,7 +55,7 @@ class TrafficAlone(Bracket):
         self._zeros = trainable[0].new_zeros(sum(p.numel() for p in trainable))
 
     def start(self) -> None:
-        self._work: Any = dist.all_reduce(self._zeros, group=batch_group(), async_op=True)
+        self._work: Any = dist.all_reduce(self._zeros, async_op=True)
 
     def finish(self) -> None:
         self._work.wait()

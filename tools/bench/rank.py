@@ -1,13 +1,11 @@
 """One rank of one benchmark run. `python -m tools.bench` or torchrun starts these."""
 
 import argparse
-import math
 import os
 import statistics
 import tempfile
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,14 +15,13 @@ from torch import nn
 
 from gradplan import PlannedDataParallel
 from tools.bench import contenders, link
-from tools.bench.contenders import Wrap, batch_group
+from tools.bench.group import join_group
 from tools.bench.measure import WARM_UP_ROUNDS, Track
 from tools.bench.memory import return_freed_memory
 from tools.bench.profile import Profile, sampling
 from tools.bench.report import details
 from tools.bench.results import (
     AFTERWARDS,
-    BATCH_POLICY,
     DDP,
     FLOOR,
     GRADPLAN,
@@ -52,20 +49,13 @@ def _plan_of(net: nn.Module) -> str:
         return Path(folder, "plan").read_text()
 
 
-def _compete(
-    track: Track, wraps: dict[str, Wrap], nets: dict[str, nn.Module], rounds: int
-) -> dict[str, list[float]]:
+def _compete(track: Track, nets: dict[str, nn.Module], rounds: int) -> dict[str, list[float]]:
     heat = max(rounds // _HEAT_SHARE, _SHORTEST_HEAT)
     seconds = track.race(nets, range(heat))
     peers = sorted(nets.keys() - NOT_PEERS, key=lambda n: (statistics.median(seconds[n]), n))
     tuned = [name for name in peers if name.startswith(TUNED)]
     stay = (*NOT_PEERS, DDP, tuned[0], *peers[:_FINALISTS])
     final = {name: net for name, net in nets.items() if name in stay}
-    if rounds - heat >= _SHORTEST_HEAT and dist.get_backend() == "gloo":
-        # It shows how much of gradplan's lead comes from its threads, and how much from its plan.
-        final[BATCH_POLICY] = track.enter(partial(wraps[tuned[0]], process_group=batch_group()))
-        track.warm_up(final[BATCH_POLICY])
-        seconds[BATCH_POLICY] = [math.nan] * heat
     for name, times in track.race(final, range(heat, rounds)).items():
         seconds[name] += times
     return {name: times for name, times in seconds.items() if name in final or name not in tuned}
@@ -97,7 +87,7 @@ def time_contenders(arguments: argparse.Namespace, device: torch.device) -> Resu
         track.set_link(arguments.share, nets[LIMIT])
     track.warm_up(*(net for name, net in nets.items() if name in OURS), rounds=_PLANNING_ROUNDS)
     with _profiling(track, arguments.profile) as profile:
-        seconds = _compete(track, wraps, nets, arguments.rounds)
+        seconds = _compete(track, nets, arguments.rounds)
     return Result(
         workload=arguments.workload,
         backend=dist.get_backend(),
@@ -146,7 +136,7 @@ def main() -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, arguments.init_method, rank=rank, world_size=size)
+    join_group(backend, arguments.init_method, rank, size)
 
     if arguments.weigh:
         result = weigh_contenders(Result.load(arguments.output), device)

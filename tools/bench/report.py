@@ -1,13 +1,12 @@
 """Turns results into Markdown tables."""
 
 import statistics
-from collections.abc import Iterable, Sequence
 
+from tools.bench.markdown import table
 from tools.bench.planner import planning_seconds, predict
 from tools.bench.profile import PARTS
 from tools.bench.results import (
     AFTERWARDS,
-    BATCH_POLICY,
     DDP,
     DDP_WITHOUT_VIEWS,
     FLOOR,
@@ -21,11 +20,6 @@ from tools.bench.results import (
 
 _RANK_COUNTS = (2, 8, 64, 256, 1024)
 _PLANNED_SIZES = (1_000, 10_000, 100_000)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) if len(lines) > 2 else ""
 
 
 def _ms(seconds: float) -> str:
@@ -64,7 +58,7 @@ def details(result: Result) -> str:
         f"{result.title}, {result.backend}, {len(result.seconds[LIMIT])} rounds. The limit is "
         f"{_ms(_limit(result))} ms. Reducing all gradients takes {result.achieved_link:.2f} of "
         f"backward, and {_ms(result.all_reduce_cpu_seconds)} ms of CPU.\n\n"
-        + _table(header, map(row, names))
+        + table(header, map(row, names))
     )
 
 
@@ -82,19 +76,10 @@ def _speed(results: list[Result]) -> str:
         ]
 
     peers = ["DDP", "DDP, no views", "DDP, tuned", "FSDP2", "After backward"]
-    return _table(
+    return table(
         ["Run", "Link", "Rounds", "Traffic alone", GRADPLAN, *peers, "Best peer / gradplan"],
         map(row, results),
     )
-
-
-def _policy(results: list[Result]) -> str:
-    def row(result: Result) -> list[str]:
-        lead = _between(*result.lead(GRADPLAN, BATCH_POLICY))
-        return [result.title, _ratio(result, BATCH_POLICY), lead]
-
-    raced = [result for result in results if BATCH_POLICY in result.seconds]
-    return _table(["Run", "DDP, tuned, batch policy", "That / gradplan"], map(row, raced))
 
 
 def _profiles(results: list[Result]) -> str:
@@ -112,7 +97,7 @@ def _profiles(results: list[Result]) -> str:
             ("DDP, tuned", result.best(TUNED) or DDP),
         ]
     ]
-    return _table(["Run", "ms over the limit", *PARTS], rows)
+    return table(["Run", "ms over the limit", *PARTS], rows)
 
 
 def _views(results: list[Result]) -> str:
@@ -121,7 +106,7 @@ def _views(results: list[Result]) -> str:
         return [result.title, _ratio(result, GRADPLAN_WITH_VIEWS), lead]
 
     raced = [result for result in results if GRADPLAN_WITH_VIEWS in result.seconds]
-    return _table(["Run", GRADPLAN_WITH_VIEWS, "Best peer / that"], map(row, raced))
+    return table(["Run", GRADPLAN_WITH_VIEWS, "Best peer / that"], map(row, raced))
 
 
 def _costs(results: list[Result]) -> str:
@@ -140,14 +125,14 @@ def _costs(results: list[Result]) -> str:
 
     exposed = ["Exposed", "Exposed, tuned DDP", "Exposed, predicted"]
     header = ["Run, in ms", "Limit", "All-reduce CPU", *exposed, "Step", "Step, predicted"]
-    return _table(header, map(row, results))
+    return table(header, map(row, results))
 
 
 def _memory(results: list[Result]) -> str:
     names = [LIMIT, GRADPLAN, DDP_WITHOUT_VIEWS, GRADPLAN_WITH_VIEWS, DDP, REPLICATE]
     header = ["Peak, MiB", "Limit", GRADPLAN, "DDP", "gradplan, views", "DDP, views", "FSDP2"]
     weighed = [result for result in results if result.peak_bytes]
-    return _table(header, ([r.title, *(_mib(r, name) for name in names)] for r in weighed))
+    return table(header, ([r.title, *(_mib(r, name) for name in names)] for r in weighed))
 
 
 def _scaling(results: list[Result]) -> str:
@@ -157,14 +142,14 @@ def _scaling(results: list[Result]) -> str:
         return [result.title, *(f"{step.step_seconds / alone:.2f}" for step in steps)]
 
     header = ["Predicted step / limit", *(f"{ranks:,} ranks" for ranks in _RANK_COUNTS)]
-    return _table(header, (row(result) for result in results if result.link))
+    return table(header, (row(result) for result in results if result.link))
 
 
 def _planning() -> str:
     rows = ([f"{size:,}", f"{planning_seconds(size):.2g}"] for size in _PLANNED_SIZES)
-    return _table(["Parameters", "Planning, s"], rows)
+    return table(["Parameters", "Planning, s"], rows)
 
 
 def summary(results: list[Result]) -> str:
-    parts = (_speed, _policy, _views, _profiles, _costs, _memory, _scaling)
+    parts = (_speed, _views, _profiles, _costs, _memory, _scaling)
     return "\n".join(filter(None, [*(part(results) for part in parts), _planning()]))

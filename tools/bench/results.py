@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import random
 import statistics
 from dataclasses import asdict, dataclass, field
@@ -20,19 +19,13 @@ REPLICATE = "FSDP2 replicate"
 DDP_WITHOUT_VIEWS = "DDP, no views"
 AFTERWARDS = "reducing after backward"
 GRADPLAN_WITH_VIEWS = "gradplan, views"
-BATCH_POLICY = "DDP as tuned, on threads of the batch policy"
 OURS = (GRADPLAN, GRADPLAN_WITH_VIEWS)
-NOT_PEERS = (LIMIT, FLOOR, BATCH_POLICY, *OURS)
-
-
-def _in_same_rounds(times: list[float], base: list[float]) -> list[tuple[float, float]]:
-    """Either may have left the race early, or have NaN for the rounds before it joined."""
-    return [pair for pair in zip(times, base, strict=False) if not math.isnan(sum(pair))]
+NOT_PEERS = (LIMIT, FLOOR, *OURS)
 
 
 def ratios(times: list[float], base: list[float]) -> list[float]:
-    """Round by round, since the machine's speed drifts."""
-    return [time / reference for time, reference in _in_same_rounds(times, base)]
+    """Round by round, since the machine's speed drifts. Either may have left the race early."""
+    return [time / reference for time, reference in zip(times, base, strict=False)]
 
 
 @dataclass(frozen=True)
@@ -61,17 +54,17 @@ class Result:
     def over_gradplan(self, name: str, ours: str = GRADPLAN) -> float:
         return statistics.median(ratios(self.seconds[name], self.seconds[ours]))
 
-    def lead(self, ours: str, rival: str | None = None) -> tuple[float, float, float]:
-        """The rival's step, or the closest peer's, over ours, within a 90% bootstrap interval."""
+    def lead(self, ours: str) -> tuple[float, float, float]:
+        """The closest peer's step over ours, within a 90% bootstrap interval."""
         peers = [name for name in self.seconds if name not in NOT_PEERS]
-        closest = rival or min(peers, key=lambda name: self.over_gradplan(name, ours))
+        closest = min(peers, key=lambda name: self.over_gradplan(name, ours))
         paired, dice = ratios(self.seconds[closest], self.seconds[ours]), random.Random(0)
         medians = [statistics.median(dice.choices(paired, k=len(paired))) for _ in range(2000)]
         low, *_, high = statistics.quantiles(medians, n=20)
         return low, statistics.median(paired), high
 
     def exposed_seconds(self, name: str) -> float:
-        pairs = _in_same_rounds(self.seconds[name], self.seconds[LIMIT])
+        pairs = zip(self.seconds[name], self.seconds[LIMIT], strict=False)
         return statistics.median(time - limit for time, limit in pairs)
 
     def best(self, prefix: str) -> str | None:
