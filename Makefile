@@ -76,6 +76,14 @@ test-install: $(READY)
 	tools/check_install.sh wheel 2.11.0 $(patsubst %,tests/test_%.py,$(ON_OLDEST_TORCH))
 	tools/check_install.sh git 2.16.0
 
+.PHONY: gpu-stage gpu-check
+gpu-stage: $(READY)
+	python -m tools.gpu.stage $(ARGS)
+
+# For a host with no network, so it sets nothing up.
+gpu-check:
+	python3 -m tools.gpu.check $(if $(DEVICE),--device=$(DEVICE)) $(ARGS)
+
 # clang-tidy cannot read GCC's precompiled header, so it gets a configuration without one.
 lint: $(READY)
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -1,0 +1,82 @@
+"""Races gradplan against stock DDP, for step time and peak memory."""
+
+import gc
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradplan import PlannedDataParallel
+from tools.bench.markdown import table
+from tools.gpu import workloads
+from tools.gpu.measure import WARM_UP_STEPS, median_ms, most_over_ranks, now, take_peak_bytes
+
+Wrap = Callable[[nn.Module], nn.Module]
+
+ALONE = "No communication"
+DDP = "DDP"
+CONTENDERS: dict[str, Wrap] = {
+    ALONE: lambda model: model,
+    DDP: DistributedDataParallel,
+    "gradplan": PlannedDataParallel,
+    "DDP, views": partial(DistributedDataParallel, gradient_as_bucket_view=True),
+    "gradplan, views": partial(PlannedDataParallel, gradient_as_bucket_view=True),
+}
+# Of a gradient's norm. CUDA's kernels add in no fixed order.
+_TOLERANCE = 1e-3
+
+
+class _Heat(NamedTuple):
+    step_ms: float
+    peak_bytes: float
+    gradients: list[torch.Tensor]
+
+
+def _run_heat(workload: str, wrap: Wrap, device: torch.device) -> _Heat:
+    """One contender at a time, so that none pays for another's hooks or memory."""
+    gc.collect()
+    model = workloads.build(workload, device)
+    take_peak_bytes(device)
+    with_weights = take_peak_bytes(device)
+    net, spans = wrap(model), []
+    for _ in range(WARM_UP_STEPS + workloads.SIZES[device.type].timed_steps):
+        net.zero_grad()
+        start = now(device)
+        net().backward()
+        spans.append((start, now(device)))
+    peak = most_over_ranks(take_peak_bytes(device) - with_weights, device)
+    step_ms = median_ms(spans[WARM_UP_STEPS:], device)
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+    return _Heat(step_ms, peak, [gradient.cpu() for gradient in gradients])
+
+
+def _agree(heat: _Heat, reference: _Heat) -> bool:
+    pairs = zip(heat.gradients, reference.gradients, strict=True)
+    return all((ours - theirs).norm() <= _TOLERANCE * theirs.norm() for ours, theirs in pairs)
+
+
+def run(device: torch.device, contenders: dict[str, Wrap] = CONTENDERS) -> tuple[bool, str]:
+    """Fails only if gradients differ from DDP's."""
+    rows, passed = [], True
+    for workload in workloads.WORKLOADS:
+        heats: dict[str, list[_Heat]] = {name: [] for name in contenders}
+        for name in [*contenders, *reversed(contenders)]:  # Drift then hits all alike.
+            heats[name].append(_run_heat(workload, contenders[name], device))
+        times = {name: statistics.mean(h.step_ms for h in heats[name]) for name in heats}
+        for name, own in heats.items():
+            differs = name != ALONE and not all(_agree(heat, heats[DDP][0]) for heat in own)
+            differs = bool(most_over_ranks(differs, device))
+            passed &= not differs
+            steps = ", ".join(f"{heat.step_ms:.2f}" for heat in own)
+            peak = f"{max(heat.peak_bytes for heat in own) / 2**20:.2f}"
+            verdict = "" if name == ALONE else "DIFFER" if differs else "as DDP's"
+            rows.append([workload, name, steps, f"{times[name] / times[DDP]:.2f}", peak, verdict])
+    return passed, (
+        "A step is forward and backward, timed by device events. Each contender runs twice, and "
+        "each figure is the slowest rank's median. The peak is what a rank allocates beyond the "
+        "weights, from wrapping on.\n\n"
+    ) + table(["Model", "Contender", "Step, ms", "/ DDP", "Peak, MiB", "Gradients"], rows)
