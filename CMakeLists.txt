@@ -85,7 +85,10 @@ add_library(gradplan_passes STATIC
 target_link_libraries(gradplan_passes PUBLIC gradplan_ir)
 
 add_library(gradplan_protocol STATIC
+  runtime/protocol/hops.cpp
   runtime/protocol/idle_watch.cpp
+  runtime/protocol/interfaces.cpp
+  runtime/protocol/opening.cpp
   runtime/protocol/phases.cpp
   runtime/protocol/progress.cpp
   runtime/protocol/replanner.cpp
@@ -129,30 +132,35 @@ add_library(gradplan_torch OBJECT
   runtime/torch/checkpoint.cpp
   runtime/torch/collective_tap.cpp
   runtime/torch/comm_hook.cpp
+  runtime/torch/connect.cpp
   runtime/torch/coordinator.cpp
   runtime/torch/data_parallel.cpp
   runtime/torch/failure.cpp
+  runtime/torch/fence.cpp
   runtime/torch/forward_log.cpp
   runtime/torch/gradient.cpp
+  runtime/torch/group_message.cpp
   runtime/torch/hooks.cpp
-  runtime/torch/inquest.cpp
   runtime/torch/interleaving.cpp
   runtime/torch/link_probe.cpp
   runtime/torch/meeting.cpp
   runtime/torch/pack.cpp
+  runtime/torch/peer_watch.cpp
   runtime/torch/plan_keeper.cpp
   runtime/torch/reducer.cpp
   runtime/torch/replica.cpp
   runtime/torch/rows.cpp
   runtime/torch/script.cpp
   runtime/torch/session.cpp
-  runtime/torch/shared_core.cpp
+  runtime/torch/side_channel.cpp
   runtime/torch/skip_watch.cpp
   runtime/torch/slab.cpp
   runtime/torch/sparse.cpp
   runtime/torch/step_times.cpp
+  runtime/torch/stopwatch.cpp
   runtime/torch/tracing.cpp
-  runtime/torch/waiting.cpp)
+  runtime/torch/waiting.cpp
+  runtime/torch/weight_watch.cpp)
 target_include_directories(gradplan_torch PUBLIC runtime/torch/include)
 # NDEBUG changes the layout of at::RecordFunction, and released torch is built with it.
 target_compile_definitions(gradplan_torch PUBLIC NDEBUG)
@@ -181,4 +189,7 @@ if(GRADPLAN_LIBRARY AND GRADPLAN_TESTS)
 endif()
 if(GRADPLAN_PYTHON)
   add_subdirectory(python)
+endif()
+if(GRADPLAN_PYTHON AND GRADPLAN_TESTS)
+  add_subdirectory(tests/emulator)
 endif()

@@ -32,6 +32,29 @@ private:
   std::optional<DataParallel::Forward> forward_;
 };
 
+void connect(DataParallel& self, const SideBackendFactory& makeBackend,
+             const NamedTensors& buffers) {
+  /// The runtime takes any std::exception of the factory for a failure to connect. Ctrl-C is none.
+  struct Exit {
+    std::exception_ptr error;
+  };
+  const auto passingExits = [&](auto&&... arguments) {
+    try {
+      return makeBackend(arguments...);
+    } catch (const py::error_already_set& error) {
+      const py::gil_scoped_acquire held;
+      if (error.matches(PyExc_Exception))
+        throw;
+      throw Exit{std::current_exception()};
+    }
+  };
+  try {
+    self.connectWith(makeBackend ? passingExits : SideBackendFactory(), buffers);
+  } catch (const Exit& exit) {
+    std::rethrow_exception(exit.error);
+  }
+}
+
 void bindDataParallel(py::module_& module) {
   py::class_<UnevenInputs>(module, "UnevenInputs")
       .def(py::init<bool, std::function<void()>, std::function<void(int)>>());
@@ -47,7 +70,7 @@ void bindDataParallel(py::module_& module) {
            }),
            py::arg("parameters"), py::arg("group"), py::arg("bucket_cap_bytes"), py::arg("plan"),
            py::arg("strict"), py::arg("sync_unwrapped"), py::arg("gradients_as_views"))
-      .def("connect", &DataParallel::connect, WithoutGil())
+      .def("connect", connect, WithoutGil())
       .def_property("syncs_gradients", &DataParallel::syncsGradients,
                     &DataParallel::setSyncsGradients)
       .def("sync_next_backward", &DataParallel::syncNextBackward, WithoutGil())
@@ -62,7 +85,7 @@ void bindDataParallel(py::module_& module) {
       .def("start_timeline", &DataParallel::startTimeline, WithoutGil())
       .def("take_timeline", &DataParallel::takeTimeline, WithoutGil());
 
-  py::class_<ForwardScope>(module, "Forward")
+  py::class_<ForwardScope>(module, "Forward", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](DataParallel& owner) {
         const py::gil_scoped_release released;
         return std::make_unique<ForwardScope>(owner);
@@ -80,14 +103,14 @@ void bindDataParallel(py::module_& module) {
 }
 
 void bindTracing(py::module_& module) {
-  py::class_<StepTrace>(module, "StepTrace")
+  py::class_<StepTrace>(module, "StepTrace", py::release_gil_before_calling_cpp_dtor())
       .def(py::init<const NamedTensors&, double>())
       .def("begin_forward", &StepTrace::beginForward)
       .def("end_forward", [](StepTrace& self,
                              const std::vector<at::Tensor>& outputs) { self.endForward(outputs); })
       .def("passes", &StepTrace::passes)
       .def("awaits_backward", &StepTrace::awaitsBackward)
-      .def("close", &StepTrace::close)
+      .def("close", &StepTrace::close, WithoutGil())
       .def("graph", [](const StepTrace& self, const std::vector<std::string>& assumptions) {
         return py::bytes(self.graph(assumptions));
       });

@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -11,6 +12,35 @@ os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 def pytest_addoption(parser):
     parser.addoption("--update-goldens", action="store_true", help="rewrite tests/golden's outputs")
+    parser.addoption(
+        "--device",
+        choices=["cpu", "emu", "cuda"],
+        default="cpu",
+        help="where ranks run; another than cpu selects the tests that can run there",
+    )
+
+
+def pytest_configure(config):
+    if (
+        config.getoption("--device") == "cuda"
+        and not importlib.import_module("torch").cuda.is_available()
+    ):
+        raise pytest.UsageError("--device=cuda needs a GPU, and torch finds none")
+    config.addinivalue_line("markers", "on_ranks(device): set by support.ranks.on_ranks")
+    os.environ["GRADPLAN_TEST_DEVICE"] = config.getoption("--device")
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("--device")
+    if chosen == "cpu":
+        return
+
+    def runs_there(item):
+        mark = item.get_closest_marker("on_ranks")
+        return mark and mark.args[0] in (None, "accelerator", chosen)
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs_there(item)])
+    items[:] = filter(runs_there, items)
 
 
 @pytest.fixture

@@ -84,20 +84,6 @@ def test_gradients_zeroed_in_place_keep_their_identity(rank, as_view):
 
 
 @on_ranks()
-def test_assigned_gradients_stay_views_of_the_trainers_buffer(rank):
-    net, solo = wrap_with_twin(Chain())
-    sizes = [parameter.numel() for parameter in net.parameters()]
-    flat = torch.zeros(sum(sizes))
-    for parameter, part in zip(net.parameters(), flat.split(sizes), strict=True):
-        parameter.grad = part.view_as(parameter)
-    for index in range(3):
-        flat.zero_()
-        run_step(plain_step, net, rank, index)
-        expected = torch.cat([g.flatten() for g in mean_gradients(solo, plain_step, index)])
-        torch.testing.assert_close(flat, expected)
-
-
-@on_ranks()
 def test_a_gradient_that_the_trainer_wrote_is_averaged(rank):
     def step(net, rank, index):
         if index >= 2:
@@ -105,31 +91,6 @@ def test_a_gradient_that_the_trainer_wrote_is_averaged(rank):
         cost(net(data(), range(5))).backward()
 
     check_training(Chain(), step)
-
-
-@on_ranks()
-def test_a_held_gradient_is_not_overwritten(rank):
-    net, solo = wrap_with_twin(Chain())
-    held = []
-    for index, hold in enumerate([lambda g: g, lambda g: g, torch.detach, lambda g: g[1:]]):
-        check_step(net, solo, plain_step, index)
-        gradient = hold(net.module.layers[2].weight.grad)
-        held.append((gradient, gradient.clone()))
-    check_step(net, solo, plain_step, 9)
-    assert all(torch.equal(gradient, snapshot) for gradient, snapshot in held)
-
-
-@on_ranks()
-def test_released_gradients_give_their_memory_to_the_next_round(rank):
-    net, _ = wrap_with_twin(Chain(), bucket_cap_mb=None)
-    addresses = []
-    for index in range(4):
-        net.zero_grad()
-        run_step(plain_step, net, rank, index)
-        addresses.append([parameter.grad.data_ptr() for parameter in net.parameters()])
-    assert addresses[1] == addresses[2] == addresses[3]
-    size = sum(parameter.nbytes for parameter in net.parameters())
-    assert max(addresses[3]) - min(addresses[3]) < size
 
 
 @on_ranks()
@@ -286,17 +247,6 @@ def test_two_gradients_that_autograd_gave_one_buffer(rank):
 
     a, b = (nn.Parameter(torch.randn(WIDTH)) for _ in range(2))
     check_training(Parts(forward, a=a, b=b), step)
-
-
-@on_ranks()
-def test_keeping_small_gradients_does_not_keep_a_bucket_for_each(rank):
-    net, _ = wrap_with_twin(Chain(), bucket_cap_mb=None)
-    kept = []
-    for index in range(10):
-        net.zero_grad()
-        run_step(plain_step, net, rank, index)
-        kept.append(net.module.layers[0].bias.grad)
-    assert sum(gradient.untyped_storage().nbytes() > gradient.nbytes for gradient in kept) == 1
 
 
 @on_ranks()

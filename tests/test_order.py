@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from gradplan import PlannedDataParallel
 from support.collectives import logged_collectives
 from support.models import Chain, Parts, cost, data, in_backward, plain_step
-from support.ranks import from_all_ranks, needs_a_spare_core, on_ranks
+from support.ranks import from_all_ranks, on_ranks
 from support.reference import (
     TINY_MB,
     Solo,
@@ -21,8 +21,6 @@ from support.reference import (
     run_step,
     wrap_with_twin,
 )
-
-pytestmark = needs_a_spare_core  # Or the buckets would go where the log may miss them.
 
 MARK = [[3]]
 

@@ -3,41 +3,14 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
-from gradplan import PlannedDataParallel
-from support.models import WIDTH, Chain, Parts, cost, in_backward
-from support.programs import gradplan_opt
+from support.models import WIDTH, cost, in_backward
 from support.ranks import on_ranks
-from support.reference import check_step, wrap_with_twin
+from support.reference import check_step
+from support.tables import ROWS, wrap_split
 
-ROWS = 2000
 TABLE_BYTES = ROWS * WIDTH * 4
 CHAIN_BYTES = 2 * (WIDTH + 1) * WIDTH * 4
-
-
-def language_model(m, ids, project, after_layer=None):
-    hidden = m.table(ids) if ids is not None else torch.randn(3, WIDTH, requires_grad=True)
-    hidden = m.chain(hidden, after_layer=after_layer)
-    return hidden @ m.table.weight.T / ROWS if project else hidden
-
-
-def wrap_split(folder, tied, by_columns=False, **options):
-    """Loads a plan that splits the table, so that no test depends on the link's speed."""
-    model = Parts(language_model, table=nn.Embedding(ROWS, WIDTH), chain=Chain(2, reentrant=True))
-    if by_columns:  # Its rows are then compared by operators, as on a GPU.
-        model.table.weight.data = model.table.weight.data.T.contiguous().T
-    tracer = PlannedDataParallel(model)
-    cost(tracer(torch.arange(4), tied)).backward()
-    if dist.get_rank() == 0:
-        tracer.save_trace(folder / "trace")
-        plan = gradplan_opt(folder / "trace", "--passes=completion,tables")
-        plan = plan.replace("\ntable ", "\ntable split ")
-        slow = ["--link-latency=0", "--link-bandwidth=1"]
-        gradplan_opt("-", "--passes=buckets", *slow, "-o", folder / "plan", input=plan)
-    dist.barrier()
-    del tracer
-    return wrap_with_twin(model, plan=folder / "plan", **{"bucket_cap_mb": None} | options)
 
 
 @pytest.mark.parametrize("by_columns", [False, True])

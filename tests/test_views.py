@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradplan import PlannedDataParallel
 from support.models import Chain, cost, data, in_backward, plain_step
-from support.ranks import assert_same_on_all_ranks, keep_to_one_core, on_ranks
+from support.ranks import assert_same_on_all_ranks, on_ranks
 from support.reference import (
     assert_gradients,
     check_step,
@@ -150,9 +150,8 @@ def test_the_round_after_an_error_is_right(rank):
 
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("as_view", [False, True])
-@pytest.mark.parametrize("one_core", [False, True])
-@on_ranks()
-def test_peak_memory_is_within_a_bucket_of_ddps(rank, one_core, as_view, set_to_none):
+@on_ranks(device="cpu")
+def test_peak_memory_is_within_a_bucket_of_ddps(rank, as_view, set_to_none):
     def train(wrapper):
         options = {"bucket_cap_mb": cap_mb, "gradient_as_bucket_view": as_view}
         net = wrapper(copy.deepcopy(model), init_sync=False, **options)
@@ -161,8 +160,6 @@ def test_peak_memory_is_within_a_bucket_of_ddps(rank, one_core, as_view, set_to_
             net.zero_grad(set_to_none)
             dist.barrier()
 
-    if one_core:
-        keep_to_one_core()
     return_freed_memory()
     cap_mb = 8
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(48)))

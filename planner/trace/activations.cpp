@@ -8,7 +8,9 @@ void Activations::note(const c10::IValue& value, bool isNew) {
   forEachTensor(value, [&](const at::Tensor& tensor) {
     if (!tensor.has_storage() || !known_.insert(tensor.storage().unsafeGetStorageImpl()).second)
       return;
-    const int64_t bytes = tensor.storage().sym_nbytes().maybe_as_int().value_or(0);
+    // Asking a symbolic size for its value would take the GIL.
+    const c10::SymInt size = tensor.storage().sym_nbytes();
+    const int64_t bytes = size.is_heap_allocated() ? 0 : size.as_int_unchecked();
     blocks_.push_back({tensor.storage().getWeakStorageImpl(), isNew ? bytes : 0});
   });
 }

@@ -3,13 +3,20 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <mutex>
+#include <pthread.h>
 
 namespace gradplan {
 namespace {
 
-// RecordFunction takes plain function pointers, and calls them on all of the engine's threads.
+// RecordFunction takes plain function pointers, and calls them on all threads. Some of those hold
+// the GIL, so nothing under this lock may need it.
 std::mutex recordingMutex;
 BackwardTracer* recording = nullptr;
+
+void forgetParentsRecording() {
+  std::construct_at(&recordingMutex);
+  recording = nullptr;
+}
 
 /// The task in which this thread is running a recomputed operator, whose own calls do not count.
 thread_local const engine::GraphTask* operatorOpenIn = nullptr;
@@ -21,10 +28,13 @@ struct BackwardTracer::RecomputedOperator : at::ObserverContext {
 };
 
 BackwardTracer::BackwardTracer(Clock clock) : clock_(std::move(clock)), begin_(clock_()) {
-  const std::scoped_lock lock(recordingMutex);
-  TORCH_INTERNAL_ASSERT(!recording, "another backward pass is being traced");
-  recording = this;
-  currentNode();
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, forgetParentsRecording);
+  {
+    const std::scoped_lock lock(recordingMutex);
+    TORCH_INTERNAL_ASSERT(!recording, "another backward pass is being traced");
+    recording = this;
+  }
+  withCurrentNode([](BackwardTracer&, TracedNode&) {});
   callback_ = at::addGlobalCallback(
       at::RecordFunctionCallback(onStart, onEnd)
           .needsInputs(true)
@@ -42,33 +52,35 @@ void BackwardTracer::stop() {
 }
 
 void BackwardTracer::noteCollective(std::string name) {
-  const std::scoped_lock lock(recordingMutex);
-  if (TracedNode* node = recording == this ? currentNode() : nullptr)
-    node->collectives.emplace_back(now(), std::move(name));
+  withCurrentNode([&](BackwardTracer& tracer, TracedNode& node) {
+    node.collectives.emplace_back(tracer.now(), std::move(name));
+  });
 }
 
 std::unique_ptr<at::ObserverContext> BackwardTracer::onStart(const at::RecordFunction& call) {
-  const std::scoped_lock lock(recordingMutex);
-  return recording ? recording->enter(call) : nullptr;
+  std::unique_ptr<at::ObserverContext> context;
+  withCurrentNode(
+      [&](BackwardTracer& tracer, TracedNode& node) { context = tracer.enter(call, node); });
+  return context;
 }
 
-std::unique_ptr<at::ObserverContext> BackwardTracer::enter(const at::RecordFunction& call) {
-  TracedNode* node = currentNode();
-  if (!node || !call.operator_name())
+std::unique_ptr<at::ObserverContext> BackwardTracer::enter(const at::RecordFunction& call,
+                                                           TracedNode& node) const {
+  if (!call.operator_name())
     return nullptr;
   const bool isInner = operatorOpenIn == engine::currentTask();
   // A custom function in the recompute turns both modes off, and the node's own work only one.
   if (!isInner && !c10::GradMode::is_enabled() && !engine::isInCustomForward()) {
-    node->activations.weigh(/*holdsOutput=*/false);
+    node.activations.weigh(/*holdsOutput=*/false);
     return nullptr;
   }
   if (!isInner && c10::GradMode::is_enabled()) {
-    if (node->recomputedOperators++ == 0)
-      node->recomputeStart = now();
-    collectLeaves(call, node->recomputeReads);
+    if (node.recomputedOperators++ == 0)
+      node.recomputeStart = now();
+    collectLeaves(call, node.recomputeReads);
   }
   if (!isInner)
-    node->activations.noteInputs(call);
+    node.activations.noteInputs(call);
   return std::make_unique<RecomputedOperator>();
 }
 
@@ -76,40 +88,55 @@ void BackwardTracer::onEnd(const at::RecordFunction& call, at::ObserverContext* 
   if (!context)
     return;
   operatorOpenIn = static_cast<RecomputedOperator*>(context)->outer;
-  const std::scoped_lock lock(recordingMutex);
-  if (TracedNode* node = recording ? recording->currentNode() : nullptr) {
-    node->recomputeTime = recording->now() - node->recomputeStart;
-    node->activations.noteOutputs(call);
-  }
+  withCurrentNode([&](BackwardTracer& tracer, TracedNode& node) {
+    node.recomputeTime = tracer.now() - node.recomputeStart;
+    node.activations.noteOutputs(call);
+  });
 }
 
-BackwardTracer::TracedNode* BackwardTracer::currentNode() {
-  const engine::GraphTask* task = engine::currentTask();
-  const engine::NodePtr node = torch::autograd::get_current_node();
-  // While a nested task winds up, the engine still names the node around it.
-  if (!task || !node || engine::isOver(*task))
-    return nullptr;
-  TracedTask* tracedTask = enterTask(*task);
-  if (!tracedTask)
-    return nullptr;
+BackwardTracer::TracedNode BackwardTracer::describe(const engine::Node& node) {
+  TracedNode traced{.name = node.name(),
+                    .thread = node.thread_id(),
+                    .sequence = node.sequence_nr(),
+                    .accumulates = engine::accumulatedLeaf(&node),
+                    .rows = engine::rowsLookedUp(node)};
+  for (const torch::autograd::Edge& edge : node.next_edges()) {
+    if (const Leaf leaf = engine::accumulatedLeaf(edge.function.get()))
+      traced.feeds.push_back(leaf);
+  }
+  return traced;
+}
 
-  TracedNode*& traced = tracedTask->byAddress[node.get()];
+void BackwardTracer::withCurrentNode(llvm::function_ref<void(BackwardTracer&, TracedNode&)> use) {
+  const engine::GraphTask* task = engine::currentTask();
+  const engine::NodePtr node = task ? torch::autograd::get_current_node() : nullptr;
+  // While a nested task winds up, the engine still names the node around it.
+  if (!node || engine::isOver(*task))
+    return;
+  std::unique_lock lock(recordingMutex);
+  const auto findTask = [&] { return recording ? recording->enterTask(*task) : nullptr; };
+  TracedTask* tracedTask = findTask();
+  if (!tracedTask)
+    return;
+
+  TracedNode* traced = tracedTask->byAddress.lookup(node.get());
   if (!traced) {
-    traced = &nodes_.emplace_back(TracedNode{.name = node->name(),
-                                             .start = now(),
-                                             .thread = node->thread_id(),
-                                             .sequence = node->sequence_nr(),
-                                             .accumulates = engine::accumulatedLeaf(node.get()),
-                                             .rows = engine::rowsLookedUp(*node)});
-    for (const torch::autograd::Edge& edge : node->next_edges()) {
-      if (const Leaf leaf = engine::accumulatedLeaf(edge.function.get()))
-        traced->feeds.push_back(leaf);
-    }
+    lock.unlock(); // The name of a Python function takes the GIL.
+    TracedNode described = describe(*node);
+    lock.lock();
+    tracedTask = findTask();
+    if (!tracedTask)
+      return;
+    described.start = recording->now();
+    traced = &recording->nodes_.emplace_back(std::move(described));
+    tracedTask->byAddress[node.get()] = traced;
     tracedTask->nodes.push_back(traced);
   }
+  std::vector<TracedNode*>& latest = recording->latestAtDepth_;
   const size_t depth = task->reentrant_depth_;
-  latestAtDepth_.resize(std::max(latestAtDepth_.size(), depth + 1));
-  return latestAtDepth_[depth] = traced;
+  latest.resize(std::max(latest.size(), depth + 1));
+  latest[depth] = traced;
+  use(*recording, *traced);
 }
 
 BackwardTracer::TracedTask* BackwardTracer::enterTask(const engine::GraphTask& task) {

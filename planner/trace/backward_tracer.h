@@ -22,7 +22,7 @@ public:
   BackwardTracer& operator=(const BackwardTracer&) = delete;
 
   /// Call from the thread that is about to issue the model's collective.
-  void noteCollective(std::string name);
+  static void noteCollective(std::string name);
 
   void stop();
 
@@ -62,10 +62,13 @@ private:
 
   static std::unique_ptr<at::ObserverContext> onStart(const at::RecordFunction& call);
   static void onEnd(const at::RecordFunction& call, at::ObserverContext* context);
-  std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call);
+  std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call,
+                                             TracedNode& node) const;
 
-  /// The record of the node that this thread is running, or null if that is not part of the pass.
-  TracedNode* currentNode();
+  /// Calls `use` under the lock with the record of the node that this thread is running, if that
+  /// is part of the pass being recorded. `use` must not need the GIL.
+  static void withCurrentNode(llvm::function_ref<void(BackwardTracer&, TracedNode&)> use);
+  static TracedNode describe(const engine::Node& node);
   TracedTask* enterTask(const engine::GraphTask& task);
   Microseconds now() const { return clock_() - begin_; }
 

@@ -2,12 +2,20 @@
 
 #include "planner/ir/error.h"
 
+#include <pthread.h>
+
 namespace gradplan {
 namespace {
 
 // A graph on several devices runs on several of the engine's threads.
+// They can need the GIL under this lock, so nobody may ask for it while holding the GIL.
 std::mutex tracingMutex;
 StepTracer* tracing = nullptr;
+
+void forgetParentsTracer() {
+  std::construct_at(&tracingMutex);
+  tracing = nullptr;
+}
 
 } // namespace
 
@@ -15,6 +23,7 @@ StepTracer::StepTracer(Model model, double flopsPerSecond)
     : model_(std::move(model)), clock_(flopsPerSecond),
       watch_(at::addGlobalCallback(at::RecordFunctionCallback(onBackwardNode)
                                        .scopes({at::RecordScope::BACKWARD_FUNCTION}))) {
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, forgetParentsTracer);
   const std::scoped_lock lock(tracingMutex);
   tracing = this;
 }

@@ -37,7 +37,7 @@ class DataParallel:
     ) -> None: ...
     def connect(
         self,
-        make_host_backend: Callable[[Store, int, int, timedelta], object],
+        make_side_backend: Callable[[Store, int, int, timedelta, str], object] | None,
         buffers: Sequence[tuple[str, Tensor]],
         /,
     ) -> None: ...

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch.distributed as dist
@@ -24,6 +25,14 @@ class Settings:
 
 def default_group() -> dist.ProcessGroup:
     return dist.distributed_c10d._get_default_group()
+
+
+def _side_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, interface: str) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(interface=interface, lazy_init=True)]
+    options._timeout, options._threads = timeout, 1
+    return gloo(store, rank, size, options)
 
 
 class Runtime:
@@ -60,7 +69,8 @@ class Runtime:
     def connect(self, inventory: Inventory, with_buffers: bool) -> _native.DataParallel:
         native = _native.DataParallel(inventory.parameters, self.group, **asdict(self.settings))
         native.syncs_gradients = self._syncs_once_connected
-        native.connect(dist.ProcessGroupGloo, inventory.buffers() if with_buffers else [])
+        side = _side_gloo if dist.is_gloo_available() else None
+        native.connect(side, inventory.buffers() if with_buffers else [])
         self.native = native
         if self._comm_hook:
             _comm_hooks.install(native, self.group, *self._comm_hook)

@@ -9,11 +9,24 @@ namespace {
 
 namespace endian = llvm::support::endian;
 
-// The round is sent with its complement: after an OR the two overlap exactly if ranks differ.
-constexpr size_t kRoundBytes = sizeof(uint64_t);
-constexpr size_t kHeaderBytes = 2 * kRoundBytes;
+constexpr size_t kVoteBytes = 2 * sizeof(uint64_t);
+/// A vote on the round's number.
+constexpr size_t kHeaderBytes = kVoteBytes;
 constexpr size_t kRankFacts = 3;
-constexpr size_t kReportHeaderBytes = sizeof(Report::wrapper) + sizeof(Report::contributions);
+constexpr size_t kLayoutsAt = sizeof(Report::wrapper) + sizeof(Report::contributions);
+constexpr size_t kReportHeaderBytes = kLayoutsAt + kVoteBytes;
+
+void writeVote(uint8_t* bytes, Vote vote) {
+  endian::write64le(bytes, vote.ones);
+  endian::write64le(bytes + sizeof(uint64_t), vote.zeros);
+}
+
+Vote readVote(const uint8_t* bytes) {
+  Vote vote;
+  vote.ones = endian::read64le(bytes);
+  vote.zeros = endian::read64le(bytes + sizeof(uint64_t));
+  return vote;
+}
 
 size_t bitmapBytes(int ranks) {
   return (ranks + 7) / 8;
@@ -34,12 +47,11 @@ Status::Status(uint64_t round, int ranks, llvm::ArrayRef<size_t> parametersPerWr
   for (const size_t parameters : parametersPerWrapper)
     sections_.push_back(sections_.back() + kReportHeaderBytes + parameters);
   bytes_.resize(sections_.back());
-  endian::write64le(bytes_.data(), round);
-  endian::write64le(&bytes_[kRoundBytes], ~round);
+  writeVote(bytes_.data(), Vote(round));
 }
 
 bool Status::roundsAgree() const {
-  return (endian::read64le(bytes_.data()) & endian::read64le(&bytes_[kRoundBytes])) == 0;
+  return readVote(bytes_.data()).isUnanimous();
 }
 
 size_t Status::byteOf(RankFact fact, int rank) const {
@@ -65,6 +77,7 @@ void Status::write(size_t wrapper, const Report& report) {
          sections_[wrapper + 1]);
   section[0] = report.wrapper;
   endian::write64le(section + 1, report.contributions);
+  writeVote(section + kLayoutsAt, report.layouts);
   std::ranges::copy(report.gradients, section + kReportHeaderBytes);
 }
 
@@ -72,7 +85,8 @@ Report Status::read(size_t wrapper) const {
   const uint8_t* section = &bytes_[sections_[wrapper]];
   return {section[0],
           endian::read64le(section + 1),
-          {section + kReportHeaderBytes, bytes_.data() + sections_[wrapper + 1]}};
+          {section + kReportHeaderBytes, bytes_.data() + sections_[wrapper + 1]},
+          readVote(section + kLayoutsAt)};
 }
 
 } // namespace gradplan

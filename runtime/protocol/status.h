@@ -29,6 +29,8 @@ enum WrapperFact : uint8_t {
   kTraced = 1 << 2,
   /// A parameter's type, shape, strides or device is not what its bucket was built for.
   kReshaped = 1 << 3,
+  /// torch has been told to be deterministic, so no decision may read a clock.
+  kDeterministic = 1 << 4,
 };
 
 /// The same for a rank, which speaks only of itself.
@@ -52,6 +54,18 @@ constexpr uint64_t digest(uint64_t value) {
   return value ^ (value >> 32);
 }
 
+/// A number with its complement. After an OR, the two overlap exactly if ranks differ.
+struct Vote {
+  /// Abstains.
+  Vote() = default;
+  explicit Vote(uint64_t number) : ones(number), zeros(~number) {}
+
+  bool isUnanimous() const { return (ones & zeros) == 0; }
+
+  uint64_t ones = 0;
+  uint64_t zeros = 0;
+};
+
 /// One wrapper's part of a status.
 struct Report {
   /// `WrapperFact`s.
@@ -60,6 +74,8 @@ struct Report {
   uint64_t contributions = 0;
   /// `GradientFact`s.
   std::vector<uint8_t> gradients;
+  /// On a digest of the parameters' types and shapes, which saves a repair from comparing them.
+  Vote layouts;
 };
 
 /// The one message that ends a round. Ranks merge theirs by a bitwise OR of `bytes()`.

@@ -86,7 +86,8 @@ void requireSameOnAllRanks(const Channel& channel, const std::string& descriptio
 }
 
 llvm::Expected<Schedule> planTogether(const Channel& channel, const std::optional<Graph>& trace,
-                                      std::optional<Schedule> kept, const PlanOptions& options) {
+                                      std::optional<Schedule> kept, const PlanOptions& options,
+                                      bool usesClock) {
   const Pipeline pipeline = Pipeline::standard();
   std::string text;
   std::string identity;
@@ -94,6 +95,8 @@ llvm::Expected<Schedule> planTogether(const Channel& channel, const std::optiona
   if (trace) {
     // A failure here must not keep this rank from the exchange.
     if (auto analysis = pipeline.analyze(*trace)) {
+      if (!usesClock)
+        *analysis = spaceByBytes(std::move(*analysis));
       text = print(*analysis);
       identity = withoutTimes(*analysis);
     } else {

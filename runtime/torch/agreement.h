@@ -10,8 +10,10 @@ namespace gradplan {
 void requireSameOnAllRanks(const Channel& channel, const std::string& description);
 
 /// Gives all ranks the same schedule, or all an error, from the traces of those that have one.
-/// `kept` is merged in, and must be the same on all ranks.
+/// `kept` is merged in, and must be the same on all ranks. Unless it `usesClock`, the times of the
+/// traces play no part.
 llvm::Expected<Schedule> planTogether(const Channel& channel, const std::optional<Graph>& trace,
-                                      std::optional<Schedule> kept, const PlanOptions& options);
+                                      std::optional<Schedule> kept, const PlanOptions& options,
+                                      bool usesClock);
 
 } // namespace gradplan

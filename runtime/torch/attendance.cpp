@@ -4,8 +4,7 @@
 
 namespace gradplan {
 
-std::optional<Attendance> Attendance::take(const Channel& channel,
-                                           llvm::ArrayRef<Replica*> replicas, Presence own) {
+std::optional<Attendance> Attendance::announce(llvm::ArrayRef<Replica*> replicas, Presence own) {
   bool isExpected = false;
   const UnevenInputs* leader = nullptr;
   for (const Replica* replica : replicas) {
@@ -20,10 +19,12 @@ std::optional<Attendance> Attendance::take(const Channel& channel,
     const OwnCollectives ours;
     leader->announceRound();
   }
+  Attendance attendance;
+  attendance.countsIdleRanks_ = leader->countsIdleRanks;
+  return attendance;
+}
 
-  std::vector<Presence> ranks;
-  for (const auto& rank : channel.gatherNumbers({static_cast<int64_t>(own)}))
-    ranks.push_back(static_cast<Presence>(rank[0]));
+void Attendance::count(llvm::ArrayRef<Presence> ranks) {
   TORCH_CHECK(!llvm::is_contained(ranks, Presence::Wrapped) ||
                   !llvm::is_contained(ranks, Presence::Unwrapped),
               "some ranks ran a backward pass that no forward of the wrapper feeds, and others an "
@@ -33,11 +34,9 @@ std::optional<Attendance> Attendance::take(const Channel& channel,
   const auto isActive = [](Presence presence) { return presence != Presence::OutOfInputs; };
   const auto active = static_cast<int>(llvm::count_if(ranks, isActive));
   TORCH_CHECK(active > 0, "every rank is out of inputs, so there is no round to take part in");
-  Attendance attendance;
-  attendance.divisor_ = leader->countsIdleRanks ? channel.size() : active;
-  attendance.firstActive_ = static_cast<int>(llvm::find_if(ranks, isActive) - ranks.begin());
-  attendance.isFull_ = active == channel.size();
-  return attendance;
+  divisor_ = countsIdleRanks_ ? static_cast<int>(ranks.size()) : active;
+  firstActive_ = static_cast<int>(llvm::find_if(ranks, isActive) - ranks.begin());
+  isFull_ = active == std::ssize(ranks);
 }
 
 void Attendance::conclude(const Replica& replica) const {

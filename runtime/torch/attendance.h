@@ -1,18 +1,19 @@
 #pragma once
 
+#include "runtime/protocol/opening.h"
 #include "runtime/torch/replica.h"
 
 namespace gradplan {
 
-/// Why a rank takes part in a round.
-enum class Presence : uint8_t { Wrapped, Unwrapped, OutOfInputs };
-
 /// Which ranks still have inputs, in a round of wrappers that expect uneven ones.
 class Attendance {
 public:
-  /// A collective, unless none of the `replicas` expects uneven inputs. Then it returns nothing.
-  static std::optional<Attendance> take(const Channel& channel, llvm::ArrayRef<Replica*> replicas,
-                                        Presence own);
+  /// Tells the ranks that are out of inputs of the round. Returns nothing, and tells nobody, if
+  /// none of the `replicas` expects uneven inputs.
+  static std::optional<Attendance> announce(llvm::ArrayRef<Replica*> replicas, Presence own);
+
+  /// Takes each rank's answer.
+  void count(llvm::ArrayRef<Presence> ranks);
 
   /// What the sum of the gradients is divided by.
   int divisor() const { return divisor_; }
@@ -21,6 +22,7 @@ public:
   void conclude(const Replica& replica) const;
 
 private:
+  bool countsIdleRanks_ = true;
   int divisor_ = 0;
   int firstActive_ = 0;
   bool isFull_ = true;

@@ -1,45 +1,30 @@
 #include "runtime/torch/channel.h"
 
+#include "planner/ir/error.h"
 #include "runtime/torch/collective_tap.h"
-#include "runtime/torch/shared_core.h"
+#include "runtime/torch/connect.h"
+#include "runtime/torch/pack.h"
 
 #include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-
-#include <cstring>
 
 namespace gradplan {
 namespace {
 
-std::chrono::milliseconds timeoutOf(c10d::ProcessGroup& group) {
-  try {
-    return group.getBackend(group.getDeviceTypes().at(0).type())->getBackendOptions()->timeout;
-  } catch (const std::exception&) {
-    return kProcessGroupDefaultTimeout; // Third-party backends need not have options.
-  }
+constexpr std::chrono::milliseconds kSlice(100);
+/// Loses to any other word under `Combine::Max`.
+constexpr int64_t kNothing = INT64_MIN;
+
+/// Null for a group that has none there, or is written in Python.
+c10::intrusive_ptr<c10d::Backend> backendOf(c10d::ProcessGroup& group, c10::Device device) {
+  const bool hasOne = llvm::is_contained(group.getDeviceTypes(), c10::Device(device.type()));
+  return hasOne ? group.getBackend(device.type()) : nullptr;
 }
 
-int64_t nextGeneration(c10d::ProcessGroup& group) {
-  TORCH_CHECK(group.getStore(), "gradplan: the process group has no store");
-  return (group.getStore()->add("gradplan/arrivals", 1) - 1) / group.getSize();
-}
-
-bool hasBackend(c10d::ProcessGroup& group, c10::DeviceType type, std::string_view name) {
-  return llvm::any_of(group.getDeviceTypes(), [&](const c10::Device& device) {
-    return device.type() == type && group.getBackend(type)->getBackendName() == name;
-  });
-}
-
-c10d::AllreduceOptions optionsFor(c10d::ReduceOp::RedOpType op) {
-  c10d::AllreduceOptions options;
-  options.reduceOp = op;
-  return options;
-}
-
-template <typename Options>
-Options within(std::chrono::milliseconds timeout, Options options) {
-  options.timeout = timeout;
-  return options;
+bool hasBackend(c10d::ProcessGroup& group, c10::Device device, std::string_view name) {
+  const auto backend = backendOf(group, device);
+  return backend && backend->getBackendName() == name;
 }
 
 /// c10d moves complex numbers as pairs of reals.
@@ -47,120 +32,149 @@ at::Tensor asReal(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
 }
 
-template <typename T>
-at::Tensor hostTensor(llvm::ArrayRef<T> values) {
-  at::Tensor tensor = at::empty({static_cast<int64_t>(values.size())},
-                                at::dtype(c10::CppTypeToScalarType<T>::value).device(at::kCPU));
-  std::ranges::copy(values, tensor.mutable_data_ptr<T>());
-  return tensor;
-}
-
-std::vector<at::Tensor> emptyLike(const at::Tensor& tensor, int count) {
-  std::vector<at::Tensor> tensors(count);
-  std::ranges::generate(tensors, [&] { return at::empty_like(tensor); });
-  return tensors;
-}
-
 } // namespace
 
-// `new_group` would need every rank of the world, so our backends meet in the group's store.
-Channel::Channel(const Group& group, const HostBackendFactory& makeHostBackend, c10::Device device)
-    : group_(group), generation_(nextGeneration(*group)),
-      usesNccl_(hasBackend(*group, c10::kCUDA, "nccl")),
-      store_(c10::make_intrusive<c10d::PrefixStore>("gradplan/" + std::to_string(generation_),
-                                                    group->getStore())) {
-  const auto make = [&](const c10::intrusive_ptr<c10d::Store>& store) {
-    const BatchPolicy forItsThreads;
-    return makeHostBackend(store, group->getRank(), group->getSize(), timeout());
-  };
-  host_ = make(store_);
-  uint8_t allShareCores = hasBackend(*group, c10::kCPU, "gloo") && hasNoCoreToSpare(device) ? 1 : 0;
-  merge(allShareCores, c10d::ReduceOp::MIN).receive(allShareCores);
-  if (allShareCores != 0)
-    standIn_ = make(c10::make_intrusive<c10d::PrefixStore>("gradients", store_));
+// `new_group` would need every rank of the world, so the side channel meets in the group's store.
+// Only rank 0 counts the wraps there, so one that died half-way leaves nothing out of step.
+Channel::Channel(const Group& group, const SideBackendFactory& makeBackend, c10::Device device)
+    : group_(group), device_(device),
+      isAlone_(group->getSize() == 1 || hasBackend(*group, device, "fake")),
+      waitsOnHost_(hasBackend(*group, device, "gloo")) {
+  if (isAlone_) {
+    static std::atomic<int64_t> loneChannels = 0;
+    generation_ = ++loneChannels;
+    return;
+  }
+  TORCH_CHECK(group->getStore(), "gradplan: the process group has no store");
+  const int64_t counted = rank() == 0 ? group->getStore()->add("gradplan/wraps", 1) : 0;
+  generation_ = maxOverRanks({counted}).front();
+  store_ = c10::make_intrusive<c10d::PrefixStore>(compose("gradplan/{0}", generation_),
+                                                  group->getStore());
+  side_ = connectSideChannel(group, device, store_, makeBackend);
 }
 
 std::chrono::milliseconds Channel::timeout() const {
-  return timeoutOf(*group_);
-}
-
-bool Channel::isBusy() const {
-  return (latestMessage_ && !latestMessage_->isCompleted()) || *runningOnStandIn_ > 0;
+  try {
+    const auto backend = backendOf(*group_, device_);
+    const auto options = backend ? backend->getBackendOptions() : nullptr;
+    return options ? options->timeout : kProcessGroupDefaultTimeout;
+  } catch (const std::exception&) {
+    return kProcessGroupDefaultTimeout; // Third-party backends need not have options.
+  }
 }
 
 Work Channel::reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) const {
   const OwnCollectives own;
   std::vector tensors{asReal(tensor)};
-  if (!standIn_ || !tensor.is_cpu())
-    return group_->allreduce(tensors, optionsFor(op));
-  Work work = standIn_->allreduce(tensors, within(timeout(), optionsFor(op)));
-  ++*runningOnStandIn_;
-  work->getFuture()->addCallback(
-      [running = runningOnStandIn_](c10::ivalue::Future& /*done*/) { --*running; });
-  return work;
+  c10d::AllreduceOptions options;
+  options.reduceOp = op;
+  return group_->allreduce(tensors, options);
 }
 
 void Channel::reduceNow(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op,
                         std::optional<int64_t> capBytes) const {
-  const int64_t perPiece = capBytes ? *capBytes / tensor.element_size() : tensor.numel();
+  const int64_t size = tensor.element_size();
   std::vector<Work> works;
-  for (const at::Tensor& piece : tensor.view(-1).split(std::max<int64_t>(perPiece, 1)))
+  for (const at::Tensor& piece : tensor.view(-1).split(pieceLength(tensor.numel(), size, capBytes)))
     works.push_back(reduce(piece, op));
   for (const Work& work : works)
-    await(work);
+    wait(work);
 }
 
 std::vector<at::Tensor> Channel::gather(const at::Tensor& tensor) const {
+  if (isAlone_)
+    return {tensor};
   const OwnCollectives own;
-  std::vector<at::Tensor> gathered = emptyLike(tensor.contiguous(), size());
   std::vector inputs{asReal(tensor.contiguous())};
+  std::vector<at::Tensor> gathered;
   std::vector<std::vector<at::Tensor>> outputs(1);
-  std::ranges::transform(gathered, std::back_inserter(outputs[0]), asReal);
-  await(group_->allgather(outputs, inputs));
+  for (int i = 0; i < size(); ++i)
+    outputs[0].push_back(
+        asReal(gathered.emplace_back(at::empty(tensor.sizes(), tensor.options()))));
+  wait(group_->allgather(outputs, inputs));
   return gathered;
 }
 
-Channel::Merge Channel::merge(llvm::ArrayRef<uint8_t> bytes, c10d::ReduceOp::RedOpType op) const {
-  Merge merge;
-  merge.message_ = hostTensor(bytes);
-  std::vector tensors{merge.message_};
-  merge.work_ = latestMessage_ = host_->allreduce(tensors, within(timeout(), optionsFor(op)));
-  return merge;
+// Gloo's work goes on after a wait for it has timed out. NCCL's would be aborted.
+void Channel::wait(const Work& work) const {
+  while (waitsOnHost_ && !work->isCompleted()) {
+    try {
+      work->wait(kSlice);
+    } catch (const std::exception&) {
+      if (!work->isCompleted())
+        checkWhileWaiting();
+    }
+  }
+  await(work);
 }
 
-void Channel::Merge::receive(llvm::MutableArrayRef<uint8_t> bytes) const {
-  awaitOnHost(work_);
-  std::copy_n(message_.const_data_ptr<uint8_t>(), bytes.size(), bytes.begin());
+void Channel::checkWhileWaiting() const {
+  checkForInterrupt();
+  if (side_ && side_->peers().hasHeardOfFailure())
+    throw LostContact("another rank has given up");
 }
 
-bool Channel::isSameOnAllRanks(uint64_t number) const {
-  const auto ranks = gatherNumbers({static_cast<int64_t>(number)});
-  return std::ranges::count(ranks, ranks.front()) == size();
+Channel::Merge Channel::merge(Words words, Combine combine) const {
+  if (isAlone_ || words.empty())
+    return words;
+  if (side_)
+    return side_->merge(std::move(words), combine, SideChannel::Kind::Round);
+  return GroupMessage(group_, device_, words, combine);
 }
 
-std::vector<std::vector<int64_t>> Channel::gatherNumbers(llvm::ArrayRef<int64_t> numbers) const {
-  std::vector inputs{hostTensor(numbers)};
-  std::vector<std::vector<at::Tensor>> outputs{emptyLike(inputs[0], size())};
-  latestMessage_ = host_->allgather(outputs, inputs, within(timeout(), c10d::AllgatherOptions()));
-  awaitOnHost(latestMessage_);
-  std::vector<std::vector<int64_t>> gathered;
-  for (const at::Tensor& output : outputs[0])
-    gathered.push_back(llvm::ArrayRef<int64_t>(output.const_data_ptr<int64_t>(), numbers.size()));
+bool Channel::isDue(const Merge& merge) {
+  const auto* result = std::get_if<std::future<Words>>(&merge);
+  return !result || result->wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+Words Channel::receive(Merge merge) const {
+  if (const auto* message = std::get_if<GroupMessage>(&merge)) {
+    wait(message->work());
+    return message->receive();
+  }
+  auto* result = std::get_if<std::future<Words>>(&merge);
+  if (!result)
+    return std::get<Words>(std::move(merge));
+  const auto start = std::chrono::steady_clock::now();
+  while (result->wait_for(kSlice) != std::future_status::ready) {
+    checkWhileWaiting();
+    if (std::chrono::steady_clock::now() - start >= timeout())
+      throw LostContact(compose("timed out after {0} ms", timeout().count()));
+  }
+  return result->get();
+}
+
+Words Channel::maxOverRanks(Words numbers) const {
+  return receive(merge(std::move(numbers), Combine::Max));
+}
+
+std::vector<Words> Channel::gatherNumbers(llvm::ArrayRef<int64_t> numbers) const {
+  Words all(numbers.size() * size(), kNothing);
+  llvm::copy(numbers, all.data() + (numbers.size() * rank()));
+  all = maxOverRanks(std::move(all));
+  std::vector<Words> gathered(size());
+  for (size_t i = 0; i < gathered.size(); ++i)
+    gathered[i] = llvm::ArrayRef<int64_t>(all).slice(i * numbers.size(), numbers.size());
   return gathered;
 }
 
 std::string Channel::broadcastText(llvm::StringRef text, int64_t size, int root) const {
-  if (size == 0)
-    return {};
-  std::vector<uint8_t> bytes(text.bytes_begin(), text.bytes_end());
-  bytes.resize(size);
-  std::vector tensors{hostTensor<uint8_t>(bytes)};
-  c10d::BroadcastOptions options;
-  options.rootRank = root;
-  latestMessage_ = host_->broadcast(tensors, within(timeout(), options));
-  awaitOnHost(latestMessage_);
-  const auto* received = tensors[0].const_data_ptr<uint8_t>();
-  return {received, received + size};
+  std::vector<uint8_t> bytes(size);
+  Words words = rank() == root ? toWords(llvm::arrayRefFromStringRef(text)) : toWords(bytes);
+  if (rank() != root)
+    std::ranges::fill(words, kNothing);
+  copyFromWords(maxOverRanks(std::move(words)), bytes);
+  return llvm::toStringRef(bytes).str();
+}
+
+Words toWords(llvm::ArrayRef<uint8_t> bytes) {
+  Words words(llvm::divideCeil(bytes.size(), sizeof(int64_t)));
+  llvm::copy(bytes, reinterpret_cast<uint8_t*>(words.data()));
+  return words;
+}
+
+void copyFromWords(const Words& words, llvm::MutableArrayRef<uint8_t> bytes) {
+  std::copy_n(reinterpret_cast<const uint8_t*>(words.data()), bytes.size(), bytes.begin());
 }
 
 } // namespace gradplan

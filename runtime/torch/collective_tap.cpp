@@ -4,9 +4,12 @@
 
 #include "runtime/torch/collective_tap.h"
 
+#include "planner/trace/values.h"
+
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringRef.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/library.h>
 
 #include <array>
@@ -18,23 +21,51 @@ namespace {
 constexpr std::array<llvm::StringRef, 4> kNotCollectives{"send", "recv", "recv_any_source",
                                                          "check_for_nan"};
 
-void (*tapListener)(std::string_view) = nullptr;
+CollectiveListener tapListener;
 thread_local bool issuingOwn = false;
 
 llvm::StringRef shortName(llvm::StringRef name) {
   return name.rsplit(':').second.trim('_');
 }
 
+template <typename Class>
+c10::intrusive_ptr<Class> findObject(llvm::ArrayRef<c10::IValue> values) {
+  for (const c10::IValue& value : values) {
+    if (value.isObject() && value.type() == c10::getCustomClassType<c10::intrusive_ptr<Class>>())
+      return value.toCustomClass<Class>();
+  }
+  return nullptr;
+}
+
+TappedCollective describe(const c10::OperatorHandle& op, llvm::ArrayRef<c10::IValue> arguments) {
+  TappedCollective collective{.name = shortName(op.operator_name().name), .isOwn = issuingOwn};
+  for (const c10::IValue& argument : arguments) {
+    forEachTensor(argument, [&](const at::Tensor& tensor) {
+      collective.device = tensor.is_cpu() ? collective.device : tensor.device();
+    });
+  }
+  if (collective.device.is_cpu())
+    return collective;
+  const auto group = findObject<c10d::ProcessGroup>(arguments);
+  if (group && llvm::is_contained(group->getDeviceTypes(), c10::Device(collective.device.type())))
+    collective.communicator = group->getBackend(collective.device.type()).get();
+  return collective;
+}
+
 void tap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (!issuingOwn)
-    tapListener(shortName(op.operator_name().name));
+  const size_t first = stack->size() - op.schema().arguments().size();
+  const auto top = [&] { return llvm::ArrayRef<c10::IValue>(*stack).drop_front(first); };
+  const TappedCollective collective = describe(op, top());
+  tapListener.before(collective);
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   op.redispatchBoxed(keys & below, stack);
+  if (collective.communicator)
+    tapListener.after(collective, findObject<c10d::Work>(top()));
 }
 
 } // namespace
 
-void tapCollectives(void (*listener)(std::string_view)) {
+void tapCollectives(CollectiveListener listener) {
   tapListener = listener;
   // Never destroyed: other threads may be inside the dispatcher when the process exits.
   static auto* const library = new torch::Library(

@@ -1,12 +1,33 @@
 #pragma once
 
+#include "runtime/torch/waiting.h"
+
 #include <string_view>
+
+namespace c10d {
+class Backend;
+} // namespace c10d
 
 namespace gradplan {
 
-/// From now on, calls `listener` just before each collective that the model issues during a
-/// backward pass, on any process group, from the thread that issues it. Call it once.
-void tapCollectives(void (*listener)(std::string_view name));
+struct TappedCollective {
+  std::string_view name;
+  c10::Device device = c10::kCPU;
+  /// The backend that runs it. Null on a CPU.
+  const c10d::Backend* communicator = nullptr;
+  /// False for the model's and the trainer's.
+  bool isOwn = false;
+};
+
+/// Both are called from the thread that issues the collective.
+struct CollectiveListener {
+  void (*before)(const TappedCollective& collective);
+  /// Only for one on a device. `work` is null if it ran on the current stream.
+  void (*after)(const TappedCollective& collective, const Work& work);
+};
+
+/// From now on, tells the listener of each collective on any process group. Call it once.
+void tapCollectives(CollectiveListener listener);
 
 /// While one lives, this thread's collectives are not the model's.
 class OwnCollectives {

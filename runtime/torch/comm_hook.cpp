@@ -50,18 +50,20 @@ int64_t HookedBuckets::average(const Options& options, Schedule wanted,
     llvm::SmallVector<Gradient*> members;
     for (const ParameterId id : buckets_[index])
       members.push_back(&gradients[id]);
-    Slab slab(members, /*pieces=*/1, Slab::Memory::Private);
+    Slab slab(members, {.isAligned = false});
     const at::Tensor& flat = slab.pack(/*scale=*/1);
     TORCH_CHECK(!slab.hadMisfit(), "some parameters were cast or moved after the communication "
                                    "hook had seen them, so its buckets no longer fit");
 
     const OwnCollectives own;
     flat.copy_(options.commHook(describe(index, buckets_.size(), flat, members)));
-    bytes += slab.bytes();
+    bytes += slab.wireBytes();
+    llvm::SmallVector<size_t> toPublish;
     for (size_t i = 0; i < members.size(); ++i) {
       if (isWanted[buckets_[index][i]])
-        slab.publish(i);
+        toPublish.push_back(i);
     }
+    slab.publish(toPublish);
   }
   return bytes;
 }

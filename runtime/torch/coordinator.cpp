@@ -5,9 +5,10 @@
 #include "runtime/torch/coordinator.h"
 
 #include "runtime/torch/agreement.h"
-#include "runtime/torch/collective_tap.h"
 
 #include <c10/core/StreamGuard.h>
+
+#include <pthread.h>
 
 namespace gradplan {
 namespace {
@@ -36,7 +37,21 @@ Coordinator& Coordinator::get() {
 Coordinator::Coordinator()
     : watch_(at::addGlobalCallback(at::RecordFunctionCallback(onBackwardNode)
                                        .scopes({at::RecordScope::BACKWARD_FUNCTION}))) {
-  tapCollectives(onModelCollective);
+  tapCollectives({beforeCollective, afterCollective});
+  pthread_atfork(nullptr, nullptr, afterFork);
+}
+
+// In the child. A thread that was not copied may have held the lock, in the middle of a pass.
+void Coordinator::afterFork() {
+  Coordinator& self = get();
+  std::construct_at(&self.mutex_);
+  std::construct_at(&self.pass_);
+  std::construct_at(&self.sessions_);
+  self.admittedBeforeFork_ = self.admitted_;
+}
+
+bool Coordinator::isInherited(const Replica& replica) {
+  return replica.isConnected() && replica.serial() <= get().admittedBeforeFork_;
 }
 
 void Coordinator::watchForPasses(bool on) {
@@ -45,13 +60,13 @@ void Coordinator::watchForPasses(bool on) {
 }
 
 void Coordinator::admit(const std::shared_ptr<Replica>& replica,
-                        const HostBackendFactory& makeHostBackend, const NamedTensors& buffers) {
+                        const SideBackendFactory& makeSideBackend, const NamedTensors& buffers) {
   TORCH_CHECK(!replica->isConnected(), "gradplan: this wrapper is connected already");
   TORCH_CHECK(!engine::currentTask(), "gradplan: cannot wrap a model during a backward pass");
   abandonIfFailed();
 
   auto session =
-      std::make_shared<Session>(replica->group(), makeHostBackend, replica->model().device());
+      std::make_shared<Session>(replica->group(), makeSideBackend, replica->model().device());
   std::string description = replica->describe();
   for (const auto& [name, buffer] : buffers)
     description +=
@@ -71,7 +86,7 @@ void Coordinator::admit(const std::shared_ptr<Replica>& replica,
   watchForPasses(true);
 }
 
-void Coordinator::beforeForward(const Replica& replica) {
+void Coordinator::beforeForward(Replica& replica) {
   TORCH_CHECK(replica.isConnected(), "gradplan: call connect() before the first forward");
   TORCH_CHECK(replica.session,
               "gradplan: other ranks have dropped this wrapper, so it cannot train");
@@ -79,6 +94,9 @@ void Coordinator::beforeForward(const Replica& replica) {
     trainerThread_ = std::this_thread::get_id();
   abandonIfFailed();
   replica.session->requireInStep();
+  // Running out of memory here costs one forward. In backward it would cost all ranks a round.
+  if (!pass_)
+    replica.reserveMemory();
 }
 
 void Coordinator::afterForward(Replica& replica, LoggedForward forward) {
@@ -205,8 +223,14 @@ void Coordinator::advance() {
     pass_->sessions.front()->advance();
 }
 
-void Coordinator::onModelCollective(std::string_view name) {
+void Coordinator::beforeCollective(const TappedCollective& collective) {
   Coordinator& self = get();
+  if (collective.isOwn) {
+    const auto held = self.lock();
+    if (self.pass_)
+      self.pass_->fence.before(collective);
+    return;
+  }
   // The trainer's collectives must follow those of a round that a device's thread is abandoning.
   // Other threads' have no place in the order, and must not wait for a round to end.
   const bool inBackward = engine::currentTask() != nullptr;
@@ -220,9 +244,19 @@ void Coordinator::onModelCollective(std::string_view name) {
   if (!self.pass_ || !inBackward)
     return;
   if (self.pass_->tracer)
-    self.pass_->tracer->noteCollective(std::string(name));
+    BackwardTracer::noteCollective(std::string(collective.name));
   for (const auto& session : self.pass_->sessions)
     session->yieldToModel();
+  self.pass_->fence.before(collective);
+}
+
+void Coordinator::afterCollective(const TappedCollective& collective, const Work& work) {
+  if (!collective.isOwn && !engine::currentTask())
+    return;
+  Coordinator& self = get();
+  const auto held = self.lock();
+  if (self.pass_)
+    self.pass_->fence.after(collective, work);
 }
 
 void Coordinator::refuseIfUnsupported(const Pass& pass) {
@@ -254,6 +288,7 @@ void Coordinator::finishAfterOtherCallbacks(uint64_t id, int patience) {
 }
 
 void Coordinator::finish(Pass& pass) {
+  const c10::MultiStreamGuard streams(pass.callerStreams);
   if (pass.tracer)
     pass.tracer->stop();
   for (Replica* replica : pass.replicas)
@@ -267,7 +302,6 @@ void Coordinator::finish(Pass& pass) {
   // On a device's thread, only the task can carry a warning back to Python.
   const auto task = pass.task.lock();
   const c10::WarningUtils::WarningHandlerGuard warnings(&task->warning_handler_);
-  const c10::MultiStreamGuard streams(pass.callerStreams);
   std::exception_ptr firstError;
   for (const auto& session : pass.sessions) {
     try {
@@ -276,6 +310,8 @@ void Coordinator::finish(Pass& pass) {
       firstError = firstError ? firstError : std::current_exception();
     }
   }
+  if (firstError)
+    pass.fence.waitForOwn();
   release();
   if (firstError)
     std::rethrow_exception(firstError);
@@ -295,6 +331,7 @@ void Coordinator::abandonIfFailed() {
   const c10::MultiStreamGuard streams(pass_->callerStreams);
   for (const auto& session : pass_->sessions)
     session->abandon();
+  pass_->fence.waitForOwn();
   release();
 }
 

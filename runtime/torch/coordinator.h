@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/torch/fence.h"
 #include "runtime/torch/session.h"
 
 #include <mutex>
@@ -11,7 +12,8 @@ namespace gradplan {
 /// wrappers in it, across all process groups.
 ///
 /// Hold `lock()` for every call. The trainer's thread reports forwards; the rest comes from the
-/// autograd engine's threads.
+/// autograd engine's threads. Those need the GIL while they hold the lock, so nobody may ask for
+/// the lock while holding the GIL.
 class Coordinator {
 public:
   static Coordinator& get();
@@ -19,11 +21,15 @@ public:
   /// Recursive, because an operator that we run can call back into us.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
 
+  /// Whether it was connected before this process was forked. It then takes part in nothing.
+  /// Needs no lock.
+  static bool isInherited(const Replica& replica);
+
   /// A collective on the replica's group.
-  void admit(const std::shared_ptr<Replica>& replica, const HostBackendFactory& makeHostBackend,
+  void admit(const std::shared_ptr<Replica>& replica, const SideBackendFactory& makeSideBackend,
              const NamedTensors& buffers);
 
-  void beforeForward(const Replica& replica);
+  void beforeForward(Replica& replica);
   void afterForward(Replica& replica, LoggedForward forward);
 
   void beforeContribution(Replica& replica, ParameterId id);
@@ -41,6 +47,7 @@ private:
     /// In the order in which they were made, which ranks with two groups in common share.
     std::vector<std::shared_ptr<Session>> sessions;
     std::unique_ptr<BackwardTracer> tracer;
+    Fence fence;
     /// From a place where the engine would have swallowed it.
     std::exception_ptr error;
 
@@ -52,7 +59,9 @@ private:
   Coordinator();
 
   static std::unique_ptr<at::ObserverContext> onBackwardNode(const at::RecordFunction& call);
-  static void onModelCollective(std::string_view name);
+  static void beforeCollective(const TappedCollective& collective);
+  static void afterCollective(const TappedCollective& collective, const Work& work);
+  static void afterFork();
   void watchForPasses(bool on);
 
   void notice(engine::GraphTask& task);
@@ -71,6 +80,7 @@ private:
   /// The one that ran the latest forward.
   std::atomic<std::thread::id> trainerThread_;
   uint64_t admitted_ = 0;
+  uint64_t admittedBeforeFork_ = 0;
   std::unique_ptr<Pass> pass_;
   at::CallbackHandle watch_;
   bool watching_ = true;

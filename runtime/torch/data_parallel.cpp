@@ -13,6 +13,14 @@ namespace {
 
 /// Bounds the temporary memory of a broadcast.
 constexpr size_t kBroadcastBytes = size_t{250} << 20;
+/// A backend that may connect all pairs at once needs longer than one that connects a few.
+constexpr std::chrono::seconds kMeshTimeout(30);
+
+/// A forked child has the parent's objects but not their threads, and would wait for those forever.
+void deleteUnlessInherited(Replica* replica) {
+  if (!Coordinator::isInherited(*replica))
+    delete replica;
+}
 
 } // namespace
 
@@ -26,7 +34,8 @@ struct DataParallel::Forward::State {
 
 DataParallel::Forward::Forward(DataParallel& owner) {
   const bool isCheckpointed = engine::isInCustomForward();
-  if (!c10::GradMode::is_enabled() && !isCheckpointed)
+  if ((!c10::GradMode::is_enabled() && !isCheckpointed) ||
+      Coordinator::isInherited(*owner.replica_))
     return;
   const auto lock = Coordinator::get().lock();
   Coordinator::get().beforeForward(*owner.replica_);
@@ -61,11 +70,20 @@ void DataParallel::Forward::finish(at::TensorList outputs) {
 }
 
 DataParallel::DataParallel(const NamedTensors& parameters, Group group, Options options)
-    : replica_(std::make_shared<Replica>(parameters, std::move(group), std::move(options))) {}
+    : replica_(new Replica(parameters, std::move(group), std::move(options)),
+               deleteUnlessInherited) {}
+
+void DataParallel::connectWith(const SideBackendFactory& makeSideBackend,
+                               const NamedTensors& buffers) {
+  const auto lock = Coordinator::get().lock();
+  Coordinator::get().admit(replica_, makeSideBackend, buffers);
+}
 
 void DataParallel::connect(const HostBackendFactory& makeHostBackend, const NamedTensors& buffers) {
-  const auto lock = Coordinator::get().lock();
-  Coordinator::get().admit(replica_, makeHostBackend, buffers);
+  const auto onAnyInterface = [&](const auto& store, int rank, int size, auto&&...) {
+    return makeHostBackend(store, rank, size, kMeshTimeout);
+  };
+  connectWith(makeHostBackend ? onAnyInterface : SideBackendFactory(), buffers);
 }
 
 bool DataParallel::syncsGradients() const {

@@ -1,9 +1,18 @@
 #include "runtime/torch/failure.h"
 
 #include "planner/ir/error.h"
-#include "runtime/torch/inquest.h"
 
 namespace gradplan {
+namespace {
+
+std::optional<int> findLostRank(const Channel& channel) {
+  if (channel.size() == 2)
+    return 1 - channel.rank();
+  const auto lost = channel.side() ? channel.side()->peers().findLostRank() : std::nullopt;
+  return lost == channel.rank() ? std::nullopt : lost;
+}
+
+} // namespace
 
 std::string nameRanks(llvm::ArrayRef<int> ranks) {
   constexpr size_t kShown = 16;
@@ -18,11 +27,10 @@ std::string describeLoss(const Channel& channel, llvm::ArrayRef<Replica*> replic
   std::optional<std::string> bucket;
   for (const Replica* replica : replicas)
     bucket = bucket ? bucket : replica->stuckBucket();
-  const std::vector<int> silent = findSilentRanks(channel);
+  const std::optional<int> lost = findLostRank(channel);
   return compose(", {0}: lost contact with {1}, which may have died, stopped, been cut off, or not "
                  "begun this round. The backend says: {2}",
-                 bucket.value_or("outside the buckets"),
-                 silent.empty() ? "another rank" : nameRanks(silent),
+                 bucket.value_or("outside the buckets"), lost ? nameRanks(*lost) : "another rank",
                  llvm::StringRef(error.what()).split('\n').first);
 }
 

@@ -1,14 +1,13 @@
 #include "runtime/torch/gradient.h"
 
 #include "planner/trace/model.h"
+#include "runtime/torch/pack.h"
 
 #include <ATen/ATen.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <llvm/ADT/STLExtras.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/grad_layout_contract.h>
 #include <torch/csrc/autograd/variable.h>
-
-#include <bit>
 
 namespace gradplan {
 namespace {
@@ -35,11 +34,12 @@ void Gradient::beforeContribution() {
   isAccumulating = true;
   wasEmpty_ = !value().defined();
   parameterVersion_ = versionOf(parameter_);
-  // Fused optimizers and writes to `.data` leave the version alone, so only the values show them.
-  // Comparing is slow, and is done ever more rarely.
-  if (torch::autograd::impl::post_acc_grad_hooks(parameter_) &&
-      std::has_single_bit(++hookedContributions_))
-    parameterBeforeHooks_ = parameter_.detach().clone();
+  if (parameter_.is_cpu())
+    return;
+  // A late contribution must not overtake the stream that is packing the earlier ones.
+  const c10::Stream accumulating = currentStream(parameter_.device());
+  waitForStream(accumulating, stream_.value_or(accumulating));
+  stream_ = accumulating;
 }
 
 bool Gradient::afterContribution() {
@@ -48,27 +48,21 @@ bool Gradient::afterContribution() {
     // Both stamps refer to the last round's tensor. Dropping them together saves a cache miss.
     settled_ = Stamp();
     allocated_ = Stamp(value());
-    isFresh_ = true;
   }
   if (table)
     table->forgetParts();
-  noteStream();
-
-  const at::Tensor before = std::exchange(parameterBeforeHooks_, {});
-  return !value().defined() || versionOf(parameter_) != parameterVersion_ ||
-         (before.defined() && !at::allclose(before, parameter_.detach(), 0, 0, /*equal_nan=*/true));
+  return !value().defined() || versionOf(parameter_) != parameterVersion_;
 }
 
-void Gradient::addDensePart(const at::Tensor& part) {
-  if (table)
-    table->addDensePart(part);
-  noteStream();
-}
-
-void Gradient::noteStream() {
-  const c10::Device device = parameter_.device();
-  if (!device.is_cpu())
-    stream_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+std::optional<c10::Stream> Gradient::handTo(c10::Stream packing) {
+  if (parameter_.device() != packing.device())
+    return std::nullopt;
+  const std::optional<c10::Stream> producing = std::exchange(stream_, packing);
+  if (!producing || *producing == packing)
+    return std::nullopt;
+  if (isDense())
+    recordStream(value(), packing);
+  return producing;
 }
 
 at::Tensor Gradient::takeForPacking() {
@@ -95,6 +89,14 @@ bool Gradient::canMove() const {
                     (isOurs() && !value().requires_grad() && !value().is_conj() &&
                      !value().is_neg() && !value().unsafeGetTensorImpl()->is_python_dispatch() &&
                      value().scalar_type() == gradientType(parameter_)));
+}
+
+void Gradient::resideIn(const at::Tensor& view) {
+  const at::NoGradGuard noGrad;
+  view.copy_(value());
+  if (!view.is_cpu())
+    recordStream(value(), currentStream(view.device()));
+  value().set_data(view);
 }
 
 at::Tensor Gradient::moveInto(const at::Tensor& view) {
@@ -124,6 +126,10 @@ void Gradient::dropMoved() {
   isAccumulating = false;
 }
 
+bool Gradient::takesPlainCopyOf(const at::Tensor& mean) const {
+  return value().defined() && !isInBucket() && hasSameLayout(mean, value());
+}
+
 void Gradient::publish(const at::Tensor& mean, bool mayBorrow) {
   at::Tensor& grad = parameter_.mutable_grad();
   if (isInBucket()) {
@@ -139,15 +145,6 @@ void Gradient::publish(const at::Tensor& mean, bool mayBorrow) {
     allocated_ = Stamp(grad);
     return;
   }
-  // The trainer has no claim on memory that autograd has just allocated, so the same tensor can
-  // move elsewhere. It must if that memory is shared: autograd can give two parameters one buffer.
-  const bool isUnclaimed =
-      isFresh_ && isOurs() && grad.key_set() == mean.key_set() && grad.dtype() == mean.dtype();
-  if (isUnclaimed && (mayBorrow || grad.storage().use_count() > 1)) {
-    grad.set_data(mayBorrow ? mean : mean.clone());
-    grad.unsafeGetTensorImpl()->bump_version();
-    return;
-  }
   grad.copy_(mean);
   // Autograd lets the strides of one-element dimensions differ from the parameter's.
   if (isDense() && grad.strides() != mean.strides() &&
@@ -158,8 +155,35 @@ void Gradient::publish(const at::Tensor& mean, bool mayBorrow) {
 void Gradient::settle() {
   settled_ = Stamp(value());
   packed_ = Stamp();
-  isFresh_ = false;
+  stream_.reset();
   contributed_ = false;
+}
+
+void separateOverlapping(llvm::ArrayRef<const Gradient*> gradients) {
+  struct Span {
+    const c10::StorageImpl* storage;
+    int64_t begin;
+    int64_t end;
+    const Gradient* gradient;
+  };
+  std::vector<Span> spans;
+  for (const Gradient* gradient : gradients) {
+    const at::Tensor& value = gradient->value();
+    if (!gradient->isOurs() || !value.has_storage() || value.storage().use_count() == 1)
+      continue;
+    const int64_t begin = value.storage_offset() * value.element_size();
+    spans.push_back({value.storage().unsafeGetStorageImpl(), begin,
+                     begin + (value.numel() * value.element_size()), gradient});
+  }
+  std::ranges::sort(spans, {},
+                    [](const Span& span) { return std::pair(span.storage, span.begin); });
+  for (size_t i = 1, kept = 0; i < spans.size(); ++i) {
+    const at::Tensor& value = spans[i].gradient->value();
+    if (spans[i].storage != spans[kept].storage || spans[i].begin >= spans[kept].end)
+      kept = i;
+    else if (!value.is_same(spans[kept].gradient->value())) // Or it is in two wrappers.
+      value.set_data(value.clone());
+  }
 }
 
 } // namespace gradplan

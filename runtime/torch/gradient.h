@@ -32,12 +32,11 @@ public:
   /// Set between our two hooks, when autograd is at `.grad` without the lock.
   bool isAccumulating = false;
   /// Called around autograd's accumulation, on its thread and stream. The second returns whether
-  /// a hook in between stepped the parameter or cleared its gradient.
+  /// a hook in between bumped the parameter's version or cleared its gradient.
   void beforeContribution();
   bool afterContribution();
-  void addDensePart(const at::Tensor& part);
-  /// The stream of the latest contribution.
-  std::optional<c10::Stream> stream() const { return stream_; }
+  /// Call before `packing` reads it. Returns another stream that this one must wait for, if any.
+  std::optional<c10::Stream> handTo(c10::Stream packing);
 
   /// Whether autograd or the trainer has touched it since `settle`.
   bool hasChanged() const { return contributed_ || !settled_.matches(value()); }
@@ -50,6 +49,8 @@ public:
   bool canMove() const;
   /// Set while some rank's could not. The same on all ranks.
   bool pinned = false;
+  /// Between rounds, gives a dense one that can move the memory of `view`, with its values.
+  void resideIn(const at::Tensor& view);
   /// Like `takeForPacking`, but `.grad` is left empty, and its tensor is given the memory of
   /// `view`. One that cannot move stays, and counts as changed since packed.
   at::Tensor moveInto(const at::Tensor& view);
@@ -59,11 +60,14 @@ public:
   /// Lets go of a tensor that an abandoned round took away.
   void dropMoved();
 
-  /// Set for good once the trainer has kept memory that its bucket lent.
-  bool isKept = false;
-  /// Makes `.grad` equal to `mean`. If `mayBorrow`, it can do so by sharing that memory.
+  /// Whether `publish` would do no more than copy the bytes of `mean` into `.grad`.
+  bool takesPlainCopyOf(const at::Tensor& mean) const;
+  /// Makes `.grad` equal to `mean`. If it has no memory yet and `mayBorrow`, it shares that.
   void publish(const at::Tensor& mean, bool mayBorrow);
   void settle();
+
+  /// Whether autograd or we allocated it, and not the trainer.
+  bool isOurs() const;
 
 private:
   /// Identifies a tensor and its contents without keeping them alive.
@@ -78,25 +82,24 @@ private:
     int64_t version_;
   };
 
-  void noteStream();
-  bool isOurs() const;
-
   at::Tensor parameter_;
   Stamp settled_;
   Stamp packed_;
-  /// The latest `.grad` that autograd or we allocated, and whether that was since the last round.
+  /// The latest `.grad` that autograd or we allocated.
   Stamp allocated_;
-  bool isFresh_ = false;
   /// The tensor that `moveInto` took away, and its values if they are still those of the last
   /// round.
   at::Tensor away_;
   at::Tensor unchanged_;
+  /// The latest to use it since the last round, on a device.
   std::optional<c10::Stream> stream_;
   int64_t parameterVersion_ = 0;
-  uint64_t hookedContributions_ = 0;
-  at::Tensor parameterBeforeHooks_;
   bool wasEmpty_ = false;
   bool contributed_ = false;
 };
+
+/// Autograd can give two parameters one buffer, though their means may differ. This gives each
+/// its own. Other aliases are left alone, so that they see the mean.
+void separateOverlapping(llvm::ArrayRef<const Gradient*> gradients);
 
 } // namespace gradplan

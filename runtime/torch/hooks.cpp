@@ -25,7 +25,7 @@ public:
 protected:
   template <typename Act>
   void withReplica(Act act) const {
-    if (const auto replica = replica_.lock()) {
+    if (const auto replica = replica_.lock(); replica && !Coordinator::isInherited(*replica)) {
       const auto lock = Coordinator::get().lock();
       act(*replica, id_);
     }

@@ -1,11 +1,6 @@
 #include "runtime/torch/link_probe.h"
 
-#include "planner/trace/clock.h"
-#include "runtime/torch/shared_core.h"
-
-#include <c10/core/impl/VirtualGuardImpl.h>
-
-#include <ctime>
+#include "runtime/torch/stopwatch.h"
 
 namespace gradplan {
 namespace {
@@ -17,30 +12,34 @@ constexpr int kLargeTrials = 2;
 constexpr int64_t kSmallestProbe = int64_t{256} << 10;
 constexpr int64_t kLargestProbe = int64_t{16} << 20;
 constexpr int64_t kMostPieces = 64;
+constexpr int64_t kMemoryPasses = 4;
 
-/// One piece of zeros goes again and again, so that a probe takes less memory than a bucket.
-Microseconds bestTime(const Channel& channel, c10::Device device, int64_t pieceBytes,
-                      int64_t pieces, int trials) {
-  const at::Tensor piece =
-      at::zeros({std::max<int64_t>(pieceBytes / 4, 1)}, at::dtype(at::kFloat).device(device));
-  const c10::impl::VirtualGuardImpl backend(device.type());
+Microseconds bestTime(c10::Device device, int trials, llvm::function_ref<void()> action) {
   Microseconds best = INT64_MAX;
   for (int trial = 0; trial < trials; ++trial) {
-    const Microseconds start = wallClock();
+    const Timestamp start(device);
+    action();
+    best = std::min(best, Timestamp(device).since(start));
+  }
+  return std::max<Microseconds>(best, 1);
+}
+
+/// One piece of zeros goes again and again, so that a probe takes less memory than a bucket.
+Microseconds reduceTime(const Channel& channel, const at::Tensor& piece, int64_t pieces,
+                        int trials) {
+  return bestTime(piece.device(), trials, [&] {
     std::vector<Work> works(pieces);
     std::ranges::generate(works, [&] { return channel.reduce(piece); });
     for (const Work& work : works)
-      await(work);
-    if (!device.is_cpu())
-      backend.synchronizeStream(backend.getStream(device));
-    best = std::min(best, wallClock() - start);
-  }
-  return best;
+      channel.wait(work);
+  });
 }
 
-/// Of all the process's threads.
-Microseconds cpuClock() {
-  return std::clock() * 1'000'000 / CLOCKS_PER_SEC;
+Microseconds passTime(const at::Tensor& piece) {
+  return bestTime(piece.device(), kLargeTrials, [&] {
+    for (int64_t pass = 0; pass < kMemoryPasses; ++pass)
+      piece.neg_();
+  });
 }
 
 } // namespace
@@ -52,25 +51,27 @@ Link measureLink(const Channel& channel, c10::Device device, int64_t gradientByt
   const int64_t pieces = std::min(wanted / pieceBytes, kMostPieces);
   const int64_t bytes = pieces * pieceBytes;
   const bool probesBandwidth = bytes >= kSmallestProbe;
-  const Microseconds small = bestTime(channel, device, 0, 1, kSmallTrials);
-  const Microseconds cpuBefore = cpuClock();
-  const Microseconds large =
-      probesBandwidth ? bestTime(channel, device, pieceBytes, pieces, kLargeTrials) : 0;
-  const Microseconds cpu = hasNoCoreToSpare(device) ? (cpuClock() - cpuBefore) / kLargeTrials : 0;
+  const bool probesMemory = pieceBytes >= kSmallestProbe;
+  const at::Tensor piece =
+      at::zeros({std::max<int64_t>(pieceBytes / 4, 1)}, at::dtype(at::kFloat).device(device));
 
-  Link link{.ranks = static_cast<uint32_t>(channel.size()), .latency = 1};
-  Microseconds total = 0;
-  Microseconds mostCpu = 0;
-  for (const auto& rank : channel.gatherNumbers({small, large, cpu})) {
-    link.latency = std::clamp<Microseconds>(rank[0], link.latency, INT32_MAX);
-    total = std::max(total, rank[1]);
-    mostCpu = std::max(mostCpu, rank[2]);
-  }
-  if (probesBandwidth) {
+  const Words slowest =
+      channel.maxOverRanks({reduceTime(channel, piece.narrow(0, 0, 1), 1, kSmallTrials),
+                            probesBandwidth ? reduceTime(channel, piece, pieces, kLargeTrials) : 0,
+                            bestTime(c10::kCPU, kSmallTrials, [&] { channel.maxOverRanks({0}); }),
+                            probesMemory ? passTime(piece) : 0});
+
+  Link link{.ranks = static_cast<uint32_t>(channel.size()),
+            .latency = std::min<Microseconds>(slowest[0], INT32_MAX),
+            .status = std::min<Microseconds>(slowest[2], INT32_MAX),
+            .sync = device.is_cpu() ? 0 : kDeviceSync};
+  if (const Microseconds total = slowest[1]; probesBandwidth) {
     const Microseconds transfer = std::max({total - link.latency, total / 8, Microseconds{1}});
     link.bandwidth = std::clamp<int64_t>(bytes * 1000 / transfer, 1, kMaxBandwidth);
-    link.cpuPercent = std::min<int64_t>(100 * mostCpu / transfer, 100);
   }
+  if (probesMemory) // Each pass reads and writes.
+    link.memoryBandwidth = std::clamp<int64_t>(2 * kMemoryPasses * pieceBytes * 1000 / slowest[3],
+                                               1, kMaxMemoryBandwidth);
   return link;
 }
 

@@ -16,12 +16,12 @@ constexpr auto kLongestPause = 20'000us;
 constexpr const char* kMet = "met";
 constexpr const char* kMissed = "missed";
 
-std::string arrivalsKey(const std::string& occasion) {
-  return "meeting/" + occasion + "/arrivals";
+std::string arrivalsKey(uint64_t round) {
+  return compose("meeting/{0}/arrivals", round);
 }
 
-std::string outcomeKey(const std::string& occasion) {
-  return "meeting/" + occasion + "/outcome";
+std::string outcomeKey(uint64_t round) {
+  return compose("meeting/{0}/outcome", round);
 }
 
 std::string advice(const Channel& channel) {
@@ -32,40 +32,58 @@ std::string advice(const Channel& channel) {
                  channel.rank());
 }
 
-/// Polls, because `Store::wait` logs an error of its own each time that it gives up.
-void awaitKey(const Channel& channel, const std::string& key) {
+/// `haveMet` waits for up to the given time. Returns false at the group's timeout.
+bool awaitOthers(const Channel& channel,
+                 llvm::function_ref<bool(std::chrono::microseconds)> haveMet) {
   const auto start = std::chrono::steady_clock::now();
   bool warned = false;
-  for (auto pause = kFirstPause; !channel.store().check({key});
+  for (auto pause = kFirstPause; !haveMet(pause);
        pause = std::min(pause + (pause / 2), kLongestPause)) {
     const auto waited = std::chrono::steady_clock::now() - start;
     if (waited >= channel.timeout())
-      return;
+      return false;
     // Straight to stderr: torch would hold a warning back until backward returns.
     if (waited >= kWarnAfter && !std::exchange(warned, true))
       std::cerr << "gradplan: warning: still waiting after 30 s: " + advice(channel) + "\n";
     if (pause == kLongestPause)
-      checkForInterrupt();
-    std::this_thread::sleep_for(pause);
+      channel.checkWhileWaiting();
   }
+  return true;
+}
+
+bool meetOnSideChannel(const Channel& channel) {
+  std::future<Words> met = channel.side()->merge({0}, Combine::Or, SideChannel::Kind::Meeting);
+  const auto isReady = [&](auto pause) { return met.wait_for(pause) == std::future_status::ready; };
+  return awaitOthers(channel, isReady) && !met.get().empty();
+}
+
+bool meetInStore(const Channel& channel, uint64_t round) {
+  c10d::Store& store = channel.store();
+  const bool isLast = store.add(arrivalsKey(round), 1) == channel.size();
+  // Polls, because `Store::wait` logs an error of its own each time that it gives up.
+  if (!isLast)
+    awaitOthers(channel, [&](auto pause) {
+      std::this_thread::sleep_for(pause);
+      return store.check({outcomeKey(round)});
+    });
+  // The first outcome to be written binds all, even if a rank comes just as another gives up.
+  return store.compareSet(outcomeKey(round), "", isLast ? kMet : kMissed) == kMet;
 }
 
 } // namespace
 
-void meetOtherRanks(const Channel& channel, const std::string& occasion) {
-  const bool isLast = channel.store().add(arrivalsKey(occasion), 1) == channel.size();
-  if (!isLast)
-    awaitKey(channel, outcomeKey(occasion));
-  // The first outcome to be written binds all, even if a rank comes just as another gives up.
-  if (channel.store().compareSet(outcomeKey(occasion), "", isLast ? kMet : kMissed) != kMet)
+void meetOtherRanks(const Channel& channel, uint64_t round) {
+  if (channel.size() == 1)
+    return;
+  if (!(channel.side() ? meetOnSideChannel(channel) : meetInStore(channel, round)))
     throw std::runtime_error("timed out: " + advice(channel));
 }
 
-void clearMeeting(const Channel& channel, const std::string& occasion) {
-  if (channel.rank() != 0)
+void clearMeeting(const Channel& channel, uint64_t round) {
+  if (channel.rank() != 0 || channel.size() == 1 || channel.side())
     return;
-  channel.store().deleteKey(arrivalsKey(occasion));
-  channel.store().deleteKey(outcomeKey(occasion));
+  channel.store().deleteKey(arrivalsKey(round));
+  channel.store().deleteKey(outcomeKey(round));
 }
 
 } // namespace gradplan

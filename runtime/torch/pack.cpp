@@ -1,36 +1,36 @@
 #include "runtime/torch/pack.h"
 
+#include "planner/schedule/schedule.h"
+
 #include <ATen/ScalarOps.h>
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_zero.h>
 #include <ATen/ops/mul.h>
+#include <llvm/Support/MathExtras.h>
 
 #include <cstring>
 
 namespace gradplan {
 namespace {
 
-/// Below this, calling an operator costs a CPU more than a second pass over the memory does.
-constexpr size_t kSmallBytes = 16 << 10;
+/// Below these, calling an operator for one tensor costs far more than a second pass over it does.
+constexpr size_t kSmallOnCpu = 16 << 10;
+constexpr size_t kSmallOnDevice = 64 << 10;
 
 /// A device copies a whole list in a few kernels.
-void copyAll(at::TensorList views, at::TensorList sources) {
-  std::vector<at::Tensor> missing;
+void copyAll(at::TensorList targets, at::TensorList sources) {
   std::vector<at::Tensor> to;
   std::vector<at::Tensor> from;
-  for (size_t i = 0; i < views.size(); ++i) {
-    const at::Tensor& view = views[i];
-    if (!sources[i].defined()) {
-      missing.push_back(view);
-    } else if (!view.is_cpu() || !hasSameLayout(view, sources[i])) {
-      to.push_back(view);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    const at::Tensor& target = targets[i];
+    if (!target.is_cpu() || target.nbytes() >= kSmallOnCpu || !hasSameLayout(target, sources[i])) {
+      to.push_back(target);
       from.push_back(sources[i]);
-    } else if (view.numel() > 0) {
-      std::memmove(view.mutable_data_ptr(), sources[i].const_data_ptr(), view.nbytes());
+    } else if (target.numel() > 0) {
+      std::memmove(target.mutable_data_ptr(), sources[i].const_data_ptr(), target.nbytes());
     }
   }
-  if (!missing.empty())
-    at::_foreach_zero_(missing);
   if (!to.empty())
     at::_foreach_copy_(to, from);
 }
@@ -42,19 +42,55 @@ bool hasSameLayout(const at::Tensor& plain, const at::Tensor& other) {
          other.sizes() == plain.sizes() && other.strides() == plain.strides();
 }
 
+int64_t pieceLength(int64_t elements, int64_t elementBytes, std::optional<int64_t> capBytes,
+                    uint32_t pieces) {
+  const uint64_t step = std::max<int64_t>(kSlotAlignment / elementBytes, 1);
+  const uint64_t withinCap = std::max<int64_t>(capBytes.value_or(INT64_MAX) / elementBytes, 1);
+  const uint64_t all = std::max<int64_t>(elements, 1);
+  if (pieces == 1 && all <= withinCap)
+    return all;
+  const uint64_t longest = withinCap < step ? withinCap : llvm::alignDown(withinCap, step);
+  return std::min(llvm::alignTo(llvm::divideCeil(all, pieces), step), longest);
+}
+
+// No multi-tensor operator scales as it copies. So each large tensor gets a kernel that does, and
+// the small ones are copied together and then scaled together.
 void packScaled(const at::Tensor& flat, at::TensorList views, at::TensorList sources,
                 double scale) {
   const at::AutoDispatchBelowADInplaceOrView untracked;
   const at::Tensor factor = at::native::wrapped_scalar_tensor(scale);
-  if (!flat.is_cpu() || flat.nbytes() < kSmallBytes * views.size()) {
-    copyAll(views, sources);
-    flat.mul_(factor);
-    return;
-  }
+  // A CPU has no multi-tensor kernels, so there it is all of the tensors or none.
+  const bool allAreSmall = flat.is_cpu() && flat.nbytes() < kSmallOnCpu * views.size();
+  std::vector<at::Tensor> missing;
+  std::vector<at::Tensor> smallViews;
+  std::vector<at::Tensor> smallSources;
   for (size_t i = 0; i < views.size(); ++i) {
     at::Tensor view = views[i];
-    sources[i].defined() ? at::mul_out(view, sources[i], factor) : view.zero_();
+    if (!sources[i].defined()) {
+      missing.push_back(std::move(view));
+    } else if (flat.is_cpu() ? allAreSmall : view.nbytes() < kSmallOnDevice) {
+      smallViews.push_back(std::move(view));
+      smallSources.push_back(sources[i]);
+    } else {
+      at::mul_out(view, sources[i], factor);
+    }
   }
+  if (!missing.empty())
+    at::_foreach_zero_(missing);
+  if (smallViews.empty())
+    return;
+  copyAll(smallViews, smallSources);
+  if (allAreSmall)
+    flat.mul_(factor);
+  else
+    at::_foreach_mul_(smallViews, scale);
+}
+
+void unpack(at::TensorList targets, at::TensorList views) {
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  copyAll(targets, views);
+  for (const at::Tensor& target : targets)
+    target.unsafeGetTensorImpl()->bump_version();
 }
 
 } // namespace gradplan

@@ -2,13 +2,23 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
+
 namespace gradplan {
 
 /// Whether equal bytes in the two would mean equal values.
 bool hasSameLayout(const at::Tensor& plain, const at::Tensor& other);
 
-/// Sets each of `views`, which tile `flat`, to its source times `scale`. An undefined source stands
-/// for zeros, and a source may be the memory of its own view.
+/// The length of the pieces in which a flat tensor is sent: about `pieces` equal ones, within the
+/// cap, and aligned unless the cap is too small for that.
+int64_t pieceLength(int64_t elements, int64_t elementBytes, std::optional<int64_t> capBytes,
+                    uint32_t pieces = 1);
+
+/// Sets each of `views`, which lie in `flat`, to its source times `scale`. An undefined source
+/// stands for zeros, and a source may be the memory of its own view.
 void packScaled(const at::Tensor& flat, at::TensorList views, at::TensorList sources, double scale);
+
+/// Copies each of `views` into a target of the same layout.
+void unpack(at::TensorList targets, at::TensorList views);
 
 } // namespace gradplan

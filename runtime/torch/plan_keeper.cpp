@@ -1,6 +1,7 @@
 #include "runtime/torch/plan_keeper.h"
 
 #include "passes/pipeline.h"
+#include "planner/schedule/links.h"
 #include "planner/schedule/schedule_text.h"
 #include "runtime/torch/agreement.h"
 #include "runtime/torch/link_probe.h"
@@ -8,7 +9,7 @@
 namespace gradplan {
 namespace {
 
-/// Their median leaves out the first, which allocates the buckets, and any other slow one.
+/// Their median leaves out any that is still slow.
 constexpr size_t kTimedSteps = 5;
 
 uint64_t layoutDigest(const Model& model) {
@@ -31,7 +32,8 @@ void warnOfFailure(llvm::Error error) {
 } // namespace
 
 PlanKeeper::PlanKeeper(const Model& model, Reducer& reducer, const Options& options)
-    : model_(model), reducer_(reducer), options_(options), replanner_(model.size()) {
+    : model_(model), reducer_(reducer), options_(options), replanner_(model.size()),
+      timedCompletions_(model.size()) {
   TORCH_CHECK_VALUE(options.bucketCapBytes.value_or(1) > 0,
                     "gradplan: the bucket cap must be positive");
   if (options.plan)
@@ -84,7 +86,9 @@ void PlanKeeper::afterRound(const Channel& channel, const Report& merged, TimedS
   const bool isTraced = (merged.wrapper & kTraced) != 0;
   cycle_.observe(phase);
 
-  if (merged.wrapper & kReshaped) {
+  // A plan that we made by the clock must go too.
+  const bool dropsClock = (merged.wrapper & kDeterministic) && std::exchange(usesClock_, false);
+  if ((merged.wrapper & kReshaped) || (dropsClock && plansMade_ > 0)) {
     replaceGeneralPlan(std::nullopt);
     link_.reset();
   } else if (isTraced && schedule_ && expected_ == phase && !followed_) {
@@ -98,13 +102,22 @@ void PlanKeeper::afterRound(const Channel& channel, const Report& merged, TimedS
       auto kept = schedule_ ? replanner_.stillNeeded(*schedule_) : std::nullopt;
       replanner_.notePlanned(/*isFirst=*/!schedule_);
       replaceGeneralPlan(plan(channel, facts, trace_, std::move(kept)));
-      if (!options_.strict)
-        timedSteps_.emplace();
-    } else if (!isTraced && !leftPlan && !expected_) {
+      startTiming();
+    } else if (!isTraced && !expected_ && (!leftPlan || (schedule_ && schedule_->varies))) {
       refine(channel, std::move(step));
     }
   }
   prepareNextRound();
+}
+
+void PlanKeeper::startTiming() {
+  if (!schedule_ || options_.strict || !usesClock_)
+    return;
+  timedSteps_.emplace();
+  timedCompletions_.reset();
+  // A device cannot compare its times with another's.
+  for (const ParameterId id : completionsToTime(*schedule_))
+    timedCompletions_[id] = model_.tensor(id).device() == model_.device();
 }
 
 void PlanKeeper::refine(const Channel& channel, TimedStep step) {
@@ -113,7 +126,7 @@ void PlanKeeper::refine(const Channel& channel, TimedStep step) {
   timedSteps_->push_back(std::move(step));
   if (timedSteps_->size() < kTimedSteps)
     return;
-  const StepTimes times = agreeOnTimes(channel, *timedSteps_);
+  const StepTimes times = agreeOnTimes(channel, *timedSteps_, completionsToTime(*schedule_));
   timedSteps_.reset();
   if (times.backward == 0)
     return;
@@ -134,7 +147,7 @@ void PlanKeeper::prepareNextRound() {
   const std::optional<Phase> next = own == phasePlans_.end() ? std::nullopt : expected_;
   if (!schedule_ || std::exchange(followed_, next) == next)
     return;
-  reducer_.follow(next ? own->second : *schedule_, /*isLasting=*/!expected_);
+  reducer_.follow(next ? own->second : *schedule_);
   if (phasePlans_.size() > PhaseCycle::kLongestPeriod && !next)
     phasePlans_.clear(); // Some are of cycles that have ended.
 }
@@ -142,6 +155,8 @@ void PlanKeeper::prepareNextRound() {
 Link PlanKeeper::link(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
   if (link_)
     return *link_;
+  if (!usesClock_)
+    return usualLink(channel.size(), /*onDevice=*/!model_.device().is_cpu());
   const std::vector<Parameter> parameters = model_.describe();
   int64_t bytes = 0;
   for (ParameterId id = 0; id < facts.size(); ++id)
@@ -155,7 +170,7 @@ Schedule PlanKeeper::plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts,
   if (trace)
     trace->link = measured;
   llvm::append_range(wholeTables_, reducer_.crowdedTables());
-  auto schedule = planTogether(channel, trace, std::move(kept), planOptions());
+  auto schedule = planTogether(channel, trace, std::move(kept), planOptions(), usesClock_);
   if (!schedule) {
     warnOfFailure(schedule.takeError());
     return schedule_.value_or(Schedule{.parameters = model_.describe()});

@@ -6,6 +6,8 @@
 #include "runtime/torch/reducer.h"
 #include "runtime/torch/step_times.h"
 
+#include <llvm/ADT/BitVector.h>
+
 #include <map>
 
 namespace gradplan {
@@ -27,6 +29,7 @@ public:
   /// Whether the general plan still has the times of its traced round. Under a communication
   /// hook its buckets never go, so a round says nothing of it.
   bool wantsTimes() const { return timedSteps_ && !options_.commHook; }
+  bool timesCompletionOf(ParameterId id) const { return timedCompletions_[id]; }
 
   /// Whether a switch of phase would lay buckets out for parameters that have changed since the
   /// ranks compared them.
@@ -44,8 +47,9 @@ private:
   /// Plans from this round, and from what is `kept` of an older plan.
   Schedule plan(const Channel& channel, llvm::ArrayRef<uint8_t> facts, std::optional<Graph>& trace,
                 std::optional<Schedule> kept);
-  /// Takes a round that kept to the general plan. After a few, it decides again by their times.
+  /// Takes a warm round of the general plan. After a few, it decides again by their times.
   void refine(const Channel& channel, TimedStep step);
+  void startTiming();
   PlanOptions planOptions() const;
   void replaceGeneralPlan(std::optional<Schedule> schedule);
   void prepareNextRound();
@@ -57,6 +61,9 @@ private:
   std::optional<Schedule> schedule_;
   std::optional<Graph> trace_;
   std::optional<std::vector<TimedStep>> timedSteps_;
+  llvm::BitVector timedCompletions_;
+  /// False from when a rank asks for deterministic results.
+  bool usesClock_ = true;
   PhaseCycle cycle_;
   std::map<Phase, Schedule> phasePlans_;
   std::optional<Phase> expected_;

@@ -5,6 +5,8 @@
 #include "runtime/torch/agreement.h"
 #include "runtime/torch/sparse.h"
 
+#include <llvm/ADT/Sequence.h>
+
 namespace gradplan {
 
 Reducer::Reducer(const Model& model, const Options& options)
@@ -14,18 +16,16 @@ Reducer::Reducer(const Model& model, const Options& options)
     gradients_.emplace_back(model.tensor(id));
 }
 
-void Reducer::follow(const Schedule& plan, bool isLasting) {
+void Reducer::follow(const Schedule& plan) {
   std::optional<Schedule> countsAlone;
   if (options_.commHook)
     countsAlone = Schedule{.parameters = plan.parameters, .completions = plan.completions};
   const Schedule& schedule = countsAlone ? *countsAlone : plan;
   progress_.follow(schedule);
   interleaves_ = schedule.chains && schedule.chains->interleaved;
-  const Slab::Memory forCopies = isLasting ? Slab::Memory::Lent : Slab::Memory::Private;
   buckets_.clear();
   for (const Bucket& bucket : schedule.buckets)
-    buckets_.push_back(
-        layOut(bucket, options_.gradientsAsViews ? Slab::Memory::Shared : forCopies));
+    buckets_.push_back(layOut(bucket, options_.gradientsAsViews));
   for (const ParameterId id : std::exchange(splitTables_, {}))
     gradients_[id].table.reset();
   tableLayouts_.clear();
@@ -39,7 +39,13 @@ void Reducer::follow(const Schedule& plan, bool isLasting) {
   }
 }
 
+void Reducer::reserveMemory() {
+  for (BucketSlab& bucket : buckets_)
+    bucket.slab.reserve();
+}
+
 void Reducer::endPass() {
+  spare_.reset();
   crowdedTables_.clear();
   if (options_.gradientsAsViews)
     llvm::for_each(gradients_, std::mem_fn(&Gradient::dropMoved));
@@ -52,16 +58,19 @@ void Reducer::clearTable(ParameterId id) {
     table->clear();
 }
 
-Reducer::BucketSlab Reducer::layOut(const Bucket& bucket, Slab::Memory memory) {
+Reducer::BucketSlab Reducer::layOut(const Bucket& bucket, bool asViews) {
   llvm::SmallVector<Gradient*> members;
   for (const ParameterId id : bucket.parameters)
     members.push_back(&gradients_[id]);
-  return {bucket.parameters, Slab(members, bucket.pieces, memory, options_.wireType)};
+  return {bucket.parameters, Slab(members, {.asViews = asViews,
+                                            .pieces = bucket.pieces,
+                                            .capBytes = options_.bucketCapBytes,
+                                            .wireType = options_.wireType})};
 }
 
 void Reducer::launch(const Channel& channel, size_t bucket, bool blank) {
   Slab& slab = buckets_[bucket].slab;
-  blank ? slab.launchBlank(channel) : slab.launch(channel);
+  blank ? slab.launchBlank(channel, spare_) : slab.launch(channel);
   bytesSent_ += slab.wireBytes();
 }
 
@@ -74,6 +83,7 @@ std::string Reducer::nameBucket(size_t bucket) const {
 Report Reducer::report() const {
   const bool misfit = hadMisfit();
   Report report{.wrapper = misfit ? uint8_t{kReshaped} : uint8_t{0}};
+  report.layouts = Vote(layoutDigest());
   report.gradients.reserve(gradients_.size());
   for (ParameterId id = 0; id < gradients_.size(); ++id)
     report.gradients.push_back(factsOf(id, misfit));
@@ -108,51 +118,83 @@ bool Reducer::hadMisfit() const {
                      [](const BucketSlab& bucket) { return bucket.slab.hadMisfit(); });
 }
 
+uint64_t Reducer::layoutDigest() const {
+  uint64_t all = options_.commHook ? 1 : 0;
+  const auto add = [&](auto value) { all = digest(all + static_cast<uint64_t>(value)); };
+  add(options_.wireType.value_or(at::ScalarType::Undefined));
+  for (const Gradient& gradient : gradients_) {
+    const at::Tensor& parameter = gradient.parameter();
+    add(gradientType(parameter));
+    add(parameter.device().index() - model_.device().index());
+    if (parameter.layout() == at::kStrided && !parameter.is_nested()) {
+      llvm::for_each(parameter.sizes(), add);
+      llvm::for_each(parameter.strides(), add);
+    }
+  }
+  return all;
+}
+
+void Reducer::requireSameLayouts(const Channel& channel, llvm::ArrayRef<ParameterId> ids) const {
+  const std::vector<Parameter> parameters = model_.describe();
+  std::string layouts = describeCompression(options_);
+  for (const ParameterId id : ids)
+    layouts += compose("{0} on device {1}\n", layoutOf(id), parameters[id].device);
+  requireSameOnAllRanks(channel, layouts);
+}
+
 Route Reducer::routeOf(ParameterId id, llvm::ArrayRef<uint8_t> facts) const {
   return chooseRoute(facts[id], progress_.wasLaunched(id) || gradients_[id].table);
 }
 
-bool Reducer::finish(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
+bool Reducer::finish(const Channel& channel, const Report& merged) {
+  const llvm::ArrayRef<uint8_t> facts = merged.gradients;
   ParameterIds toRepair;
-  ParameterIds toGather;
+  llvm::SmallVector<Gradient*> toGather;
   bool repaired = false;
   for (ParameterId id = 0; id < facts.size(); ++id) {
     const Route route = routeOf(id, facts);
-    if (route == Route::Repair || route == Route::Gather) {
-      (route == Route::Repair ? toRepair : toGather).push_back(id);
-      repaired |= (facts[id] & kLate) || !progress_.isPlanned(id);
-    }
+    if (route == Route::Repair)
+      toRepair.push_back(id);
+    else if (route == Route::Gather)
+      toGather.push_back(&gradients_[id]);
+    else
+      continue;
+    repaired |= (facts[id] & kLate) || !progress_.isPlanned(id);
   }
 
   Remainders remainders;
   for (size_t bucket = 0; bucket < progress_.launched(); ++bucket)
     publish(channel, buckets_[bucket], facts, remainders);
+  // Ranks may differ in parameters that need no repair, as when one has cast a frozen layer.
+  if (!toRepair.empty() && !merged.layouts.isUnanimous())
+    requireSameLayouts(channel, toRepair);
   repair(channel, toRepair, remainders);
   for (const ParameterId id : splitTables_) {
     if (!progress_.wasLaunched(id) && routeOf(id, facts) == Route::Bucket)
       averageRowsAlone(channel, id);
   }
-  for (const ParameterId id : toGather)
-    bytesSent_ += averageSparse(channel, gradients_[id]);
+  bytesSent_ += averageSparse(channel, toGather);
   return repaired;
 }
 
 void Reducer::publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts,
                       Remainders& remainders) {
-  bucket.slab.wait();
+  bucket.slab.wait(channel);
+  llvm::SmallVector<size_t> arrived;
   for (size_t i = 0; i < bucket.parameters.size(); ++i) {
     const ParameterId id = bucket.parameters[i];
     const Route route = routeOf(id, facts);
     if (route == Route::Bucket) {
-      if (const auto& table = gradients_[id].table)
+      if (auto& table = gradients_[id].table)
         sendRows(channel, id, *table, bucket.slab.mean(i));
-      bucket.slab.publish(i);
+      arrived.push_back(i);
     } else if (route == Route::Untouched) {
       gradients_[id].moveBack();
     } else if (bucket.slab.holdsOnlyCopy(i)) {
       remainders[id] = bucket.slab.mean(i);
     }
   }
+  bucket.slab.publish(arrived);
 }
 
 // A repair averages whatever `.grad` holds. That is the whole local gradient, unless the bucket
@@ -162,13 +204,10 @@ void Reducer::repair(const Channel& channel, llvm::ArrayRef<ParameterId> ids,
   if (ids.empty())
     return;
   Schedule schedule{.parameters = model_.describe()};
-  std::string layouts = describeCompression(options_);
   for (const ParameterId id : ids) {
     clearTable(id); // Or the repair would carry parts that `.grad` never got.
     schedule.completions.push_back({.parameter = id});
-    layouts += compose("{0} on device {1}\n", layoutOf(id), schedule.parameters[id].device);
   }
-  requireSameOnAllRanks(channel, layouts);
   if (options_.commHook) {
     bytesSent_ += hooked_.average(options_, std::move(schedule), gradients_);
     return;
@@ -176,15 +215,15 @@ void Reducer::repair(const Channel& channel, llvm::ArrayRef<ParameterId> ids,
 
   formBuckets({options_.bucketCapBytes}, schedule);
   for (const Bucket& bucket : schedule.buckets) {
-    Slab slab = layOut(bucket, Slab::Memory::Private).slab;
+    Slab slab = layOut(bucket, /*asViews=*/false).slab;
     slab.launch(channel);
     bytesSent_ += slab.wireBytes();
-    slab.wait();
+    slab.wait(channel);
     for (size_t i = 0; i < bucket.parameters.size(); ++i) {
       if (const at::Tensor remainder = remainders.lookup(bucket.parameters[i]); remainder.defined())
         slab.mean(i).add_(remainder);
-      slab.publish(i);
     }
+    slab.publish(llvm::to_vector(llvm::seq<size_t>(0, bucket.parameters.size())));
   }
 }
 
@@ -199,12 +238,13 @@ void Reducer::averageRowsAlone(const Channel& channel, ParameterId id) {
   const at::Tensor mean =
       inPlace ? local
               : at::empty_strided(parameter.sizes(), gradientStrides(parameter), options).zero_();
-  sendRows(channel, id, SplitTable(), mean);
+  SplitTable nothingSent;
+  sendRows(channel, id, nothingSent, mean);
   if (!inPlace)
     gradient.publish(mean, /*mayBorrow=*/true);
 }
 
-void Reducer::sendRows(const Channel& channel, ParameterId id, const SplitTable& table,
+void Reducer::sendRows(const Channel& channel, ParameterId id, SplitTable& table,
                        const at::Tensor& mean) {
   const int64_t rows =
       table.sendChangedRows(channel, gradients_[id].denseValue(), mean, options_.bucketCapBytes);

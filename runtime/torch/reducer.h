@@ -14,12 +14,15 @@ public:
 
   Gradient& gradient(ParameterId id) { return gradients_[id]; }
   const Gradient& gradient(ParameterId id) const { return gradients_[id]; }
+  llvm::ArrayRef<Gradient> gradients() const { return gradients_; }
   Progress& progress() { return progress_; }
   const Progress& progress() const { return progress_; }
   int64_t bytesSent() const { return bytesSent_; }
 
-  /// Call between rounds. The buckets of a plan that will soon give way lend no memory.
-  void follow(const Schedule& plan, bool isLasting = true);
+  /// Call between rounds.
+  void follow(const Schedule& plan);
+  /// Takes the memory of the plan's buckets, if it has not yet.
+  void reserveMemory();
   bool interleaves() const { return interleaves_; }
 
   const ParameterIds& splitTables() const { return splitTables_; }
@@ -36,7 +39,7 @@ public:
   Report report() const;
 
   /// Takes all ranks' facts and makes each `.grad` the mean. Returns whether that took a repair.
-  bool finish(const Channel& channel, llvm::ArrayRef<uint8_t> facts);
+  bool finish(const Channel& channel, const Report& merged);
 
   /// Takes the gradients as they are now as the ones that all ranks share.
   void settle(llvm::ArrayRef<uint8_t> facts);
@@ -53,17 +56,19 @@ private:
   /// For each gradient that is being repaired, the mean of the part that only its bucket has.
   using Remainders = llvm::DenseMap<ParameterId, at::Tensor>;
 
-  BucketSlab layOut(const Bucket& bucket, Slab::Memory memory);
+  BucketSlab layOut(const Bucket& bucket, bool asViews);
   void clearTable(ParameterId id);
   bool hadMisfit() const;
+  /// The same on ranks that would lay out any slab alike.
+  uint64_t layoutDigest() const;
+  void requireSameLayouts(const Channel& channel, llvm::ArrayRef<ParameterId> ids) const;
   uint8_t factsOf(ParameterId id, bool misfit) const;
   void publish(const Channel& channel, BucketSlab& bucket, llvm::ArrayRef<uint8_t> facts,
                Remainders& remainders);
   void repair(const Channel& channel, llvm::ArrayRef<ParameterId> ids,
               const Remainders& remainders);
   void averageRowsAlone(const Channel& channel, ParameterId id);
-  void sendRows(const Channel& channel, ParameterId id, const SplitTable& table,
-                const at::Tensor& mean);
+  void sendRows(const Channel& channel, ParameterId id, SplitTable& table, const at::Tensor& mean);
   Route routeOf(ParameterId id, llvm::ArrayRef<uint8_t> facts) const;
 
   const Model& model_;
@@ -71,6 +76,8 @@ private:
   std::vector<Gradient> gradients_;
   Progress progress_;
   std::vector<BucketSlab> buckets_;
+  /// Zeros that an abandoned round sends for buckets whose own memory is in use.
+  at::Tensor spare_;
   HookedBuckets hooked_;
   ParameterIds splitTables_;
   ParameterIds crowdedTables_;

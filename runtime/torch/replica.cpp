@@ -125,12 +125,20 @@ void Replica::prepareTrace() {
   }
 }
 
+void Replica::beforeContribution(ParameterId id) {
+  reducer_.gradient(id).beforeContribution();
+  weights_.before(id, model_.tensor(id));
+}
+
 // A node that returns no gradient for a parameter still runs its accumulator. That counts for the
 // schedule, as it does in a trace, but adds nothing.
 void Replica::afterContribution(ParameterId id, bool isDefined) {
   reducer_.gradient(id).isAccumulating = false;
   if (!reducer_.gradient(id).table)
     progress().contribute(id);
+  if (backwardTime_ && plans_.timesCompletionOf(id))
+    backwardTime_->lap(id);
+  weights_.after(id, model_.tensor(id));
   if (!isDefined || !model_.tensor(id).requires_grad())
     return;
   const bool wasStepped = reducer_.gradient(id).afterContribution();
@@ -142,7 +150,8 @@ void Replica::afterContribution(ParameterId id, bool isDefined) {
 }
 
 void Replica::afterDenseUse(ParameterId table, const at::Tensor& part) {
-  reducer_.gradient(table).addDensePart(part);
+  if (auto& split = reducer_.gradient(table).table)
+    split->addDensePart(part);
   progress().contribute(table);
 }
 
@@ -190,6 +199,8 @@ void Replica::endBackward() {
   lap("backward");
   if (backwardTime_)
     backwardTime_->stop();
+  if (const auto changed = weights_.takeChanged())
+    stepped_ = changed;
   if (syncs())
     leftovers_ = forwards_.takeLeftovers();
 }
@@ -224,11 +235,6 @@ void Replica::launch(const Channel& channel, size_t bucket, Moment moment) {
   counts_.bucketsOverlapped += moment == Moment::InBackward ? 1 : 0;
 }
 
-void Replica::fenceBuckets() const {
-  for (size_t bucket = 0; bucket < reducer_.progress().launched(); ++bucket)
-    reducer_.slab(bucket).fence();
-}
-
 std::optional<std::string> Replica::stuckBucket() const {
   for (size_t bucket = 0; bucket < reducer_.progress().launched(); ++bucket) {
     if (reducer_.slab(bucket).isStuck())
@@ -240,7 +246,8 @@ std::optional<std::string> Replica::stuckBucket() const {
 Report Replica::report() const {
   Report report = reducer_.report();
   report.wrapper |= (syncs() ? kSyncs : 0) | (syncs() && carried_ ? kTraced : 0) |
-                    (plans_.wouldMisfit() ? kReshaped : 0);
+                    (plans_.wouldMisfit() ? kReshaped : 0) |
+                    (at::globalContext().deterministicAlgorithms() ? kDeterministic : 0);
   for (const ParameterId id : reached_)
     report.contributions += digest(id);
   for (uint8_t& facts : report.gradients) {
@@ -250,8 +257,8 @@ Report Replica::report() const {
   return report;
 }
 
-void Replica::reduce(const Channel& channel, llvm::ArrayRef<uint8_t> facts) {
-  const bool repaired = reducer_.finish(channel, facts);
+void Replica::reduce(const Channel& channel, const Report& merged) {
+  const bool repaired = reducer_.finish(channel, merged);
   counts_.rounds += 1;
   counts_.repairs += repaired && schedule() ? 1 : 0;
 }

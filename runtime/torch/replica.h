@@ -6,6 +6,7 @@
 #include "runtime/torch/forward_log.h"
 #include "runtime/torch/hooks.h"
 #include "runtime/torch/plan_keeper.h"
+#include "runtime/torch/weight_watch.h"
 
 #include <atomic>
 
@@ -57,10 +58,12 @@ public:
   std::string describe() const;
   /// `serial` rises with each wrapper that the process connects.
   void connect(uint64_t serial);
+  uint64_t serial() const { return serial_; }
   bool isConnected() const { return serial_ != 0; }
 
   // Forwards.
 
+  void reserveMemory() { reducer_.reserveMemory(); }
   bool wantsTrace() const { return plans_.wantsTrace(); }
   /// Nothing once the plan has its times.
   std::optional<Stopwatch> startTiming() const;
@@ -87,7 +90,7 @@ public:
   /// Notes what a trace needs from before the first contribution.
   void prepareTrace();
 
-  void beforeContribution(ParameterId id) { reducer_.gradient(id).beforeContribution(); }
+  void beforeContribution(ParameterId id);
   void afterContribution(ParameterId id, bool isDefined);
   void afterDenseUse(ParameterId table, const at::Tensor& part);
   /// One could be at any `.grad`, so none may move into its bucket.
@@ -102,12 +105,14 @@ public:
 
   // A round.
 
-  /// The same on all ranks. A traced round keeps the engine's order.
-  bool interleaves() const { return reducer_.interleaves() && !wantsTrace(); }
+  /// The same on all ranks. A round that is traced or timed keeps the engine's order.
+  bool interleaves() const {
+    return reducer_.interleaves() && !wantsTrace() && !plans_.wantsTimes();
+  }
   /// Those of each forward that feeds the pass.
   llvm::SmallVector<engine::NodeRange> forwardNodes() const;
   void launch(const Channel& channel, size_t bucket, Moment moment);
-  void fenceBuckets() const;
+  llvm::ArrayRef<Gradient> gradients() const { return reducer_.gradients(); }
   Report report() const;
   /// Those since the last round. Known once backward has ended.
   const Leftovers& leftovers() const { return leftovers_; }
@@ -115,7 +120,7 @@ public:
   std::optional<std::string> stuckBucket() const;
   /// These take all ranks' facts. Replicas can share parameters, so all reduce before any
   /// concludes.
-  void reduce(const Channel& channel, llvm::ArrayRef<uint8_t> facts);
+  void reduce(const Channel& channel, const Report& merged);
   void conclude(const Channel& channel, const Report& merged, const BackwardTracer* tracer);
   /// Under `strict`, how the round left the plan, if it did.
   std::optional<std::string> violation(llvm::ArrayRef<uint8_t> facts) const;
@@ -134,6 +139,7 @@ private:
   AccumulatorHooks hooks_;
   ForwardLog forwards_;
   IdleWatch idle_;
+  WeightWatch weights_;
   Counts counts_;
   uint64_t serial_ = 0;
   uint64_t lastForward_ = 0;

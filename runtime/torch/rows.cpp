@@ -43,17 +43,33 @@ at::Tensor changedRows(const at::Tensor& table, const at::Tensor& now, const at:
 
 } // namespace
 
+void SplitTable::reserve(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  if (!sum_.defined() || sum_.sizes() != sizes || sum_.dtype() != options.dtype() ||
+      sum_.device() != options.device()) {
+    const c10::InferenceMode writable(false);
+    sum_ = at::empty(sizes, options);
+    order_ = {};
+  }
+  order_.use(sum_);
+}
+
 void SplitTable::add(const at::Tensor& part) {
-  const c10::InferenceMode writable(false);
   const at::NoGradGuard noGrad;
-  if (std::exchange(holds_, Holds::Parts) == Holds::Parts) {
+  if (holds_ == Holds::Parts) {
+    order_.use(sum_);
     sum_.add_(part);
     return;
   }
-  if (!sum_.defined() || sum_.sizes() != part.sizes() || sum_.dtype() != part.dtype() ||
-      sum_.device() != part.device())
-    sum_ = at::empty(part.sizes(), part.options());
+  reserve(part.sizes(), part.options());
   sum_.copy_(part);
+  holds_ = Holds::Parts;
+}
+
+at::Tensor SplitTable::sent() {
+  if (holds_ != Holds::Snapshot)
+    return {};
+  order_.use(sum_);
+  return sum_;
 }
 
 // A part that comes after the snapshot shows as changed rows.
@@ -76,7 +92,7 @@ at::Tensor SplitTable::snapshot(const at::Tensor& gradient) {
 }
 
 int64_t SplitTable::sendChangedRows(const Channel& channel, const at::Tensor& gradient,
-                                    const at::Tensor& mean, std::optional<int64_t> capBytes) const {
+                                    const at::Tensor& mean, std::optional<int64_t> capBytes) {
   const at::Tensor changed = changedRows(mean, gradient, sent());
   channel.reduceNow(changed, c10d::ReduceOp::MAX, capBytes);
   const at::Tensor rows = changed.nonzero().squeeze(1);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/torch/channel.h"
+#include "runtime/torch/streams.h"
 
 namespace gradplan {
 
@@ -10,6 +11,8 @@ namespace gradplan {
 /// right whatever hooks, lookups or skipped branches did in between; at worst it finds all rows.
 class SplitTable {
 public:
+  /// Takes the memory for the copy, unless it has such already.
+  void reserve(at::IntArrayRef sizes, const at::TensorOptions& options);
   /// Copies a dense use's gradient, before autograd has summed it into `.grad`.
   void addDensePart(const at::Tensor& part);
   /// Call when autograd has done so.
@@ -24,15 +27,17 @@ public:
   /// A collective. Turns `mean` from the mean of the snapshots into that of the ranks' `gradient`,
   /// which may be the same tensor. Returns how many rows that took.
   int64_t sendChangedRows(const Channel& channel, const at::Tensor& gradient,
-                          const at::Tensor& mean, std::optional<int64_t> capBytes) const;
+                          const at::Tensor& mean, std::optional<int64_t> capBytes);
 
 private:
   enum class Holds : uint8_t { Nothing, Parts, Snapshot, SnapshotOfZeros };
 
   void add(const at::Tensor& part);
-  at::Tensor sent() const { return holds_ == Holds::Snapshot ? sum_ : at::Tensor(); }
+  at::Tensor sent();
 
   at::Tensor sum_;
+  /// Each dense use comes on the stream of its forward.
+  BufferOrder order_;
   Holds holds_ = Holds::Nothing;
 };
 

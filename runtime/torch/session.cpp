@@ -7,42 +7,25 @@
 
 #include <llvm/ADT/ScopeExit.h>
 
-#include <list>
-#include <mutex>
-
 namespace gradplan {
-
-namespace {
-
-void keepOpenForever(const Channel& channel) {
-  static auto* const neverClosed = new std::list<Channel>;
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
-  neverClosed->push_back(channel);
-}
-
-} // namespace
-
-// Closing a backend waits for its collectives. If the other ranks are stuck, that would keep a rank
-// that has failed from exiting, and its launcher from learning of it.
-Session::~Session() {
-  if (channel_.isBusy())
-    keepOpenForever(channel_);
-}
 
 void Session::succeed(Session* previous, const std::shared_ptr<Replica>& newcomer) {
   std::vector<Member> candidates =
       previous ? std::exchange(previous->members_, {}) : std::vector<Member>();
   candidates.push_back({newcomer, newcomer->model().size(), channel_.generation(), nullptr});
-  std::vector<uint8_t> aliveEverywhere(channel_.generation() + 1);
+  // Ranks may have forgotten different ones, so they list them by age: 0 is the newcomer.
+  const auto ageOf = [&](const Member& member) {
+    return channel_.generation() - member.generation;
+  };
+  Words isMissing(channel_.maxOverRanks({ageOf(candidates.front())}).front() + 1, 1);
   for (Member& member : candidates) {
     member.pinned = member.replica.lock();
-    aliveEverywhere[member.generation] = member.pinned ? 1 : 0;
+    isMissing[ageOf(member)] = member.pinned ? 0 : 1;
   }
-  channel_.merge(aliveEverywhere, c10d::ReduceOp::MIN).receive(aliveEverywhere);
+  isMissing = channel_.maxOverRanks(std::move(isMissing));
 
   for (Member& member : candidates) {
-    const bool stays = aliveEverywhere[member.generation] != 0;
+    const bool stays = isMissing[ageOf(member)] == 0;
     if (const auto replica = std::move(member.pinned))
       replica->session = stays ? shared_from_this() : nullptr;
     if (stays)
@@ -61,10 +44,15 @@ void Session::guarded(llvm::function_ref<void()> step) {
       interruption.rethrow_nested();
     } catch (const LostContact& error) {
       fail(describeLoss(channel_, pinnedReplicas(), error) + '\n' + skips_.suspicion());
-    } catch (const c10::Error& error) {
-      fail(compose(": {0}", error.what_without_backtrace()));
+    } catch (const c10::OutOfMemoryError& error) {
+      if (!round_) {
+        fail(compose(": {0}", messageOf(error)));
+        if (SideChannel* side = channel_.side())
+          side->peers().name(channel_.rank());
+      }
+      throw; // Trainers catch it by its type.
     } catch (const std::exception& error) {
-      fail(compose(": {0}", error.what()));
+      fail(compose(": {0}", messageOf(error)));
     }
   }
   throw std::runtime_error(compose(
@@ -117,54 +105,57 @@ void Session::begin(const engine::GraphTask& task) {
     return;
   requireInStep();
   rounds_ += 1;
-  guarded([&] {
-    attend(Presence::Wrapped);
-    open(&task);
-  });
+  guarded([&] { open(Presence::Wrapped, &task); });
 }
 
-void Session::attend(Presence presence) {
-  attendance_ = Attendance::take(channel_, pinnedReplicas(), presence);
+void Session::open(Presence presence, const engine::GraphTask* task) {
+  Opening opening;
+  attendance_ = Attendance::announce(pinnedReplicas(), presence);
+  if (attendance_) {
+    opening.presences.resize(channel_.size());
+    opening.presences[channel_.rank()] = presence;
+  } else if (presence == Presence::Unwrapped) {
+    meetOtherRanks(channel_, rounds_);
+  }
+
+  Interleaving interleaving;
+  if (members_.size() > 1) {
+    llvm::SmallVector<RollCall::Entry> entries;
+    for (const Member& member : members_) {
+      const Replica* replica = member.pinned.get();
+      entries.push_back(
+          {!replica, replica && replica->syncs(), replica ? replica->lastForward() : 0});
+    }
+    opening.rollCall.emplace(entries);
+  } else if (const Replica& replica = *members_.front().pinned; replica.interleaves()) {
+    // Ranks that ran their chains in different orders could issue the model's collectives so,
+    // should it begin to have any.
+    if (task && rounds_ > 1 && !modelHasCollectives_)
+      interleaving = Interleaving(*task, replica.forwardNodes());
+    opening.order = interleaving.fingerprint();
+  }
+
+  Channel::Merge merge = channel_.merge(opening.encode(), Combine::Max);
+  OpenRound& round = round_.emplace(OpenRound{std::move(opening), std::move(merge)});
+  // Only a roll call can come in while backward runs. When it does decides what is late.
+  if (attendance_ || !round.opening.rollCall || at::globalContext().deterministicAlgorithms())
+    awaitLaunchOrder(round);
+  if (round.opening.order)
+    interleaving.apply();
+  if (attendance_)
+    attendance_->count(round.opening.presences);
   channel_.divideBy(attendance_ ? std::optional(attendance_->divisor()) : std::nullopt);
-}
-
-// Ranks that ran their chains in different orders could issue the model's collectives so, should
-// it begin to have any.
-void Session::interleaveIfAllCan(const Replica& replica, const engine::GraphTask* task) const {
-  const bool isSafe = task && rounds_ > 1 && !modelHasCollectives_;
-  const Interleaving order = isSafe ? Interleaving(*task, replica.forwardNodes()) : Interleaving();
-  if (channel_.isSameOnAllRanks(order.fingerprint()))
-    order.apply();
-}
-
-void Session::open(const engine::GraphTask* task) {
-  OpenRound& round = round_.emplace();
-  if (members_.size() == 1) {
-    if (const Replica& replica = *members_.front().pinned; replica.interleaves())
-      interleaveIfAllCan(replica, task);
-    return;
-  }
-  llvm::SmallVector<RollCall::Entry> entries;
-  for (const Member& member : members_) {
-    const Replica* replica = member.pinned.get();
-    entries.push_back(
-        {!replica, replica && replica->syncs(), replica ? replica->lastForward() : 0});
-  }
-  RollCall rollCall(entries);
-  Channel::Merge merge = channel_.merge(rollCall.bytes(), c10d::ReduceOp::MAX);
-  round.rollCall.emplace(std::move(rollCall), std::move(merge));
 }
 
 Round& Session::awaitLaunchOrder(OpenRound& round) {
   if (round.launches)
     return *round.launches;
-  if (round.rollCall) {
-    auto& [rollCall, merge] = *round.rollCall;
-    merge.receive(rollCall.bytes());
-    for (const size_t index : rollCall.launchOrder())
+  round.opening.decode(channel_.receive(std::move(round.merge)));
+  if (const std::optional<RollCall>& rollCall = round.opening.rollCall) {
+    for (const size_t index : rollCall->launchOrder())
       round.order.push_back(members_[index].pinned.get());
     for (size_t index = members_.size(); index-- > 0;) {
-      if (rollCall.isDroppedEverywhere(index))
+      if (rollCall->isDroppedEverywhere(index))
         members_.erase(members_.begin() + static_cast<ptrdiff_t>(index));
     }
   } else {
@@ -187,8 +178,7 @@ void Session::launch(void (Round::*step)(Round::Launch), Moment moment) {
 void Session::advance() {
   if (!round_)
     return;
-  const auto& [rollCall, order, launches] = *round_;
-  if (launches ? launches->canAdvance() : !rollCall || rollCall->second.isDone())
+  if (round_->launches ? round_->launches->canAdvance() : Channel::isDue(round_->merge))
     guarded([&] { launch(&Round::advance, Moment::InBackward); });
 }
 
@@ -196,16 +186,7 @@ void Session::yieldToModel() {
   if (!round_)
     return;
   modelHasCollectives_ = true;
-  guarded([&] {
-    launch(&Round::yieldToModel, Moment::InBackward);
-    fenceBuckets();
-  });
-}
-
-// Each of NCCL's communicators has its own stream, so the host's order alone is not the device's.
-void Session::fenceBuckets() const {
-  if (channel_.usesNccl())
-    llvm::for_each(pinnedReplicas(), std::mem_fn(&Replica::fenceBuckets));
+  guarded([&] { launch(&Round::yieldToModel, Moment::InBackward); });
 }
 
 Session::SentStatus Session::close(bool threw) {
@@ -228,13 +209,13 @@ Session::SentStatus Session::close(bool threw) {
   }
   if (threw)
     status.add(RankFact::Threw, channel_.rank());
-  Channel::Merge merge = channel_.merge(status.bytes(), c10d::ReduceOp::BOR);
+  Channel::Merge merge = channel_.merge(toWords(status.bytes()), Combine::Or);
   return {std::move(status), std::move(merge)};
 }
 
 void Session::receive(SentStatus& sent, bool threw) {
   Status& status = sent.status;
-  sent.merge.receive(status.bytes());
+  copyFromWords(channel_.receive(std::move(sent.merge)), status.bytes());
   if (!status.roundsAgree())
     throw std::runtime_error("the ranks have begun different numbers of rounds, because an earlier "
                              "backward pass threw on only some of them");
@@ -254,9 +235,14 @@ std::optional<std::string> Session::reduce(const Status& status, const BackwardT
     syncing.emplace_back(members_[i].pinned.get(), std::move(report));
   }
 
+  std::vector<const Gradient*> gradients;
+  for (const auto& [replica, report] : syncing)
+    llvm::append_range(gradients, llvm::make_pointer_range(replica->gradients()));
+  separateOverlapping(gradients);
+
   std::optional<std::string> violation;
   for (const auto& [replica, report] : syncing) {
-    replica->reduce(channel_, report.gradients);
+    replica->reduce(channel_, report);
     if (!violation)
       violation = replica->violation(report.gradients);
   }
@@ -298,22 +284,22 @@ void Session::complete(Presence presence, const BackwardTracer* tracer) {
     rounds_ += 1;
   }
   std::optional<std::string> violation;
-  guarded([&] {
-    std::optional<std::string> occasion;
-    if (!round_) {
-      attend(presence);
-      // Attendance has shown already that the ranks are in a round of one kind.
-      if (presence == Presence::Unwrapped && !attendance_)
-        meetOtherRanks(channel_, occasion.emplace(std::to_string(rounds_)));
-      open(nullptr);
-    }
-    SentStatus sent = close(/*threw=*/false);
-    receive(sent, /*threw=*/false);
-    if (occasion)
-      clearMeeting(channel_, *occasion);
-    skips_.observe(channel_, sent.status, rounds_, pinnedReplicas());
-    violation = reduce(sent.status, tracer);
-  });
+  try {
+    guarded([&] {
+      if (!round_)
+        open(presence, nullptr);
+      SentStatus sent = close(/*threw=*/false);
+      receive(sent, /*threw=*/false);
+      if (presence == Presence::Unwrapped)
+        clearMeeting(channel_, rounds_);
+      skips_.observe(channel_, sent.status, rounds_, pinnedReplicas());
+      violation = reduce(sent.status, tracer);
+    });
+  } catch (const c10::OutOfMemoryError&) {
+    if (round_)
+      abandon();
+    throw;
+  }
   if (violation)
     throw std::runtime_error(*violation);
 }
@@ -326,11 +312,10 @@ void Session::abandon() noexcept {
     return;
   }
   try {
-    guarded([&] {
-      abandoned_ = close(/*threw=*/true);
-      fenceBuckets();
-    });
-  } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): `failure_` keeps it for later.
+    guarded([&] { abandoned_ = close(/*threw=*/true); });
+  } catch (const std::exception& error) {
+    if (failure_.empty())
+      fail(compose(": {0}", messageOf(error)));
   }
 }
 

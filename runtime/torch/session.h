@@ -1,6 +1,5 @@
 #pragma once
 
-#include "runtime/protocol/roll_call.h"
 #include "runtime/protocol/round.h"
 #include "runtime/protocol/status.h"
 #include "runtime/torch/attendance.h"
@@ -10,17 +9,12 @@ namespace gradplan {
 
 /// The rounds of one process group, which all of its wrappers share.
 ///
-/// A round's collectives are, in order: a roll call if there are several wrappers or a vote if the
-/// one interleaves, the buckets, the status, and whatever the status calls for. Its replicas own
-/// it, and the coordinator's lock guards it.
+/// A round's collectives are, in order: an opening if it needs one, the buckets, the status, and
+/// whatever the status calls for. Its replicas own it, and the coordinator's lock guards it.
 class Session : public std::enable_shared_from_this<Session> {
 public:
-  Session(const Group& group, const HostBackendFactory& makeHostBackend, c10::Device device)
-      : channel_(group, makeHostBackend, device) {}
-
-  ~Session();
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
+  Session(const Group& group, const SideBackendFactory& makeSideBackend, c10::Device device)
+      : channel_(group, makeSideBackend, device) {}
 
   const Channel& channel() const { return channel_; }
 
@@ -57,8 +51,9 @@ private:
 
   /// A round that has issued its first collective.
   struct OpenRound {
-    std::optional<std::pair<RollCall, Channel::Merge>> rollCall;
-    /// Known once the roll call is in.
+    Opening opening;
+    Channel::Merge merge;
+    /// Known once the other ranks' openings are in.
     std::vector<Replica*> order;
     std::optional<Round> launches;
   };
@@ -70,14 +65,10 @@ private:
 
   llvm::SmallVector<Replica*> pinnedReplicas() const;
   bool hasRole(Replica::Role role) const;
-  void attend(Presence presence);
   /// `task` is null if backward is over.
-  void open(const engine::GraphTask* task);
-  void interleaveIfAllCan(const Replica& replica, const engine::GraphTask* task) const;
+  void open(Presence presence, const engine::GraphTask* task);
   Round& awaitLaunchOrder(OpenRound& round);
   void launch(void (Round::*step)(Round::Launch), Moment moment);
-  /// Call before another communicator may have a collective.
-  void fenceBuckets() const;
   SentStatus close(bool threw);
   /// Waits for the status, and throws unless the round ended the same way on all ranks.
   void receive(SentStatus& sent, bool threw);
@@ -87,7 +78,8 @@ private:
   /// Opens the round if need be, and ends it.
   void complete(Presence presence, const BackwardTracer* tracer);
 
-  /// Runs `step`. If that throws, the ranks can no longer be trusted to be in step.
+  /// Runs `step`. If that throws, the ranks can no longer be trusted to be in step. The
+  /// exception is a lack of memory in an open round, which can be abandoned like any other.
   void guarded(llvm::function_ref<void()> step);
   void fail(llvm::StringRef cause);
 

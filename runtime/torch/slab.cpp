@@ -4,8 +4,6 @@
 #include "runtime/torch/pack.h"
 
 #include <ATen/record_function.h>
-#include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/strides.h>
 #include <llvm/ADT/STLExtras.h>
 
@@ -16,40 +14,97 @@ at::DimVector gradientStrides(const at::Tensor& parameter) {
                                                   : c10::contiguous_strides(parameter.sizes());
 }
 
-Slab::Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory,
-           std::optional<at::ScalarType> wireType)
-    : pieceCount_(pieces), memory_(memory) {
+Slab::Slab(llvm::ArrayRef<Gradient*> gradients, const SlabOptions& options)
+    : asViews_(options.asViews) {
   const at::Tensor& first = gradients.front()->parameter();
   options_ = at::dtype(gradientType(first)).device(first.device());
-  if (wireType && at::isFloatingType(gradientType(first)) &&
-      c10::elementSize(*wireType) < options_.dtype().itemsize())
-    wireType_ = wireType;
+  const size_t elementBytes = options_.dtype().itemsize();
+  if (options.wireType && at::isFloatingType(gradientType(first)) &&
+      c10::elementSize(*options.wireType) < elementBytes)
+    wireType_ = options.wireType;
+
+  const size_t step = options.isAligned ? llvm::divideCeil(kSlotAlignment, elementBytes) : 1;
   for (Gradient* gradient : gradients) {
     const at::Tensor& parameter = gradient->parameter();
-    slots_.push_back({gradient, at::DimVector(parameter.sizes()), gradientStrides(parameter)});
-    elements_ += parameter.numel();
+    slots_.push_back({gradient, at::DimVector(parameter.sizes()), gradientStrides(parameter),
+                      static_cast<int64_t>(llvm::alignTo(elements_, step))});
+    elements_ = slots_.back().offset + parameter.numel();
+    gradientElements_ += parameter.numel();
   }
+  pieceLength_ = pieceLength(elements_, wireElementBytes(), options.capBytes, options.pieces);
+}
+
+int64_t Slab::wireElementBytes() const {
+  return c10::elementSize(wireType_.value_or(options_.dtype().toScalarType()));
+}
+
+// Gradients that are to be views move in at once, which frees the memory that they were in.
+void Slab::reserve() {
+  if (flat_.defined())
+    return;
+  const c10::DeviceGuard device(options_.device());
+  for (const Slot& slot : slots_) {
+    if (slot.gradient->table)
+      slot.gradient->table->reserve(slot.sizes, options_);
+  }
+  allocate();
+  for (size_t i = 0; asViews_ && i < slots_.size(); ++i) {
+    if (mayReside(i))
+      slots_[i].gradient->resideIn(views_[i]);
+  }
+}
+
+// Nothing changes unless there is memory for all of it.
+void Slab::allocate() {
+  const c10::InferenceMode writable(false);
+  at::Tensor flat = at::empty({elements_}, options_);
+  if (wireType_)
+    wire_ = at::empty({elements_}, options_.dtype(*wireType_));
+  flat_ = std::move(flat);
+  useOnCurrentStream();
+  if (elements_ > gradientElements_)
+    flat_.zero_(); // The gaps travel too, and must not look like NaNs.
+  views_.clear();
+  for (const Slot& slot : slots_)
+    views_.push_back(flat_.as_strided(slot.sizes, slot.strides, slot.offset));
+  const at::Tensor& sent = wireType_ ? wire_ : flat_;
+  pieces_ = elements_ == 0 ? std::vector<at::Tensor>() : sent.split(pieceLength_);
+  ownReferences_ = flat_.storage().use_count();
+}
+
+void Slab::useOnCurrentStream() {
+  flatOrder_.use(flat_);
+  if (wireType_)
+    wireOrder_.use(wire_);
+}
+
+bool Slab::isFree(size_t residents) const {
+  return flat_.defined() &&
+         (!asViews_ || (flat_.storage().use_count() == ownReferences_ + residents &&
+                        flat_.storage().nbytes() == flat_.nbytes()));
 }
 
 void Slab::launch(const Channel& channel) {
   RECORD_USER_SCOPE("gradplan::bucket");
   const c10::DeviceGuard device(options_.device());
+  awaitCollectives(channel); // An abandoned round leaves them running.
   // Scaling before the sum keeps half-precision gradients from overflowing.
   pack(channel.share());
-  send(channel);
+  if (wireType_)
+    wire_.copy_(flat_);
+  for (const at::Tensor& piece : pieces_)
+    works_.push_back(channel.reduce(piece));
 }
 
 const at::Tensor& Slab::pack(double scale) {
   const c10::DeviceGuard device(options_.device());
   size_t residents = 0;
-  for (size_t i = 0; memory_ == Memory::Shared && i < views_.size(); ++i) {
-    const Gradient& gradient = *slots_[i].gradient;
-    residents += holdsOnlyCopy(i) && gradient.isDense() && gradient.value().is_set_to(views_[i]) &&
-                         gradient.canMove()
-                     ? 1
-                     : 0;
-  }
-  claimMemory(residents);
+  for (size_t i = 0; asViews_ && i < views_.size(); ++i)
+    residents += mayReside(i) && slots_[i].gradient->value().is_set_to(views_[i]) ? 1 : 0;
+  // A view that the trainer has kept beyond `zero_grad()` keeps the memory too.
+  if (!isFree(residents))
+    allocate();
+  useOnCurrentStream();
   awaitContributions();
 
   std::vector<at::Tensor> sources(slots_.size());
@@ -65,44 +120,61 @@ const at::Tensor& Slab::pack(double scale) {
   return flat_;
 }
 
-void Slab::launchBlank(const Channel& channel) {
+// The throw may have been for lack of memory.
+void Slab::launchBlank(const Channel& channel, at::Tensor& spare) {
   const c10::DeviceGuard device(options_.device());
-  claimMemory(0);
-  flat_.zero_();
-  send(channel);
+  awaitCollectives(channel);
+  if (wire_.defined() || isFree(0)) {
+    useOnCurrentStream();
+    (wireType_ ? wire_ : flat_).zero_();
+    for (const at::Tensor& piece : pieces_)
+      works_.push_back(channel.reduce(piece));
+    return;
+  }
+  const at::TensorOptions sent = wireType_ ? options_.dtype(*wireType_) : options_;
+  const int64_t longest = std::min(pieceLength_, elements_);
+  if (!spare.defined() || spare.numel() < longest || spare.dtype() != sent.dtype() ||
+      spare.device() != sent.device())
+    spare = at::zeros({longest}, sent);
+  for (int64_t left = elements_; left > 0; left -= pieceLength_)
+    works_.push_back(channel.reduce(spare.narrow(0, 0, std::min(left, pieceLength_))));
 }
 
-void Slab::send(const Channel& channel) {
-  if (wireType_ && elements_ > 0)
-    wire_ = flat_.to(*wireType_);
-  for (const at::Tensor& piece : wire_.defined() ? wire_.tensor_split(pieceCount_) : pieces_)
-    works_.push_back(channel.reduce(piece));
+void Slab::awaitCollectives(const Channel& channel) {
+  for (const Work& work : works_)
+    channel.wait(work);
+  works_.clear();
 }
 
-void Slab::publish(size_t index) {
-  Gradient& gradient = *slots_[index].gradient;
-  gradient.publish(views_[index], memory_ == Memory::Lent ? !gradient.isKept : movesIn(index));
+void Slab::wait(const Channel& channel) {
+  awaitCollectives(channel);
+  useOnCurrentStream();
+  if (wireType_)
+    flat_.copy_(wire_);
+}
+
+void Slab::publish(llvm::ArrayRef<size_t> indices) {
+  std::vector<at::Tensor> targets;
+  std::vector<at::Tensor> means;
+  for (const size_t index : indices) {
+    Gradient& gradient = *slots_[index].gradient;
+    if (gradient.takesPlainCopyOf(views_[index])) {
+      targets.push_back(gradient.value());
+      means.push_back(views_[index]);
+    } else {
+      gradient.publish(views_[index], /*mayBorrow=*/movesIn(index));
+    }
+  }
+  unpack(targets, means);
 }
 
 bool Slab::movesIn(size_t index) const {
-  return memory_ == Memory::Shared && !slots_[index].gradient->pinned;
+  return asViews_ && !slots_[index].gradient->pinned;
 }
 
-void Slab::wait() {
-  llvm::for_each(works_, await);
-  works_.clear();
-  const c10::impl::VirtualGuardImpl backend(options_.device().type());
-  const c10::Stream reading = backend.getStream(options_.device());
-  backend.recordDataPtrOnStream(flat_.storage().data_ptr(), reading);
-  if (const at::Tensor wire = std::exchange(wire_, {}); wire.defined()) {
-    backend.recordDataPtrOnStream(wire.storage().data_ptr(), reading);
-    flat_.copy_(wire);
-  }
-}
-
-void Slab::fence() const {
-  if (options_.device().is_cuda())
-    llvm::for_each(works_, await);
+bool Slab::mayReside(size_t index) const {
+  const Gradient& gradient = *slots_[index].gradient;
+  return holdsOnlyCopy(index) && gradient.isDense() && gradient.canMove();
 }
 
 bool Slab::isStuck() const {
@@ -124,52 +196,16 @@ bool Slab::fits(const Slot& slot) const {
           gradientStrides(parameter) == slot.strides);
 }
 
-// While a gradient that borrowed the memory lives, in a `.grad` or elsewhere, the memory is its
-// own.
-void Slab::claimMemory(size_t residents) {
-  if (flat_.defined()) {
-    wait(); // An abandoned round leaves its collectives running.
-    if (flat_.storage().use_count() == ownReferences_ + residents &&
-        static_cast<int64_t>(flat_.storage().nbytes()) == bytes())
-      return;
-    // The trainer keeps its gradients. Lending again could cost a whole slab for each that it
-    // keeps.
-    if (memory_ == Memory::Lent) {
-      for (const Slot& slot : slots_)
-        slot.gradient->isKept = true;
-    }
-  }
-  const c10::InferenceMode writable(false);
-  flat_ = at::empty({elements_}, options_);
-  views_.clear();
-  int64_t offset = 0;
-  for (const Slot& slot : slots_) {
-    views_.push_back(flat_.as_strided(slot.sizes, slot.strides, offset));
-    offset += views_.back().numel();
-  }
-  pieces_ = elements_ == 0 ? std::vector<at::Tensor>() : flat_.tensor_split(pieceCount_);
-  ownReferences_ = flat_.storage().use_count();
-}
-
 // Backward nodes run on the streams of their forwards, which need not be the one that packs.
 void Slab::awaitContributions() const {
   if (options_.device().is_cpu())
     return;
-  const c10::impl::VirtualGuardImpl backend(options_.device().type());
-  const c10::Stream packing = backend.getStream(options_.device());
+  const c10::Stream packing = currentStream(options_.device());
   llvm::SmallVector<c10::Stream> awaited;
   for (const Slot& slot : slots_) {
-    const std::optional<c10::Stream> producing = slot.gradient->stream();
-    if (!producing || *producing == packing || producing->device() != packing.device())
-      continue;
-    if (slot.gradient->isDense())
-      backend.recordDataPtrOnStream(slot.gradient->value().storage().data_ptr(), packing);
-    if (llvm::is_contained(awaited, *producing))
-      continue;
-    awaited.push_back(*producing);
-    c10::Event produced(producing->device_type());
-    produced.record(*producing);
-    produced.block(packing);
+    const std::optional<c10::Stream> producing = slot.gradient->handTo(packing);
+    if (producing && !llvm::is_contained(awaited, *producing))
+      waitForStream(packing, awaited.emplace_back(*producing));
   }
 }
 

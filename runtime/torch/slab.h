@@ -9,38 +9,39 @@ namespace gradplan {
 /// The strides that a parameter's dense gradient gets.
 at::DimVector gradientStrides(const at::Tensor& parameter);
 
+struct SlabOptions {
+  /// Gradients move into the memory, so that they never take memory twice. Otherwise they are
+  /// copied in, and their means are copied back.
+  bool asViews = false;
+  /// NCCL and fused optimizers are slower on what is not aligned. A communication hook, though,
+  /// expects no gaps.
+  bool isAligned = true;
+  uint32_t pieces = 1;
+  std::optional<int64_t> capBytes;
+  std::optional<at::ScalarType> wireType;
+};
+
 /// The flat memory in which one bucket's gradients are averaged.
 class Slab {
 public:
-  /// What the gradients may do with the memory.
-  enum class Memory : uint8_t {
-    /// Nothing. The means are copied back.
-    Private,
-    /// Point into it between rounds, which saves that copy.
-    Lent,
-    /// Move into it at the launch, so that they never take memory twice.
-    Shared,
-  };
+  /// Lays the gradients out for their parameters as they are now, and takes no memory yet.
+  Slab(llvm::ArrayRef<Gradient*> gradients, const SlabOptions& options);
 
-  /// Lays the gradients out for their parameters as they are now. Takes no memory until a launch.
-  Slab(llvm::ArrayRef<Gradient*> gradients, uint32_t pieces, Memory memory,
-       std::optional<at::ScalarType> wireType = std::nullopt);
+  /// What the gradients take as they travel, without the gaps.
+  int64_t wireBytes() const { return gradientElements_ * wireElementBytes(); }
 
-  int64_t bytes() const { return elements_ * static_cast<int64_t>(options_.dtype().itemsize()); }
-  int64_t wireBytes() const {
-    return wireType_ ? elements_ * static_cast<int64_t>(c10::elementSize(*wireType_)) : bytes();
-  }
+  /// Takes all the memory that a launch needs. Otherwise the first launch does.
+  void reserve();
 
   /// Copies the gradients in, with zeros for those that are missing, and returns the memory.
   const at::Tensor& pack(double scale);
   /// Packs, and starts to average.
   void launch(const Channel& channel);
-  /// Issues the same collectives on zeros, and leaves the gradients alone.
-  void launchBlank(const Channel& channel);
+  /// Issues the same collectives on zeros, and leaves the gradients alone. If they live in the
+  /// memory, it sends `spare` instead, which it grows as needed.
+  void launchBlank(const Channel& channel, at::Tensor& spare);
   /// Makes the means safe to read on the current stream.
-  void wait();
-  /// Puts the current CUDA stream behind its collectives. Only NCCL lets the host go on meanwhile.
-  void fence() const;
+  void wait(const Channel& channel);
   /// Whether one of its collectives is still running, or has failed.
   bool isStuck() const;
   /// Call after a launch. On a device, that is as soon as its collectives are queued.
@@ -48,8 +49,8 @@ public:
   const at::Tensor& mean(size_t index) const { return views_[index]; }
   /// Whether the mean holds a part of the gradient that `.grad` no longer does, on any rank.
   bool holdsOnlyCopy(size_t index) const { return movesIn(index) && fits(slots_[index]); }
-  /// Makes a gradient its mean. Call it after `wait`.
-  void publish(size_t index);
+  /// Makes these gradients their means. Call it after `wait`.
+  void publish(llvm::ArrayRef<size_t> indices);
 
   /// Whether a parameter had been cast, moved or reshaped at the latest launch, and went as zeros.
   bool hadMisfit() const { return hadMisfit_; }
@@ -59,29 +60,38 @@ private:
     Gradient* gradient;
     at::DimVector sizes;
     at::DimVector strides;
+    int64_t offset;
   };
 
+  int64_t wireElementBytes() const;
   bool fits(const Slot& slot) const;
   bool movesIn(size_t index) const;
-  /// Makes sure of memory that nothing else uses, but for `residents` that are about to move in.
-  void claimMemory(size_t residents);
+  /// Whether the gradient is a view of ours, or could be made one.
+  bool mayReside(size_t index) const;
+  /// Whether there is memory that nothing else uses, but for this many `residents`.
+  bool isFree(size_t residents) const;
+  void allocate();
+  void useOnCurrentStream();
   void awaitContributions() const;
-  void send(const Channel& channel);
+  void awaitCollectives(const Channel& channel);
 
   std::vector<Slot> slots_;
   at::TensorOptions options_;
-  int64_t elements_ = 0;
-  uint32_t pieceCount_;
-  Memory memory_;
   std::optional<at::ScalarType> wireType_;
+  bool asViews_;
+  int64_t gradientElements_ = 0;
+  int64_t elements_ = 0;
+  int64_t pieceLength_;
 
   at::Tensor flat_;
   std::vector<at::Tensor> views_;
+  /// The narrower copy of `flat_` that travels, if there is a wire type.
+  at::Tensor wire_;
   std::vector<at::Tensor> pieces_;
+  BufferOrder flatOrder_;
+  BufferOrder wireOrder_;
   /// How many tensors point into `flat_` when none has been handed out.
   size_t ownReferences_ = 0;
-  /// The narrower copy of `flat_` that is on its way, if any.
-  at::Tensor wire_;
   std::vector<Work> works_;
   bool hadMisfit_ = false;
 };

@@ -22,27 +22,42 @@ at::Tensor gatherUneven(const Channel& channel, const at::Tensor& entries,
   return at::cat(parts);
 }
 
-} // namespace
+/// For each rank, the sparse dimensions and the number of entries of each gradient.
+std::vector<Words> gatherShapes(const Channel& channel, llvm::ArrayRef<at::Tensor> locals) {
+  Words own;
+  for (const at::Tensor& local : locals) {
+    own.push_back(local.defined() ? local.sparse_dim() : 0);
+    own.push_back(local.defined() ? local._nnz() : 0);
+  }
+  return channel.gatherNumbers(own);
+}
 
-int64_t averageSparse(const Channel& channel, Gradient& gradient) {
+Words column(llvm::ArrayRef<Words> ranks, size_t index) {
+  Words values;
+  for (const Words& rank : ranks)
+    values.push_back(rank[index]);
+  return values;
+}
+
+int64_t average(const Channel& channel, Gradient& gradient, at::Tensor local, const Words& dims,
+                Words counts) {
   const at::Tensor& parameter = gradient.parameter();
   const auto options = at::dtype(gradientType(parameter)).device(parameter.device());
-  at::Tensor local = gradient.isSparse() ? gradient.value().coalesce() : at::Tensor();
 
   // Ranks can split the dimensions differently between indices and values. The finest split holds
   // what any of them has.
-  int64_t sparseDims = 0;
-  for (const auto& rank : channel.gatherNumbers({local.defined() ? local.sparse_dim() : 0}))
-    sparseDims = std::max(sparseDims, rank[0]);
+  const int64_t sparseDims = std::ranges::max(dims);
   if (local.defined() && local.sparse_dim() != sparseDims)
     local = local.to_dense().to_sparse(sparseDims);
   if (!local.defined())
     local = at::_sparse_coo_tensor_with_dims(sparseDims, parameter.dim() - sparseDims,
                                              parameter.sizes(), options.layout(at::kSparse));
-
-  std::vector<int64_t> counts;
-  for (const auto& rank : channel.gatherNumbers({local._nnz()}))
-    counts.push_back(rank[0]);
+  for (size_t rank = 0; rank < dims.size(); ++rank) {
+    if (counts[rank] > 0 && dims[rank] != sparseDims) {
+      counts = column(channel.gatherNumbers({local._nnz()}), 0);
+      break;
+    }
+  }
   const int64_t longest = std::ranges::max(counts);
 
   int64_t bytes = 0;
@@ -54,6 +69,20 @@ int64_t averageSparse(const Channel& channel, Gradient& gradient) {
                                                  parameter.sizes(), options.layout(at::kSparse))
                        .coalesce(),
                    /*mayBorrow=*/true);
+  return bytes;
+}
+
+} // namespace
+
+int64_t averageSparse(const Channel& channel, llvm::ArrayRef<Gradient*> gradients) {
+  std::vector<at::Tensor> locals;
+  for (const Gradient* gradient : gradients)
+    locals.push_back(gradient->isSparse() ? gradient->value().coalesce() : at::Tensor());
+  const std::vector<Words> shapes = gatherShapes(channel, locals);
+  int64_t bytes = 0;
+  for (size_t i = 0; i < gradients.size(); ++i)
+    bytes += average(channel, *gradients[i], std::move(locals[i]), column(shapes, 2 * i),
+                     column(shapes, (2 * i) + 1));
   return bytes;
 }
 

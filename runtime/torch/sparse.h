@@ -5,8 +5,8 @@
 
 namespace gradplan {
 
-/// Averages a gradient that is sparse on some ranks and missing on the rest, and returns the bytes
+/// Averages gradients that are sparse on some ranks and missing on the rest, and returns the bytes
 /// that this rank sent. It gathers, because NCCL has no sparse all-reduce.
-int64_t averageSparse(const Channel& channel, Gradient& gradient);
+int64_t averageSparse(const Channel& channel, llvm::ArrayRef<Gradient*> gradients);
 
 } // namespace gradplan

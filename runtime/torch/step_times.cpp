@@ -1,55 +1,55 @@
 #include "runtime/torch/step_times.h"
 
-#include "planner/trace/clock.h"
-#include "planner/trace/engine.h"
 #include "runtime/torch/channel.h"
-
-#include <cmath>
 
 namespace gradplan {
 namespace {
 
-Microseconds median(std::vector<Microseconds> times) {
+constexpr size_t kStepsLeftToRun = 2;
+constexpr Microseconds kNoReading = -1;
+
+using Reading = llvm::function_ref<std::optional<Microseconds>(const TimedStep&, const Stopwatch&)>;
+
+std::optional<Microseconds> forwardTime(const TimedStep& step, const Stopwatch& /*backward*/) {
+  Microseconds total = 0;
+  for (const Stopwatch& forward : step.forwards)
+    total += forward.read().value_or(0);
+  return total;
+}
+
+Microseconds median(llvm::ArrayRef<const TimedStep*> steps, Reading read) {
+  std::vector<Microseconds> times;
+  for (const TimedStep* step : steps) {
+    if (const auto time = step->backward ? read(*step, *step->backward) : std::nullopt)
+      times.push_back(*time);
+  }
   std::ranges::sort(times);
-  return times.empty() ? 0 : times[(times.size() - 1) / 2];
+  return times.empty() ? kNoReading : times[(times.size() - 1) / 2];
 }
 
 } // namespace
 
-Stopwatch::Mark Stopwatch::mark() const {
-  if (!device_.is_cuda())
-    return {wallClock(), nullptr};
-  auto event = std::make_shared<c10::Event>(device_.type(), engine::timingFlag());
-  event->record(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
-  return {wallClock(), std::move(event)};
-}
-
-std::optional<Microseconds> Stopwatch::read() const {
-  if (!end_)
-    return std::nullopt;
-  if (device_.is_cpu())
-    return end_->onHost - start_.onHost;
-  if (!start_.onDevice || !start_.onDevice->query() || !end_->onDevice->query())
-    return std::nullopt;
-  return std::max<Microseconds>(std::llround(1000 * start_.onDevice->elapsedTime(*end_->onDevice)),
-                                0);
-}
-
-StepTimes agreeOnTimes(const Channel& channel, llvm::ArrayRef<TimedStep> steps) {
-  std::vector<Microseconds> forwards;
-  std::vector<Microseconds> backwards;
-  for (const TimedStep& step : steps) {
-    const auto backward = step.backward ? step.backward->read() : std::nullopt;
-    if (!backward)
-      continue;
-    backwards.push_back(*backward);
-    forwards.push_back(0);
-    for (const Stopwatch& forward : step.forwards)
-      forwards.back() += forward.read().value_or(0);
+StepTimes agreeOnTimes(const Channel& channel, llvm::ArrayRef<TimedStep> steps,
+                       llvm::ArrayRef<ParameterId> completions) {
+  // The latest goes first, so that the host waits at most once.
+  std::vector<const TimedStep*> counted;
+  for (size_t i = steps.size(); i-- > 0;) {
+    const std::optional<Stopwatch>& backward = steps[i].backward;
+    if (backward && (i + kStepsLeftToRun < steps.size() || backward->isReady()))
+      counted.push_back(&steps[i]);
   }
-  StepTimes slowest;
-  for (const auto& rank : channel.gatherNumbers({median(forwards), median(backwards)}))
-    slowest = {std::max(slowest.forward, rank[0]), std::max(slowest.backward, rank[1])};
+  Words times{median(counted, [](auto&, const Stopwatch& backward) { return backward.read(); }),
+              median(counted, forwardTime)};
+  for (const ParameterId id : completions)
+    times.push_back(median(counted, [&](auto&, auto& backward) { return backward.readLap(id); }));
+
+  times = channel.maxOverRanks(std::move(times));
+  StepTimes slowest{.forward = std::max<Microseconds>(times[1], 0),
+                    .backward = std::max<Microseconds>(times[0], 0)};
+  for (size_t i = 0; i < completions.size(); ++i) {
+    if (times[i + 2] != kNoReading)
+      slowest.completions.emplace_back(completions[i], times[i + 2]);
+  }
   return slowest;
 }
 

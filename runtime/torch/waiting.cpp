@@ -7,11 +7,14 @@
 namespace gradplan {
 namespace {
 
-constexpr std::chrono::milliseconds kSlice(250);
-
 std::atomic<void (*)()> interruptCheck = nullptr;
 
 } // namespace
+
+const char* messageOf(const std::exception& error) {
+  const auto* torchError = dynamic_cast<const c10::Error*>(&error);
+  return torchError ? torchError->what_without_backtrace() : error.what();
+}
 
 void setInterruptCheck(void (*check)()) {
   interruptCheck = check;
@@ -29,23 +32,9 @@ void checkForInterrupt() {
 void await(const Work& work) {
   try {
     work->wait();
-  } catch (const c10::Error& error) {
-    throw LostContact(error.what_without_backtrace());
   } catch (const std::exception& error) {
-    throw LostContact(error.what());
+    throw LostContact(error);
   }
-}
-
-// Gloo's work goes on after a wait for it has timed out. NCCL's would be aborted.
-void awaitOnHost(const Work& work) {
-  while (!work->isCompleted()) {
-    try {
-      work->wait(kSlice);
-    } catch (const std::exception&) {
-      checkForInterrupt();
-    }
-  }
-  await(work);
 }
 
 } // namespace gradplan

@@ -9,9 +9,16 @@ namespace gradplan {
 
 using Work = c10::intrusive_ptr<c10d::Work>;
 
+/// Gloo closes all its connections when a wait times out, so limits are kept by those who call.
+inline constexpr std::chrono::hours kForever(24 * 365 * 10);
+
+/// Without the backtrace that torch appends.
+const char* messageOf(const std::exception& error);
+
 /// A collective has failed or timed out.
 struct LostContact : std::runtime_error {
   using std::runtime_error::runtime_error;
+  explicit LostContact(const std::exception& cause) : std::runtime_error(messageOf(cause)) {}
 };
 
 /// Holds what the host's interrupt check threw.
@@ -23,8 +30,5 @@ void checkForInterrupt();
 
 /// On a device, this makes the current stream wait, and not the thread.
 void await(const Work& work);
-
-/// For the host backend's. An interrupt ends the wait.
-void awaitOnHost(const Work& work);
 
 } // namespace gradplan

@@ -52,6 +52,17 @@ c10::intrusive_ptr<c10d::Backend> makeGloo(const c10::intrusive_ptr<c10d::Store>
       store, rank, size, c10d::ProcessGroupGloo::Options::create_default(timeout));
 }
 
+c10::intrusive_ptr<c10d::Backend> makeSideGloo(const c10::intrusive_ptr<c10d::Store>& store,
+                                               int rank, int size,
+                                               std::chrono::milliseconds timeout,
+                                               const std::string& interface) {
+  const auto options = c10d::ProcessGroupGloo::Options::create(timeout);
+  options->devices = {
+      c10d::ProcessGroupGloo::createDeviceForInterface(interface, /*lazyInit=*/true)};
+  options->threads = 1;
+  return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+}
+
 World joinWorld(c10::DeviceType device, std::chrono::milliseconds timeout) {
   TORCH_CHECK_VALUE(device == c10::kCPU || device == c10::kCUDA,
                     "gradplan: joinWorld() knows no backend for ", device);

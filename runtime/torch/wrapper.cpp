@@ -31,7 +31,7 @@ Wrapper::Wrapper(const NamedTensors& parameters, std::function<NamedTensors()> b
                  const Group& group, Options options)
     : DataParallel(parameters, group, std::move(options)), group_(group),
       buffers_(std::move(buffers)) {
-  connect(makeGloo, buffers_());
+  connectWith(makeSideGloo, buffers_());
   copyFromRank(group_, distinctTensors(parameters));
   syncBuffers();
 }

@@ -33,7 +33,6 @@ __all__ = [
     "host_seconds",
     "is_ordered_after_collectives",
     "limit_memory",
-    "make_default",
     "set_speeds",
     "sleep",
     "take_findings",
@@ -51,18 +50,6 @@ def checking():
         yield
     finally:
         _emulator.ignore_syncs(before)
-
-
-def make_default():
-    """`set_default_device`, and the same inside backward, where `backward()` has left its mode."""
-    run_backward = torch.autograd._engine_run_backward
-
-    def run_backward_on_device(*args, **kwargs):
-        with torch.device("emu"):
-            return run_backward(*args, **kwargs)
-
-    torch.set_default_device("emu")
-    torch.autograd._engine_run_backward = run_backward_on_device
 
 
 def _make_backend(store, rank, size, timeout):

@@ -13,10 +13,7 @@ def _flight_record():
 
 @contextlib.contextmanager
 def logged_collectives():
-    """Yields a list that holds, afterwards, the name, shapes and types of each, as issued.
-
-    It may miss those on gradplan's own backends, which belong to no process group.
-    """
+    """Yields a list that holds, afterwards, the name, shapes and types of each, as issued."""
     log = []
     before = len(_flight_record())
     yield log
@@ -26,7 +23,7 @@ def logged_collectives():
 
 @contextlib.contextmanager
 def all_collectives():
-    """The same on every backend, but sorted: the profiler knows only when a thread took each up."""
+    """The same, but sorted: the profiler knows only when a thread took each up."""
     found = []
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
         yield found

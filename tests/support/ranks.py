@@ -15,6 +15,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from support import devices
+
 # Ranks fork from a server that has done the slow imports once and has never run autograd.
 _context = multiprocessing.get_context("forkserver")
 _preloaded = []
@@ -36,48 +38,46 @@ def act_as_if_launched():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", ACCELERATE_USE_CPU="true")
 
 
-needs_a_spare_core = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="no core to spare")
+def on_ranks(count=2, timeout=60, device=None, deadline=300, environment=None):
+    """The decorated test gets `rank` first, then its fixtures, which must pickle.
 
-
-def keep_to_one_core():
-    """Leaves this rank no core to spare."""
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {cores[dist.get_rank() % len(cores)]})
-
-
-def on_ranks(count=2, timeout=60, backend="gloo", deadline=300, environment=None):
-    """The decorated test gets `rank` first, then its fixtures, which must pickle."""
+    It runs on the device that `pytest --device` names, unless it asks for one of its own. A race
+    that the emulator reports fails it.
+    """
 
     def decorate(body):
         @functools.wraps(body)
         def test(**fixtures):
-            _run(body, fixtures, count, timeout, backend, deadline, environment or {})
+            kind = devices.resolve(device)
+            if kind == "cuda" and not torch.cuda.is_available():
+                pytest.skip("needs a CUDA device")
+            _run(body, fixtures, count, timeout, kind, deadline, environment or {})
 
         parameters = list(inspect.signature(body).parameters.values())
         test.__signature__ = inspect.Signature(parameters[1:])
-        return test
+        return pytest.mark.on_ranks(device)(test)
 
     return decorate
 
 
-def _rank_main(where, fixtures, group, environment, pipe):
+def _rank_main(where, fixtures, group, kind, environment, pipe):
     try:
         os.environ.update(environment)
         module, name = where
-        if group["backend"] == "nccl":
-            torch.cuda.set_device(group["rank"] % torch.cuda.device_count())
-        dist.init_process_group(**group)
-        getattr(importlib.import_module(module), name).__wrapped__(group["rank"], **fixtures)
+        body = getattr(importlib.import_module(module), name).__wrapped__
+        devices.enter(kind, group["rank"])
+        dist.init_process_group(devices.BACKENDS[kind], **group)
+        body(group["rank"], **fixtures)
+        devices.assert_no_race()
         pipe.send(None)
     except BaseException:
         pipe.send(f"rank {group['rank']}: {traceback.format_exc()}")
     pipe.recv()  # Stay until killed, so that no peer sees a closed socket.
 
 
-def _run(body, fixtures, count, timeout, backend, deadline, environment):
+def _run(body, fixtures, count, timeout, kind, deadline, environment):
     with tempfile.TemporaryDirectory() as folder:
         group = {
-            "backend": backend,
             "init_method": f"file://{folder}/store",
             "world_size": count,
             "timeout": timedelta(seconds=timeout),
@@ -87,7 +87,7 @@ def _run(body, fixtures, count, timeout, backend, deadline, environment):
             for rank in range(count):
                 ours, theirs = _context.Pipe()
                 where = (body.__module__, body.__name__)
-                arguments = (where, fixtures, group | {"rank": rank}, environment, theirs)
+                arguments = (where, fixtures, group | {"rank": rank}, kind, environment, theirs)
                 processes[ours] = _context.Process(target=_rank_main, args=arguments)
                 processes[ours].start()
                 theirs.close()
@@ -114,7 +114,8 @@ def _await_all(pipes, deadline):
 
 def from_all_ranks(value):
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    with devices.checking():
+        dist.all_gather_object(values, value)
     return values
 
 
@@ -123,7 +124,8 @@ def assert_same_on_all_ranks(tensors):
         flat = tensor.detach().to_dense().cpu().flatten()
         return flat.new_empty(flat.shape).copy_(flat).view(torch.uint8).numpy().tobytes()
 
-    mine = [None if tensor is None else bits(tensor) for tensor in tensors]
+    with devices.checking():
+        mine = [None if tensor is None else bits(tensor) for tensor in tensors]
     for rank, theirs in enumerate(from_all_ranks(mine)):
         differing = [i for i, (a, b) in enumerate(zip(mine, theirs, strict=True)) if a != b]
         assert not differing, f"tensors {differing} are not bit-identical with rank {rank}'s"

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradplan import PlannedDataParallel
+from support.devices import checking
 from support.ranks import assert_same_on_all_ranks
 
 TINY_MB = 600 / 2**20
@@ -48,8 +49,11 @@ def mean_gradients(solo, step, index, ranks=None):
 
 def assert_gradients(net, expected, **tolerance):
     for (name, parameter), wanted in zip(net.named_parameters(), expected, strict=True):
-        actual = None if parameter.grad is None else parameter.grad.to_dense()
-        torch.testing.assert_close(actual, wanted, msg=lambda m, n=name: f"{n}: {m}", **tolerance)
+        with checking():
+            actual = None if parameter.grad is None else parameter.grad.to_dense()
+            torch.testing.assert_close(
+                actual, wanted, msg=lambda m, n=name: f"{n}: {m}", **tolerance
+            )
 
 
 def check_step(net, solo, step, index, set_to_none=True, **tolerance):

@@ -24,9 +24,14 @@ class Replica;
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 
-/// Makes a backend that moves CPU tensors among the ranks of a group; Gloo in practice. The
-/// runtime's own small messages use it, so that they never wait for a device. On CPU ranks with no
-/// core to spare, a second one carries the dense gradients.
+/// Makes the backend of the side channel, over which the runtime's own small messages go so that
+/// they never wait for a device. It sends and receives CPU tensors among the ranks of a group,
+/// listens on the named network interface, and connects to a rank only when first asked to.
+using SideBackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
+    const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+    std::chrono::milliseconds timeout, const std::string& interface)>;
+
+/// The same, for a backend that chooses its own interface.
 using HostBackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
     const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
     std::chrono::milliseconds timeout)>;
@@ -108,7 +113,9 @@ public:
   DataParallel(const NamedTensors& parameters, Group group, Options options);
 
   /// Call once, on all ranks, before the first forward. Checks that they have the same parameters,
-  /// options and `buffers`.
+  /// options and `buffers`. If the factory is empty or its backend cannot connect, the runtime's
+  /// messages go over the group.
+  void connectWith(const SideBackendFactory& makeSideBackend, const NamedTensors& buffers = {});
   void connect(const HostBackendFactory& makeHostBackend, const NamedTensors& buffers = {});
 
   bool syncsGradients() const;

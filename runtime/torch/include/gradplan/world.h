@@ -19,6 +19,11 @@ struct World {
 GRADPLAN_API World joinWorld(c10::DeviceType device = c10::kCPU,
                              std::chrono::milliseconds timeout = std::chrono::minutes(10));
 
+/// A `SideBackendFactory`.
+GRADPLAN_API c10::intrusive_ptr<c10d::Backend>
+makeSideGloo(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+             std::chrono::milliseconds timeout, const std::string& interface);
+
 /// A `HostBackendFactory`.
 GRADPLAN_API c10::intrusive_ptr<c10d::Backend>
 makeGloo(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,

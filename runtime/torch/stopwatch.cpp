@@ -1,0 +1,41 @@
+#include "runtime/torch/stopwatch.h"
+
+#include "planner/trace/clock.h"
+#include "planner/trace/engine.h"
+#include "runtime/torch/streams.h"
+
+#include <cmath>
+
+namespace gradplan {
+
+Timestamp::Timestamp(c10::Device device) : onHost_(wallClock()) {
+  if (device.is_cpu())
+    return;
+  onDevice_ = std::make_shared<c10::Event>(device.type(), engine::timingFlag());
+  onDevice_->record(currentStream(device));
+}
+
+void Timestamp::wait() const {
+  if (!isReached())
+    onDevice_->synchronize();
+}
+
+Microseconds Timestamp::since(const Timestamp& earlier) const {
+  if (!onDevice_)
+    return onHost_ - earlier.onHost_;
+  wait();
+  earlier.wait();
+  const double milliseconds = earlier.onDevice_->elapsedTime(*onDevice_);
+  return std::max<Microseconds>(std::llround(1000 * milliseconds), 0);
+}
+
+std::optional<Microseconds> Stopwatch::read() const {
+  return end_ ? std::optional(end_->since(start_)) : std::nullopt;
+}
+
+std::optional<Microseconds> Stopwatch::readLap(ParameterId id) const {
+  const auto lap = laps_.find(id);
+  return lap == laps_.end() ? std::nullopt : std::optional(lap->second.since(start_));
+}
+
+} // namespace gradplan

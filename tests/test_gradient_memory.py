@@ -1,0 +1,97 @@
+"""`.grad` and its memory belong to the trainer, unless it has asked for views."""
+
+import pytest
+import torch
+from torch import nn
+
+from support.devices import checking
+from support.models import Chain, Parts, cost, data, in_backward, plain_step
+from support.ranks import on_ranks
+from support.reference import check_step, mean_gradients, run_step, wrap_with_twin
+
+
+def assert_flat_mean(flat, solo, step, index):
+    expected = torch.cat([g.flatten() for g in mean_gradients(solo, step, index)])
+    with checking():
+        torch.testing.assert_close(flat, expected)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+@on_ranks()
+def test_gradients_stay_in_the_trainers_flat_buffer(rank, through_data):
+    net, solo = wrap_with_twin(Chain())
+    check_step(net, solo, plain_step, 0)
+    check_step(net, solo, plain_step, 1)
+    sizes = [parameter.numel() for parameter in net.parameters()]
+    flat = torch.zeros(sum(sizes))
+    for parameter, part in zip(net.parameters(), flat.split(sizes), strict=True):
+        if through_data:
+            parameter.grad.data = part.view_as(parameter)
+        else:
+            parameter.grad = part.view_as(parameter)
+    for index in range(2, 9):
+        flat.zero_()
+        run_step(plain_step, net, rank, index)
+        assert_flat_mean(flat, solo, plain_step, index)
+
+
+@on_ranks()
+def test_aliases_taken_during_backward_see_the_mean(rank):
+    def take_aliases():
+        gradient = net.module.layers[5].weight.grad
+        aliases[:] = [gradient.detach(), gradient.data, gradient.view(-1).view(8, 8)]
+
+    def step(stepped, rank, index):
+        note = in_backward(take_aliases, at={0} if stepped is net else ())
+        cost(stepped(data(), after_layer=note)).backward()
+
+    aliases = []
+    net, solo = wrap_with_twin(Chain())
+    for index in range(3):
+        check_step(net, solo, step, index)
+        assert [torch.equal(a, net.module.layers[5].weight.grad) for a in aliases] == [True] * 3
+
+
+@on_ranks()
+def test_a_held_gradient_is_not_overwritten(rank):
+    net, solo = wrap_with_twin(Chain())
+    held = []
+    for index, hold in enumerate([lambda g: g, lambda g: g, torch.detach, lambda g: g[1:]]):
+        check_step(net, solo, plain_step, index)
+        gradient = hold(net.module.layers[2].weight.grad)
+        held.append((gradient, gradient.clone()))
+    check_step(net, solo, plain_step, 9)
+    assert all(torch.equal(gradient, snapshot) for gradient, snapshot in held)
+
+
+@on_ranks()
+def test_each_gradient_has_a_storage_of_its_own(rank):
+    net, solo = wrap_with_twin(Chain(), bucket_cap_mb=None)
+
+    def step(net, rank, index):
+        cost(net(data(), range(6 - rank))).backward()
+
+    for index in range(3):
+        check_step(net, solo, step, index)
+        assert all(p.grad.untyped_storage().nbytes() == p.nbytes for p in net.parameters())
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+@on_ranks()
+def test_a_gradients_storage_can_be_freed(rank, as_view):
+    net, solo = wrap_with_twin(Chain(), gradient_as_bucket_view=as_view)
+    for index in range(4):
+        check_step(net, solo, plain_step, index)
+        for parameter in net.parameters():
+            parameter.grad.untyped_storage().resize_(0)
+
+
+@on_ranks()
+def test_views_of_odd_sizes_are_aligned(rank):
+    weights = nn.ParameterList(torch.randn(size).bfloat16() for size in [1, 3, 7, 129, 5])
+    model = Parts(lambda m: sum((w * torch.randn(w.shape)).sum() for w in m.all), all=weights)
+    net, solo = wrap_with_twin(model, gradient_as_bucket_view=True, bucket_cap_mb=None)
+    for index in range(3):
+        check_step(net, solo, lambda net, *_: net().backward(), index, rtol=2e-2, atol=2e-2)
+    assert any(w.grad.storage_offset() > 0 for w in weights)
+    assert [w.grad.data_ptr() % 16 for w in weights] == [0] * 5
