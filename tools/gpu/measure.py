@@ -10,6 +10,8 @@ import torch.distributed as dist
 # gradplan traces one step, times five, and lays its lasting buckets out in the next.
 WARM_UP_STEPS = 7
 
+Span = tuple[torch.Event, torch.Event]
+
 
 def now(device: torch.device) -> torch.Event:
     event = torch.Event(device, enable_timing=True)
@@ -23,7 +25,7 @@ def most_over_ranks(value: float, device: torch.device) -> float:
     return most.item()
 
 
-def median_ms(spans: Iterable[tuple[torch.Event, torch.Event]], device: torch.device) -> float:
+def median_ms(spans: Iterable[Span], device: torch.device) -> float:
     """The slowest rank's."""
     torch.accelerator.synchronize()
     return most_over_ranks(statistics.median(a.elapsed_time(b) for a, b in spans), device)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradplan import PlannedDataParallel
 from tools.bench.markdown import table
 from tools.gpu import workloads
-from tools.gpu.measure import WARM_UP_STEPS, median_ms, most_over_ranks, now, take_peak_bytes
+from tools.gpu.measure import WARM_UP_STEPS, Span, median_ms, most_over_ranks, now, take_peak_bytes
 
 Wrap = Callable[[nn.Module], nn.Module]
 
@@ -32,8 +32,19 @@ _TOLERANCE = 1e-3
 
 class _Heat(NamedTuple):
     step_ms: float
-    peak_bytes: float
+    early_bytes: float
+    steady_bytes: float
     gradients: list[torch.Tensor]
+
+
+def _train(net: nn.Module, steps: int, device: torch.device) -> list[Span]:
+    spans = []
+    for _ in range(steps):
+        net.zero_grad()
+        start = now(device)
+        net().backward()
+        spans.append((start, now(device)))
+    return spans
 
 
 def _run_heat(workload: str, wrap: Wrap, device: torch.device) -> _Heat:
@@ -42,16 +53,14 @@ def _run_heat(workload: str, wrap: Wrap, device: torch.device) -> _Heat:
     model = workloads.build(workload, device)
     take_peak_bytes(device)
     with_weights = take_peak_bytes(device)
-    net, spans = wrap(model), []
-    for _ in range(WARM_UP_STEPS + workloads.SIZES[device.type].timed_steps):
-        net.zero_grad()
-        start = now(device)
-        net().backward()
-        spans.append((start, now(device)))
-    peak = most_over_ranks(take_peak_bytes(device) - with_weights, device)
-    step_ms = median_ms(spans[WARM_UP_STEPS:], device)
+    net = wrap(model)
+    _train(net, WARM_UP_STEPS, device)
+    early = take_peak_bytes(device)
+    spans = _train(net, workloads.SIZES[device.type].timed_steps, device)
+    peaks = [most_over_ranks(p - with_weights, device) for p in (early, take_peak_bytes(device))]
+    step_ms = median_ms(spans, device)
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
-    return _Heat(step_ms, peak, [gradient.cpu() for gradient in gradients])
+    return _Heat(step_ms, peaks[0], peaks[1], [gradient.cpu() for gradient in gradients])
 
 
 def _agree(heat: _Heat, reference: _Heat) -> bool:
@@ -72,11 +81,14 @@ def run(device: torch.device, contenders: dict[str, Wrap] = CONTENDERS) -> tuple
             differs = bool(most_over_ranks(differs, device))
             passed &= not differs
             steps = ", ".join(f"{heat.step_ms:.2f}" for heat in own)
-            peak = f"{max(heat.peak_bytes for heat in own) / 2**20:.2f}"
+            early = f"{max(heat.early_bytes for heat in own) / 2**20:.2f}"
+            steady = f"{max(heat.steady_bytes for heat in own) / 2**20:.2f}"
             verdict = "" if name == ALONE else "DIFFER" if differs else "as DDP's"
-            rows.append([workload, name, steps, f"{times[name] / times[DDP]:.2f}", peak, verdict])
+            ratio = f"{times[name] / times[DDP]:.2f}"
+            rows.append([workload, name, steps, ratio, steady, early, verdict])
+    header = ["Model", "Contender", "Step, ms", "/ DDP", "Peak, MiB", "Early peak", "Gradients"]
     return passed, (
         "A step is forward and backward, timed by device events. Each contender runs twice, and "
         "each figure is the slowest rank's median. The peak is what a rank allocates beyond the "
-        "weights, from wrapping on.\n\n"
-    ) + table(["Model", "Contender", "Step, ms", "/ DDP", "Peak, MiB", "Gradients"], rows)
+        f"weights in a steady step, and the early peak is that of the first {WARM_UP_STEPS}.\n\n"
+    ) + table(header, rows)
