@@ -106,6 +106,7 @@ void Channel::wait(const Work& work) const {
     }
   }
   await(work);
+  noteWaited(work);
 }
 
 void Channel::checkWhileWaiting() const {

@@ -76,6 +76,10 @@ void tapCollectives(CollectiveListener listener) {
   }
 }
 
+void noteWaited(const Work& work) {
+  tapListener.waited(work);
+}
+
 OwnCollectives::OwnCollectives() : outer_(std::exchange(issuingOwn, true)) {}
 
 OwnCollectives::~OwnCollectives() {

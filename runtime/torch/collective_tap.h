@@ -19,15 +19,20 @@ struct TappedCollective {
   bool isOwn = false;
 };
 
-/// Both are called from the thread that issues the collective.
+/// These are called from the thread that issues the collective, or waits for it.
 struct CollectiveListener {
   void (*before)(const TappedCollective& collective);
   /// Only for one on a device. `work` is null if it ran on the current stream.
   void (*after)(const TappedCollective& collective, const Work& work);
+  /// Only for one of ours.
+  void (*waited)(const Work& work);
 };
 
 /// From now on, tells the listener of each collective on any process group. Call it once.
 void tapCollectives(CollectiveListener listener);
+
+/// Tells the listener that the current stream is behind one of our collectives.
+void noteWaited(const Work& work);
 
 /// While one lives, this thread's collectives are not the model's.
 class OwnCollectives {

@@ -37,7 +37,7 @@ Coordinator& Coordinator::get() {
 Coordinator::Coordinator()
     : watch_(at::addGlobalCallback(at::RecordFunctionCallback(onBackwardNode)
                                        .scopes({at::RecordScope::BACKWARD_FUNCTION}))) {
-  tapCollectives({beforeCollective, afterCollective});
+  tapCollectives({beforeCollective, afterCollective, afterWait});
   pthread_atfork(nullptr, nullptr, afterFork);
 }
 
@@ -257,6 +257,13 @@ void Coordinator::afterCollective(const TappedCollective& collective, const Work
   const auto held = self.lock();
   if (self.pass_)
     self.pass_->fence.after(collective, work);
+}
+
+void Coordinator::afterWait(const Work& work) {
+  Coordinator& self = get();
+  const auto held = self.lock();
+  if (self.pass_)
+    self.pass_->fence.forget(work);
 }
 
 void Coordinator::refuseIfUnsupported(const Pass& pass) {

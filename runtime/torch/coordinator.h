@@ -61,6 +61,7 @@ private:
   static std::unique_ptr<at::ObserverContext> onBackwardNode(const at::RecordFunction& call);
   static void beforeCollective(const TappedCollective& collective);
   static void afterCollective(const TappedCollective& collective, const Work& work);
+  static void afterWait(const Work& work);
   static void afterFork();
   void watchForPasses(bool on);
 

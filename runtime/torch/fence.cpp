@@ -51,6 +51,10 @@ void Fence::after(const TappedCollective& collective, const Work& work) {
   latest_.insert_or_assign({collective.communicator, collective.isOwn}, std::move(running));
 }
 
+void Fence::forget(const Work& work) {
+  std::erase_if(latest_, [&](const auto& entry) { return entry.second.work == work; });
+}
+
 void Fence::waitForOwn() const {
   for (const auto& [key, running] : latest_) {
     if (key.second)

@@ -18,6 +18,8 @@ public:
   /// Puts the current stream behind what this one must not overtake.
   void before(const TappedCollective& collective) const;
   void after(const TappedCollective& collective, const Work& work);
+  /// Lets go of one that the current stream is behind, since a work keeps its tensors alive.
+  void forget(const Work& work);
 
   /// Puts the current stream behind all of ours, for when no later collective will be seen.
   void waitForOwn() const;

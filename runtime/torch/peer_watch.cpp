@@ -16,6 +16,16 @@ std::vector<at::Tensor> holding(int64_t notice) {
   return {at::full({1}, notice, at::dtype(at::kLong).device(at::kCPU))};
 }
 
+/// Gloo's thread spins forever on a message whose buffer is gone, and its destructor waits for that
+/// thread. So connections must close first, which only a wait that times out can make them do.
+void hangUp(c10d::Backend& backend, int peer) {
+  try {
+    std::vector neverSent = holding(0);
+    backend.recv(neverSent, peer, PeerWatch::kTag)->wait(1ms);
+  } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): either way, it is closed.
+  }
+}
+
 } // namespace
 
 PeerWatch::PeerWatch(c10::intrusive_ptr<c10d::Backend> backend, llvm::ArrayRef<int> ranks)
@@ -34,6 +44,7 @@ PeerWatch::PeerWatch(c10::intrusive_ptr<c10d::Backend> backend, llvm::ArrayRef<i
 
 PeerWatch::~PeerWatch() {
   for (const Peer& peer : peers_) {
+    hangUp(*backend_, peer.rank);
     for (const Notice& notice : peer.inbox)
       notice.work->abort();
   }
