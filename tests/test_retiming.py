@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from gradplan import PlannedDataParallel
 from support.models import WIDTH, Chain, Parts, cost, data, in_backward, plain_step
 from support.ranks import from_all_ranks, on_ranks
 from support.reference import check_step, check_training, wrap_with_twin
@@ -22,7 +23,7 @@ def duration(part, plan):
 
 
 @pytest.mark.parametrize("as_view", [False, True])
-@on_ranks()
+@on_ranks(device="cpu")
 def test_all_ranks_take_the_slowest_ranks_steady_times_once(rank, as_view, tmp_path):
     # Sleeping gives only a least time, so the steady rounds are the slow ones here.
     def step(stepped, _, index):
@@ -48,7 +49,7 @@ def test_all_ranks_take_the_slowest_ranks_steady_times_once(rank, as_view, tmp_p
 
 @pytest.mark.parametrize("as_view", [False, True])
 @pytest.mark.parametrize("set_to_none", [False, True])
-@on_ranks()
+@on_ranks(device="cpu")
 def test_gradients_stay_right_in_the_buckets_of_the_new_times(rank, as_view, set_to_none, tmp_path):
     def language_model(m, after_layer):
         return (
@@ -67,7 +68,7 @@ def test_gradients_stay_right_in_the_buckets_of_the_new_times(rank, as_view, set
     assert (net.counts().plans, net.counts().repairs) == (1, 0)
 
 
-@on_ranks()
+@on_ranks(device="cpu")
 def test_a_rank_that_is_out_of_inputs_takes_the_others_times(rank, tmp_path):
     net, _ = wrap_with_twin(Chain())
     with net.join():
@@ -102,3 +103,42 @@ def test_a_strict_or_loaded_plan_keeps_its_times(rank, tmp_path):
 
     loaded = check_training(Chain(), plain_step, steps=8, plan=tmp_path / f"{rank}.plan")
     assert plan_of(loaded, tmp_path / f"{rank}.again") == first
+
+
+def completions(plan):
+    """Each as a share of backward, in order."""
+    times = re.findall(r"^complete .*at=(\d+)", plan, re.MULTILINE)
+    return sorted(int(at) / duration("backward", plan) for at in times)
+
+
+def train_on_a_slow_device(path, first_stall, drains):
+    """Each layer's backward takes 10 ms on the device, and next to nothing on the host."""
+    import emulator
+
+    def forward(m, stall):
+        x = torch.randn(2, 256)
+        for layer in m.layers:
+            x = layer(x)
+            x.register_hook(lambda _: emulator.sleep(0.01))
+        x.register_hook(lambda _: emulator.sleep(stall))
+        return x
+
+    layers = nn.ModuleList(nn.Linear(256, 256, bias=False) for _ in range(8))
+    net = PlannedDataParallel(Parts(forward, layers=layers))
+    emulator.set_speeds(link=5e7)
+    for index in range(6):
+        net.zero_grad()
+        cost(net(0 if index else first_stall)).backward()
+        if drains:
+            torch.accelerator.synchronize()
+    return plan_of(net, path)
+
+
+@pytest.mark.parametrize("drains", [False, True])
+@pytest.mark.parametrize("first_stall", [0, 3])
+@on_ranks(device="emu")
+def test_the_plan_has_a_warm_steps_device_times(rank, first_stall, drains, tmp_path):
+    plan = train_on_a_slow_device(tmp_path / f"{rank}.plan", first_stall, drains)
+    assert duration("backward", plan) == pytest.approx(80_000, rel=0.05)
+    assert completions(plan) == pytest.approx([i / 8 for i in range(1, 9)], abs=0.03)
+    assert plan.count("\nbucket ") >= 4

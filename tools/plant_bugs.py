@@ -8,6 +8,7 @@ from typing import NamedTuple
 _SIMULATION = ("build/cmake/tests/unit/unit_tests", "--gtest_filter=Simulation.*")
 _PROPERTIES = ("pytest", "-q", "tests/test_properties.py::test_random_jobs")
 _ORDER = ("pytest", "-q", "-x", "tests/test_order.py")
+_STREAMS = ("pytest", "-q", "-x", "tests/test_streams.py")
 
 
 class Bug(NamedTuple):
@@ -40,6 +41,34 @@ BUGS = [
         "pack(1);",
         [_PROPERTIES],
     ),
+    Bug(
+        "packing does not wait for other streams",
+        "runtime/torch/slab.cpp",
+        "waitForStream(packing, awaited.emplace_back(*producing));",
+        "awaited.emplace_back(*producing);",
+        [_STREAMS],
+    ),
+    Bug(
+        "a late contribution does not wait for packing",
+        "runtime/torch/gradient.cpp",
+        "  waitForStream(accumulating, stream_.value_or(accumulating));\n",
+        "",
+        [_STREAMS],
+    ),
+    Bug(
+        "a split table does not wait for other streams",
+        "runtime/torch/rows.cpp",
+        "    order_.use(sum_);\n    sum_.add_(part);",
+        "    sum_.add_(part);",
+        [_STREAMS],
+    ),
+    Bug(
+        "no fence",
+        "runtime/torch/fence.cpp",
+        "if (latest_.empty() || !needsFence(collective))",
+        "if (latest_.empty() || needsFence(collective))",
+        [_STREAMS],
+    ),
 ]
 
 
@@ -65,8 +94,12 @@ def _is_caught(bug: Bug) -> bool:
 
 
 def main() -> None:
+    """With arguments, only the bugs whose names contain one of them."""
+    chosen = [bug for bug in BUGS if any(word in bug.name for word in sys.argv[1:] or [""])]
+    if not chosen:
+        sys.exit(f"No such bug. There are: {'; '.join(bug.name for bug in BUGS)}.")
     try:
-        results = [_is_caught(bug) for bug in BUGS]
+        results = [_is_caught(bug) for bug in chosen]
     finally:
         _build()
     sys.exit(0 if all(results) else 1)

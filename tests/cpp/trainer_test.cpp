@@ -119,6 +119,26 @@ TEST(Wrapper, RunsAnyCodeAsAForwardAndBackwardOnAnyThread) {
   EXPECT_THAT(net.takeTimeline(), HasSubstr("bucket 0"));
 }
 
+TEST(DataParallel, ConnectsThroughAnyFactoryOrNone) {
+  const std::vector<std::function<void(DataParallel&)>> routes{
+      [](DataParallel& parallel) { parallel.connect(makeGloo); },
+      [](DataParallel& parallel) { parallel.connectWith(makeSideGloo); },
+      [](DataParallel& parallel) { parallel.connectWith(nullptr); }};
+  for (const auto& connect : routes) {
+    const at::Tensor weight = at::ones({kWidth}, at::requires_grad());
+    const at::Tensor twin = at::ones({kWidth}, at::requires_grad());
+    DataParallel parallel({{"weight", weight}}, world().group, {});
+    connect(parallel);
+    const auto step = [&] {
+      DataParallel::Forward forward(parallel);
+      const at::Tensor loss = (batch() * weight).sum();
+      forward.finish(loss);
+      loss.backward();
+    };
+    expectMean({weight}, step, {twin}, [&] { (batch() * twin).sum().backward(); });
+  }
+}
+
 TEST(Wrapper, NoticesABackwardSkippedAfterATupleOfNan) {
   PlannedDataParallel net(torch::nn::Linear(kWidth, 1), world().group);
   const auto forward = [&](const at::Tensor& x) {

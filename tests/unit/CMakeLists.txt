@@ -9,6 +9,7 @@ add_executable(unit_tests
   report_test.cpp
   round_test.cpp
   schedule_test.cpp
+  side_channel_test.cpp
   simulation.cpp
   simulation_test.cpp
   status_test.cpp)

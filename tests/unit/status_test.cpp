@@ -42,6 +42,20 @@ TEST(Status, ShowsRanksInDifferentRounds) {
               other == 7);
 }
 
+TEST(Status, ShowsWhetherLayoutsDiffer) {
+  const auto areAlike = [](Vote ours, Vote theirs) {
+    Status first(7, 2, {0});
+    Status second = first;
+    first.write(0, {.layouts = ours});
+    second.write(0, {.layouts = theirs});
+    return merged(first, second, std::bit_or<>()).read(0).layouts.isUnanimous();
+  };
+  EXPECT_TRUE(areAlike(Vote(6), Vote(6)));
+  EXPECT_TRUE(areAlike(Vote(6), Vote()));
+  EXPECT_FALSE(areAlike(Vote(6), Vote(7)));
+  EXPECT_FALSE(areAlike(Vote(0), Vote(uint64_t{1} << 63)));
+}
+
 TEST(Route, FollowsFromTheMergedFacts) {
   EXPECT_EQ(chooseRoute(kChanged, true), Route::Untouched);
   EXPECT_EQ(chooseRoute(kDense, true), Route::Untouched);

@@ -1,0 +1,153 @@
+"""What a step costs on a device: waits of the host, passes over memory, and memory itself."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradplan import PlannedDataParallel
+from support.devices import ACCELERATOR, forbidding_syncs
+from support.models import Chain, cost, data, in_backward, plain_step
+from support.ranks import on_ranks
+from support.reference import check_step, check_training, wrap_with_twin
+
+both_ways = pytest.mark.parametrize("as_view", [False, True])
+WIDE = 256
+WARM_STEPS = 6
+"""The traced one, and those whose times the plan takes up."""
+
+
+def wide_layers(depth=4):
+    return nn.Sequential(*(nn.Linear(WIDE, WIDE, bias=False) for _ in range(depth)))
+
+
+def wide_step(net, rank, index):
+    cost(net(torch.randn(2, WIDE))).backward()
+
+
+@both_ways
+@pytest.mark.parametrize("hooked", [False, True])
+@on_ranks(device=ACCELERATOR)
+def test_a_steady_step_never_waits_for_the_device(rank, hooked, as_view):
+    model = Chain(reentrant=True)
+    for parameter in model.parameters() if hooked else []:
+        parameter.register_post_accumulate_grad_hook(lambda _: None)
+    net = check_training(model, plain_step, WARM_STEPS + 1, gradient_as_bucket_view=as_view)
+    with forbidding_syncs():
+        for index in range(40):  # The weights are compared across ranks in some of these.
+            net.zero_grad(set_to_none=index % 2 == 0)
+            plain_step(net, rank, index)
+
+
+@on_ranks(device=ACCELERATOR)
+def test_neither_does_a_repair_or_a_second_wrapper(rank):
+    first, second = (check_training(Chain(reentrant=True), plain_step, 1) for _ in range(2))
+    for _ in range(WARM_STEPS):
+        cost(second(first(data()))).backward()
+    with forbidding_syncs():
+        cost(second(first(data()), [5, *range(6)] if rank else None)).backward()
+    assert second.counts().repairs == 1
+
+
+@on_ranks(device="emu")
+def test_watching_the_weights_of_hooked_parameters_takes_one_wait(rank):
+    import emulator
+
+    def waits(hooked):
+        net = check_training(Chain(), plain_step, WARM_STEPS)
+        for parameter in net.parameters() if hooked else []:
+            parameter.register_post_accumulate_grad_hook(lambda _: None)
+        emulator.sleep(1)
+        emulator.take_syncs()
+        plain_step(net, rank, 0)
+        return sum(emulator.take_syncs().values())
+
+    assert (waits(hooked=False), waits(hooked=True)) == (0, 1)
+
+
+@on_ranks(device="emu")
+def test_large_gradients_are_packed_in_one_pass_and_copied_back_in_another(rank):
+    import emulator
+
+    def traffic(net):
+        net.zero_grad()
+        emulator.take_kernels()
+        wide_step(net, rank, 0)
+        return sum(moved for _, moved in emulator.take_kernels().values())
+
+    net = check_training(wide_layers(), wide_step, WARM_STEPS + 1, bucket_cap_mb=None)
+    gradient_bytes = sum(parameter.nbytes for parameter in net.parameters())
+    # A pass reads and writes.
+    assert traffic(net) - traffic(copy.deepcopy(net.module)) == 2 * 2 * gradient_bytes
+
+
+@both_ways
+@pytest.mark.parametrize("set_to_none", [False, True])
+@on_ranks(device="emu")
+def test_peak_memory_is_within_a_bucket_of_ddps(rank, set_to_none, as_view):
+    import emulator
+
+    def peak(wrapper):
+        net = wrapper(wide_layers(16), bucket_cap_mb=0.5, gradient_as_bucket_view=as_view)
+        emulator.take_peak_bytes()
+        for index in range(WARM_STEPS + 2):
+            wide_step(net, rank, index)
+            net.zero_grad(set_to_none)
+        return emulator.take_peak_bytes()
+
+    assert peak(PlannedDataParallel) <= peak(DistributedDataParallel) + 2**19
+
+
+@on_ranks(device="emu")
+def test_buckets_take_their_memory_in_forward(rank):
+    import emulator
+
+    net, solo = wrap_with_twin(wide_layers(), bucket_cap_mb=None)
+    check_step(net, solo, wide_step, 0)
+    emulator.take_peak_bytes()
+    emulator.limit_memory(emulator.take_peak_bytes() + WIDE * WIDE)
+    with pytest.raises(torch.OutOfMemoryError):
+        net(torch.randn(2, WIDE))
+    emulator.limit_memory(None)
+    check_step(net, solo, wide_step, 1)
+    assert net.counts().rounds == 2
+
+
+@both_ways
+@pytest.mark.parametrize("at", [0, 3, 5])
+@on_ranks(device="emu")
+def test_training_goes_on_after_backward_ran_out_of_memory(rank, at, as_view):
+    import emulator
+
+    net, solo = wrap_with_twin(Chain(), gradient_as_bucket_view=as_view)
+    for index in range(2):
+        check_step(net, solo, plain_step, index)
+    net.zero_grad()
+    with pytest.raises(torch.OutOfMemoryError):
+        cost(net(data(), None, in_backward(lambda: emulator.limit_memory(0), at={at}))).backward()
+    dist.all_reduce(net.module.layers[0].bias.detach()[:0])  # Waits for the round to be abandoned.
+    emulator.limit_memory(None)
+    for index in range(2, 4):
+        check_step(net, solo, plain_step, index)
+
+
+@on_ranks(device="emu")
+def test_a_repair_that_runs_out_of_memory_keeps_the_errors_type(rank):
+    import emulator
+
+    def last_of_all():
+        emulator.take_peak_bytes()
+        emulator.limit_memory(emulator.take_peak_bytes() + WIDE * WIDE)
+
+    x = torch.randn(2, WIDE, requires_grad=True)
+    x.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(last_of_all))
+    # Each wrapper goes while the other rank's news of its failure is on the way.
+    for _ in range(20):
+        net = PlannedDataParallel(wide_layers())
+        with pytest.raises(torch.OutOfMemoryError):
+            cost(net(x)).backward()
+        del net
+        emulator.limit_memory(None)

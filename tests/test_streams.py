@@ -1,0 +1,218 @@
+"""Steps that use several streams or communicators. On the emulator, any race fails the test."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from gradplan import PlannedDataParallel
+from support.devices import ACCELERATOR
+from support.models import WIDTH, Chain, Parts, cost, data, in_backward, plain_step
+from support.ranks import on_ranks
+from support.reference import TINY_MB, Solo, check_step, mean_gradients, run_step, wrap_with_twin
+from support.tables import ROWS, plan_to_split
+
+both_ways = pytest.mark.parametrize("as_view", [False, True])
+
+
+@contextlib.contextmanager
+def beside(side):
+    """Runs the block on `side`, in order with the current stream, as a careful trainer does."""
+    main = torch.accelerator.current_stream()
+    side.wait_stream(main)
+    with side:
+        yield
+    main.wait_stream(side)
+
+
+class TwoTowers(Chain):
+    """Each half of the layers is made and run on its own stream, so backward runs both at once."""
+
+    def forward(self, x, side, routes):
+        main = torch.accelerator.current_stream()
+        side.wait_stream(main)
+        x.record_stream(side)
+        left = super().forward(x, routes[0])
+        with side:
+            right = super().forward(x, routes[1])
+        main.wait_stream(side)
+        right.record_stream(main)
+        return left * right
+
+
+def wrap_towers(side, reentrant, **options):
+    """An accumulator keeps the stream that it was made on, so these are made on `side`."""
+    model = TwoTowers(reentrant=reentrant)
+    with beside(side):
+        nodes = [torch.autograd.graph.get_gradient_edge(p) for p in model.layers[3:].parameters()]
+    net, solo = wrap_with_twin(model, **options)
+    del nodes
+    return net, solo
+
+
+@both_ways
+@pytest.mark.parametrize("cap_mb", [TINY_MB, None])
+@on_ranks(device=ACCELERATOR)
+def test_a_bucket_holds_gradients_of_two_streams(rank, cap_mb, as_view):
+    def step(net, rank, index):
+        cost(net(torch.randn(5, WIDTH), side, [range(3), range(3, 6)])).backward()
+
+    side = torch.Stream()
+    net, solo = wrap_towers(side, None, bucket_cap_mb=cap_mb, gradient_as_bucket_view=as_view)
+    for index in range(8):
+        check_step(net, solo, step, index, set_to_none=index % 3 > 0)
+    assert net.counts().buckets_overlapped > 0
+
+
+@both_ways
+@pytest.mark.parametrize("late", range(6))
+@on_ranks(device=ACCELERATOR)
+def test_a_late_contribution_on_another_stream_than_packed_it(rank, late, as_view):
+    def step(net, rank, index):
+        routes = [[0, 1, 2], [3, 4, 5]]
+        if index == 2:
+            routes[late // 3].insert(0, late)
+        cost(net(data(), side, routes)).backward()
+
+    side = torch.Stream()
+    cap_mb = 4 * (WIDTH + 1) * WIDTH * 4 / 2**20  # The first bucket has layers of both streams.
+    net, solo = wrap_towers(side, True, bucket_cap_mb=cap_mb, gradient_as_bucket_view=as_view)
+    for index in range(4):
+        check_step(net, solo, step, index)
+
+
+@both_ways
+@on_ranks(device=ACCELERATOR)
+def test_each_step_runs_on_another_stream(rank, as_view):
+    def step(net, rank, index):
+        with beside(streams[index % 3]):
+            cost(net(data(), [5, *range(6)] if index == 4 else None)).backward()
+
+    streams = [torch.Stream() for _ in range(3)]
+    net, solo = wrap_with_twin(Chain(reentrant=True), gradient_as_bucket_view=as_view)
+    for index in range(8):
+        check_step(net, solo, step, index)
+
+
+@pytest.mark.parametrize("forwards", [1, 2])
+@on_ranks(device=ACCELERATOR)
+def test_a_split_table_is_used_on_two_streams(rank, forwards, tmp_path):
+    def two_heads(m, ids):
+        hidden = m.chain(m.table(ids))
+        main = torch.accelerator.current_stream()
+        side.wait_stream(main)
+        hidden.record_stream(side)
+        left = hidden @ m.table.weight.T
+        with side:
+            right = hidden.cos() @ m.table.weight.T
+        main.wait_stream(side)
+        right.record_stream(main)
+        return (left + right) / ROWS
+
+    def step(net, rank, index):
+        sum(cost(net(torch.randint(ROWS, (4,)))) for _ in range(forwards)).backward()
+
+    side = torch.Stream()
+    model = Parts(two_heads, table=nn.Embedding(ROWS, WIDTH), chain=Chain(2))
+    net, solo = wrap_with_twin(model, plan=plan_to_split(model, step, tmp_path), bucket_cap_mb=None)
+    for index in range(3):
+        check_step(net, solo, step, index)
+    assert net.counts().repairs == 0
+
+
+@on_ranks(device=ACCELERATOR)
+def test_gradients_are_read_on_a_side_stream_after_zero_grad(rank):
+    side = torch.Stream()
+    net, solo = wrap_with_twin(Chain())
+    copies = []
+    for index in range(5):
+        run_step(plain_step, net, rank, index)
+        side.wait_stream(torch.accelerator.current_stream())
+        with side:
+            copies.append([parameter.grad.clone() for parameter in net.parameters()])
+        for parameter in net.parameters():
+            parameter.grad.record_stream(side)
+        net.zero_grad()
+    torch.accelerator.synchronize()
+    for index, gradients in enumerate(copies):
+        torch.testing.assert_close(gradients, mean_gradients(solo, plain_step, index))
+
+
+@pytest.mark.parametrize("waits_at_once", [False, True])
+@on_ranks(device=ACCELERATOR)
+def test_the_models_collectives_on_another_communicator(rank, waits_at_once):
+    def collective():
+        works.append(dist.all_reduce(torch.ones(3), group=group, async_op=not waits_at_once))
+
+    def step(net, rank, index):
+        cost(net(data(), None, in_backward(collective, at={1, 4}))).backward()
+        for work in filter(None, works):
+            work.wait()
+
+    works, group = [], dist.new_group()
+    net, solo = wrap_with_twin(Chain(reentrant=True))
+    for index in range(8):
+        check_step(net, solo, step, index)
+    assert net.counts().buckets_overlapped > 0
+
+
+@on_ranks(device=ACCELERATOR)
+def test_two_wrappers_on_two_communicators(rank):
+    model = Parts(lambda m, x: m.second(m.first(x)), first=Chain(4), second=Chain(4))
+    wrappers = [
+        PlannedDataParallel(half, process_group=group, bucket_cap_mb=TINY_MB)
+        for half, group in [(model.first, None), (model.second, dist.new_group())]
+    ]
+    solo = Solo(copy.deepcopy(model))
+    model.first, model.second = wrappers
+    for index in range(3):
+        check_step(Solo(model), solo, plain_step, index)
+
+
+@on_ranks(device=ACCELERATOR)
+def test_a_collective_on_another_communicator_follows_an_abandoned_round(rank):
+    group = dist.new_group()
+    net, solo = wrap_with_twin(Chain())
+    check_step(net, solo, plain_step, 0)
+    with pytest.raises(ZeroDivisionError):
+        cost(net(data(), after_layer=in_backward(lambda: 1 / 0, at={1}))).backward()
+    dist.all_reduce(torch.ones(3), group=group)
+    check_step(net, solo, plain_step, 1)
+
+
+@pytest.mark.parametrize(("where", "is_fenced"), [("ours", False), ("cpu", False), ("other", True)])
+@on_ranks(device="emu")
+def test_backward_waits_for_buckets_only_before_another_communicator(rank, where, is_fenced):
+    import emulator
+
+    def collective():
+        ones = torch.ones(3, device="cpu" if where == "cpu" else "emu")
+        before.record()
+        works.append(dist.all_reduce(ones, group=groups[where], async_op=True))
+        after.record()
+
+    groups = {"ours": None, "cpu": dist.new_group(backend="gloo"), "other": dist.new_group()}
+    before, after = (torch.Event("emu", enable_timing=True) for _ in range(2))
+    works = []
+    net, _ = wrap_with_twin(Chain())
+    emulator.set_speeds(latency=1)
+    for _ in range(2):
+        cost(net(data(), None, in_backward(collective, at={1}))).backward()
+        works.pop().wait()
+    torch.accelerator.synchronize()
+    assert net.counts().buckets_overlapped > 0
+    assert (before.elapsed_time(after) > 500) == is_fenced
+
+
+@on_ranks(device="cuda")
+def test_graph_capture_is_refused(rank):
+    net, _ = wrap_with_twin(Chain())
+    x = data()
+    with (
+        pytest.raises(NotImplementedError, match="CUDA graph"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        net(x)
