@@ -16,10 +16,11 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from gradplan import PlannedDataParallel
-from support.models import Chain, cost, data, plain_step
+from support.models import Chain, cost, data, in_backward, plain_step
+from support.mortal_ranks import die, last_words_of_survivors
 from support.programs import ROOT, free_port, output_of
-from support.ranks import keep_to_one_core, on_ranks
-from support.reference import check_step, wrap_with_twin
+from support.ranks import on_ranks
+from support.reference import TINY_MB, check_step, wrap_with_twin
 from tools.bench import link
 
 TRAINER = "-m", "support.faulty_trainer"
@@ -56,13 +57,70 @@ def last_words(rank):
     return errors
 
 
-@pytest.mark.parametrize("one_core", ["", "yes"])
 @pytest.mark.parametrize(("fault", "timeout"), [("killed", 600), ("stopped", 5)])
-def test_a_rank_that_is_lost_in_backward_is_named_by_the_others(fault, timeout, one_core, tmp_path):
-    with started(3, tmp_path, fault, timeout, ONE_CORE=one_core) as ranks:
+def test_a_rank_that_is_lost_in_backward_is_named_by_the_others(fault, timeout, tmp_path):
+    with started(3, tmp_path, fault, timeout) as ranks:
         errors = {rank: last_words(ranks[rank]) for rank in (0, 2)}
     assert re.search(LOST.format(1), errors[0]), errors[0]
     assert re.search(LOST.format(1), errors[2]), errors[2]
+
+
+def die_in_backward(rank, busy):
+    net = PlannedDataParallel(Chain(), bucket_cap_mb=TINY_MB)
+    for index in range(2):
+        plain_step(net, rank, index)
+    dist.barrier()
+    if rank in busy:
+        time.sleep(4)  # For longer than a rank is given to answer.
+    cost(net(data(), after_layer=in_backward(die, at={2} if rank == 1 else ()))).backward()
+
+
+@pytest.mark.on_ranks(None)
+@pytest.mark.parametrize(
+    ("count", "busy"), [(8, []), (6, []), (8, [0, 3, 5])], ids=["eight", "six", "busy peers"]
+)
+def test_only_the_dead_rank_is_named(count, busy):
+    for rank, error in last_words_of_survivors(die_in_backward, count, busy=busy).items():
+        assert re.search(r"gradplan: round 3, .*: lost contact with rank 1,", error), (rank, error)
+
+
+def die_before_wrapping(rank, victim, earlier_wraps):
+    earlier = [PlannedDataParallel(Chain()) for _ in range(earlier_wraps)]
+    for net in earlier:
+        plain_step(net, rank, 0)
+    dist.barrier()
+    if rank == victim:
+        die()
+    PlannedDataParallel(Chain())
+
+
+# Only Gloo tells the first all-reduce that a rank has gone. Under NCCL, DDP waits as well.
+@pytest.mark.on_ranks("cpu")
+@pytest.mark.parametrize(("victim", "earlier_wraps"), [(0, 0), (2, 0), (1, 1)])
+def test_a_rank_that_dies_before_wrapping_is_not_waited_for(victim, earlier_wraps):
+    options = {"victim": victim, "earlier_wraps": earlier_wraps}
+    for error in last_words_of_survivors(die_before_wrapping, 3, **options).values():
+        assert "in die_before_wrapping\n    PlannedDataParallel(Chain())" in error, error
+
+
+def die_before_an_unwrapped_pass(rank, through_inner_module):
+    net = PlannedDataParallel(Chain())
+    loss = cost(net(data()))
+    loss.backward(retain_graph=True)
+    dist.barrier()
+    if rank == 1:
+        die()
+    (cost(net.module(data())) if through_inner_module else loss).backward()
+
+
+@pytest.mark.on_ranks(None)
+@pytest.mark.parametrize(("count", "inner"), [(2, False), (5, False), (3, True)])
+def test_a_rank_that_dies_before_a_second_backward_is_not_waited_for(count, inner):
+    errors = last_words_of_survivors(
+        die_before_an_unwrapped_pass, count, through_inner_module=inner
+    )
+    for error in errors.values():
+        assert re.search(r"gradplan: round 2, .*: lost contact with rank 1,", error), error
 
 
 def test_a_cut_link_stops_both_ends(tmp_path):
@@ -148,11 +206,8 @@ def test_uneven_inputs_without_join_raise_at_the_timeout(rank):
             plain_step(net, rank, 2)
 
 
-@pytest.mark.parametrize("one_core", [False, True])
 @on_ranks(timeout=3)
-def test_a_timeout_that_is_raised_after_wrapping_holds(rank, one_core):
-    if one_core:
-        keep_to_one_core()
+def test_a_timeout_that_is_raised_after_wrapping_holds(rank):
     net, solo = wrap_with_twin(Chain())
     dist.group.WORLD.set_timeout(timedelta(seconds=60))
     time.sleep(4 * rank)

@@ -16,7 +16,6 @@ import torch.distributed as dist
 
 import gradplan
 from support.models import Chain, cost, data, in_backward
-from support.ranks import keep_to_one_core
 from support.reference import TINY_MB
 
 STEPS = 5
@@ -36,8 +35,6 @@ def main(folder, fault):
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     rank, has_restarted = dist.get_rank(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     dist.barrier()  # Imports take each rank a time of its own.
-    if os.environ.get("ONE_CORE"):
-        keep_to_one_core()
     torch.manual_seed(0)
     model, saved = Chain(reentrant=True), folder / "saved.pt"
     first, weights = torch.load(saved) if saved.exists() else (0, model.state_dict())
