@@ -154,12 +154,15 @@ def test_many(number):
     print(number, file=open("{tmp_path}/ran", "a"), flush=True)
 def test_late():
     import absent_late
+def test_asked_for():
+    raise ImportError("Quantization requires it: `pip install -U absent_extra>=1`")
 """
     text = suite_of(tmp_path, many=many, early="import absent_early")(2, shell_in(tmp_path))
     assert sorted(map(int, (tmp_path / "ran").read_text().split())) == list(range(9))
-    assert text.startswith("9 passed, 2 skipped.")
+    assert text.startswith("9 passed, 3 skipped.")
     assert "| `test_early.py` | needs absent_early |" in text
     assert "| `test_many.py::test_late` | needs absent_late |" in text
+    assert "| `test_many.py::test_asked_for` | needs absent_extra |" in text
 
 
 @pytest.mark.parametrize(
@@ -175,6 +178,13 @@ def test_any_other_trouble_fails_the_tests(code, reported, tmp_path):
     suite = suite_of(tmp_path, bad=code, good="def test_it(): assert True")
     with pytest.raises(Failed, match=reported):
         suite(1, shell_in(tmp_path))
+
+
+def test_failures_that_end_alike_share_a_traceback(tmp_path):
+    code = "def fail(): assert 1 + 1 == 3\ndef test_a(): fail()\ndef test_b(): fail()"
+    with pytest.raises(Failed, match=r"(?s)2 failed.*### `test_it.py::test_a`.*::test_b") as caught:
+        suite_of(tmp_path, it=code)(1, shell_in(tmp_path))
+    assert str(caught.value).count("###") == 1
 
 
 def test_results_outlast_the_time_limit(tmp_path, monkeypatch):

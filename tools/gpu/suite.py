@@ -12,7 +12,11 @@ from tools.gpu.shell import Failed, OutOfTime, Shell
 
 # Of a test's records, the one that is latest in this list counts.
 _OUTCOMES = ("not run", "unfinished", "passed", "skipped", "failed")
-_MISSING = re.compile(r"ModuleNotFoundError: No module named '(\w+)'\s*\Z")
+# The second form is how transformers asks for an optional package.
+_MISSING = re.compile(
+    r"(?:ModuleNotFoundError: No module named '(\w+)'"
+    r"|ImportError: .*`pip install (?:-U )?(\w+).*)\s*\Z"
+)
 _NEVER_OPTIONAL = ("torch", "gradplan", "support", "tools", "emulator", "_emulator")
 _TRACEBACK_LINES = 25
 _SLOWEST = 3
@@ -27,8 +31,8 @@ class _Result(NamedTuple):
 
 def _excuse_missing_import(result: _Result) -> _Result:
     missing = _MISSING.search(result.text)
-    if missing and missing[1] not in _NEVER_OPTIONAL:
-        return result._replace(outcome="skipped", text=f"needs {missing[1]}")
+    if missing and (package := missing[1] or missing[2]) not in _NEVER_OPTIONAL:
+        return result._replace(outcome="skipped", text=f"needs {package}")
     return result
 
 
@@ -40,6 +44,18 @@ def _read(folder: Path) -> list[_Result]:
     ]
     records.sort(key=lambda record: _OUTCOMES.index(record.outcome))
     return sorted({record.test: record for record in records}.values())
+
+
+def _describe_failures(failures: list[_Result]) -> list[str]:
+    """Those that end in the same line share one traceback."""
+    alike: dict[str, list[_Result]] = {}
+    for failure in failures:
+        alike.setdefault(failure.text.strip().rpartition("\n")[2], []).append(failure)
+    return [
+        f"### `{first.test}`\n\n{code_block(first.text, _TRACEBACK_LINES)}\n\n"
+        + table(["Failed with the same last line"], ([f"`{other.test}`"] for other in others))
+        for first, *others in alike.values()
+    ]
 
 
 def _summarize(results: list[_Result]) -> str:
@@ -54,7 +70,7 @@ def _summarize(results: list[_Result]) -> str:
         table(["Started and did not finish"], ([f"`{r.test}`"] for r in groups["unfinished"])),
         table(["Has tests that were not run"], ([f"`{module}`"] for module in not_run)),
         table(["Slowest", "Seconds"], ([f"`{r.test}`", f"{r.seconds:.1f}"] for r in slowest)),
-        *(f"### `{r.test}`\n\n{code_block(r.text, _TRACEBACK_LINES)}" for r in groups["failed"]),
+        *_describe_failures(groups["failed"]),
     ]
     return "\n\n".join(part.strip() for part in parts if part)
 
