@@ -6,9 +6,13 @@ checkpointing, two forwards for each loss, and gradient accumulation.
 
 import argparse
 import contextlib
+import importlib
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -22,6 +26,7 @@ import gradplan
 
 RANKS = 2
 MICRO_BATCHES = 2
+BACKENDS = {"cpu": "gloo", "cuda": "nccl", "emu": "emucl"}
 COLOURS = {
     "grass": "green",
     "snow": "white",
@@ -34,6 +39,15 @@ COLOURS = {
 }
 
 Encode = Callable[[str], list[int]]
+Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
+
+
+def with_causal_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """To make a mask itself, transformers would wait for the device and look at the batch."""
+    tokens = kwargs["input_ids"]
+    length = tokens.shape[1]
+    mask = tokens.new_ones((1, 1, length, length), dtype=torch.bool).tril()
+    return args, kwargs | {"attention_mask": mask}
 
 
 def load(name: str | None) -> tuple[nn.Module, Encode]:
@@ -55,6 +69,7 @@ def load(name: str | None) -> tuple[nn.Module, Encode]:
             num_key_value_heads=4,
         )
         model = transformers.Qwen2ForCausalLM(config)
+        model.base_model.register_forward_pre_hook(with_causal_mask, with_kwargs=True)
         encode = lambda text: list(text.encode())  # noqa: E731
     model.activation_checkpointing_enable({"use_reentrant": True})
     model.enable_input_require_grads()
@@ -63,20 +78,24 @@ def load(name: str | None) -> tuple[nn.Module, Encode]:
     return peft.get_peft_model(model, lora).train(), encode
 
 
-def pairs(encode: Encode) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def pairs(encode: Encode, device: torch.device) -> Pairs:
     """A true sentence and a false one, drawn with this rank's own seed."""
-    things, colours = list(COLOURS), list(COLOURS.values())
+    # All go to the device at the start, since a copy makes the host wait for it.
+    sentences = [
+        [
+            torch.tensor([encode(f"The colour of {thing} is {colour}.")], device=device)
+            for colour in COLOURS.values()
+        ]
+        for thing in COLOURS
+    ]
     while True:
-        right, wrong = torch.randperm(len(things))[:2].tolist()
-        chosen, rejected = (
-            f"The colour of {things[right]} is {colours[i]}." for i in (right, wrong)
-        )
-        yield torch.tensor([encode(chosen)]), torch.tensor([encode(rejected)])
+        right, wrong = torch.randperm(len(COLOURS), device="cpu")[:2].tolist()
+        yield sentences[right][right], sentences[right][wrong]
 
 
-def accumulate(net: DistributedDataParallel, data: Iterator[tuple[torch.Tensor, ...]]) -> float:
-    """Leaves one step's gradients in the model, and returns the mean loss over ranks."""
-    total = torch.zeros(())
+def accumulate(net: DistributedDataParallel, data: Pairs) -> torch.Tensor:
+    """Leaves one step's gradients in the model, and returns this rank's loss."""
+    losses = []
     for micro_batch in range(MICRO_BATCHES):
         is_last = micro_batch == MICRO_BATCHES - 1
         with contextlib.nullcontext() if is_last else net.no_sync():
@@ -85,17 +104,26 @@ def accumulate(net: DistributedDataParallel, data: Iterator[tuple[torch.Tensor, 
             )
             loss = (chosen + nn.functional.softplus(chosen - rejected)) / MICRO_BATCHES
             loss.backward()
-        total += loss.detach()
-    dist.all_reduce(total)
-    return total.item() / RANKS
+        losses.append(loss.detach())
+    return torch.stack(losses).sum()
 
 
-def spread(tensors: list[torch.Tensor]) -> float:
-    """The largest difference between the ranks' copies."""
-    mine = nn.utils.parameters_to_vector(tensors).detach()
-    copies = [torch.empty_like(mine) for _ in range(RANKS)]
+def train(net: DistributedDataParallel, data: Pairs) -> Iterator[torch.Tensor]:
+    """Takes a step for each loss that it yields. Reading one would wait for the device."""
+    optimizer = torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], lr=2e-3)
+    while True:
+        optimizer.zero_grad()
+        loss = accumulate(net, data)
+        optimizer.step()
+        yield loss
+
+
+def compare_ranks(loss: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The ranks' mean loss, and the largest difference between their copies of the tensors."""
+    mine = nn.utils.parameters_to_vector([loss, *tensors]).detach()
+    first, second = copies = [torch.empty_like(mine) for _ in range(RANKS)]
     dist.all_gather(copies, mine)
-    return (copies[0] - copies[1]).abs().max().item()
+    return torch.stack([(first + second)[0] / RANKS, (first - second)[1:].abs().max()])
 
 
 def say(text: str) -> None:
@@ -103,37 +131,37 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
-def show_stock_ddp(name: str | None) -> None:
+def show_stock_ddp(name: str | None, device: torch.device) -> None:
     say("== Stock DistributedDataParallel")
     for options in ({}, {"find_unused_parameters": True}):
         model, encode = load(name)
         label = ", ".join(f"{key}={value}" for key, value in options.items()) or "default settings"
         # Its own group, since a failed DDP leaves collectives behind.
-        net = DistributedDataParallel(model, process_group=dist.new_group(), **options)  # type: ignore[arg-type]
+        net = DistributedDataParallel(model.to(device), process_group=dist.new_group(), **options)  # type: ignore[arg-type]
         try:
-            accumulate(net, pairs(encode))
+            loss = accumulate(net, pairs(encode, device))
         except RuntimeError as error:
             say(f"{label}: RuntimeError: {str(error).split('. ')[0]}.")
         else:
-            gap = spread([p.grad for p in net.parameters() if p.grad is not None])
+            _, gap = compare_ranks(loss, [p.grad for p in net.parameters() if p.grad is not None])
             say(f"{label}: no error, and the ranks' gradients differ by up to {gap:.2g}")
+        if device.type != "cpu":
+            torch.accelerator.synchronize()  # Two groups' collectives at once can deadlock.
 
 
-def show_gradplan(name: str | None, steps: int) -> None:
+def show_gradplan(name: str | None, device: torch.device, steps: int) -> None:
     model, encode = load(name)
-    net = gradplan.PlannedDataParallel(model)
+    net = gradplan.PlannedDataParallel(model.to(device))
     adapters: list[torch.Tensor] = [p for p in net.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(adapters, lr=2e-3)
-    data = pairs(encode)
-    for step in range(1, steps + 1):
-        optimizer.zero_grad()
-        loss = accumulate(net, data)
-        optimizer.step()
+    progress = {}
+    for step, loss in zip(range(1, steps + 1), train(net, pairs(encode, device)), strict=False):
         if step == 1:
-            say(f"\n== gradplan's plan, from the first step\n{net.explain()}\n== Training")
+            say(f"\n== gradplan's plan, from the first step\n{net.explain()}")
+            say(f"== Training on {device.type}")
         if step in (1, steps) or step % 5 == 0:
-            gap = spread(adapters)
-            say(f"step {step:3}   loss {loss:.3f}   largest difference between ranks {gap:g}")
+            progress[step] = compare_ranks(loss, adapters)
+    for step, (loss, gap) in progress.items():
+        say(f"step {step:3}   loss {loss:.3f}   largest difference between ranks {gap:g}")
     counts = net.counts()
     say(
         f"\n{counts.rounds} rounds, {counts.repairs} repairs; {counts.buckets_overlapped} of "
@@ -141,12 +169,28 @@ def show_gradplan(name: str | None, steps: int) -> None:
     )
 
 
-def run_rank(rank: int, store: str, name: str | None, steps: int) -> None:
+def take_device(kind: str, rank: int) -> torch.device:
+    """Call it before the process group is made, which is when NCCL reads its settings."""
+    if kind == "cpu":
+        return torch.device(kind)
+    if kind == "emu":
+        sys.path.append(str(Path(__file__).parents[1] / "tests"))
+        importlib.import_module("emulator")
+    elif torch.cuda.device_count() < RANKS:
+        # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
+    device = torch.device(kind, rank % torch.accelerator.device_count())
+    torch.accelerator.set_device_index(device.index)
+    return device
+
+
+def run_rank(rank: int, store: str, kind: str, name: str | None, steps: int) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // RANKS))
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+    device = take_device(kind, rank)
+    dist.init_process_group(BACKENDS[kind], f"file://{store}", rank=rank, world_size=RANKS)
     torch.manual_seed(rank)
-    show_stock_ddp(name)
-    show_gradplan(name, steps)
+    show_stock_ddp(name, device)
+    show_gradplan(name, device, steps)
     dist.destroy_process_group()
 
 
@@ -154,7 +198,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a causal language model on Hugging Face, or a folder")
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument(
+        "--device",
+        choices=BACKENDS,
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        help="emu is the tests' emulated accelerator (default: cuda if there is one, else cpu)",
+    )
     arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device")
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
     if arguments.model:
@@ -163,7 +215,7 @@ def main() -> None:
         except (OSError, ValueError) as error:
             sys.exit(f"Cannot load '{arguments.model}': {str(error).splitlines()[0]}")
     with tempfile.TemporaryDirectory() as folder:
-        shared = (f"{folder}/store", arguments.model, arguments.steps)
+        shared = (f"{folder}/store", arguments.device, arguments.model, arguments.steps)
         torch.multiprocessing.spawn(run_rank, shared, nprocs=RANKS)
 
 

@@ -1,9 +1,21 @@
+import copy
+import importlib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+
+from gradplan import PlannedDataParallel
+from support.devices import checking
+from support.ranks import assert_same_on_all_ranks, on_ranks
+from support.reference import Solo, assert_gradients, mean_gradients, run_step
+
 DEMO = Path(__file__).parents[1] / "examples" / "demo.py"
+# Other libraries log what they like, and some only on some processors.
+OUR_OUTPUT = re.compile(r"gradplan: |gradplan/_[\w/]+\.py:\d|Traceback")
 
 
 def run_demo(*arguments):
@@ -13,16 +25,57 @@ def run_demo(*arguments):
 
 def test_the_demo_shows_the_failure_the_plan_and_the_training():
     result = run_demo("--steps=10")
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0 and not OUR_OUTPUT.search(result.stderr), result.stderr
     assert "Expected to mark a variable ready only once" in result.stdout
     assert "4 reentrant (CheckpointFunctionBackward), in forward 1" in result.stdout
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    assert f"== Training on {usual}\n" in result.stdout
     steps = re.findall(r"loss (\S+) +largest difference between ranks (\S+)", result.stdout)
     losses, gaps = zip(*((float(loss), float(gap)) for loss, gap in steps), strict=True)
     assert losses[0] > losses[1] > losses[2] and set(gaps) == {0}
     assert re.search(r"10 rounds, 0 repairs; (\d+) of \1 buckets", result.stdout)
 
 
+@on_ranks(device="emu")
+def test_a_steady_step_of_the_job_never_waits_for_the_device(rank):
+    demo, emulator = map(importlib.import_module, ["demo", "emulator"])
+    torch.set_default_device(None)  # As in the demo.
+    torch.manual_seed(rank)
+    device = demo.take_device("emu", rank)
+    model, encode = demo.load(None)
+    net = PlannedDataParallel(model.to(device))
+    steps = demo.train(net, demo.pairs(encode, device))
+    adapters = [p for p in net.parameters() if p.requires_grad]
+
+    first = demo.compare_ranks(next(steps), adapters)
+    assert emulator.take_syncs(), "the emulator missed the waits of setting up"
+    for _ in range(9):
+        last = demo.compare_ranks(next(steps), adapters)
+    seen = emulator.take_syncs(), emulator.take_findings()
+    assert seen == ({}, {}), seen
+    assert last[0] < first[0]
+    assert_same_on_all_ranks(net.parameters())
+
+    # One more step, which a CPU plays for both ranks.
+    with checking():
+        solo = Solo(copy.deepcopy(model).cpu())
+    sentences = demo.pairs(encode, torch.device("cpu"))
+    expected = mean_gradients(solo, lambda net, *_: demo.accumulate(net, sentences), 0)
+    run_step(lambda *_: next(steps), net, rank, 0)
+    assert_gradients(net, expected, check_device=False)
+    counts = net.counts()
+    assert (counts.repairs, counts.buckets_overlapped) == (0, counts.buckets_launched)
+
+
 def test_a_folder_without_a_model_gets_one_line(tmp_path):
     result = run_demo(f"--model={tmp_path}")
-    assert result.returncode == 1
-    assert result.stderr.startswith("Cannot load") and result.stderr.count("\n") == 1
+    assert result.returncode == 1 and not OUR_OUTPUT.search(result.stderr), result.stderr
+    assert result.stderr.splitlines()[-1].startswith("Cannot load")
+
+
+def test_cuda_without_a_device_gets_a_message(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--device=cuda"])
+    with pytest.raises(SystemExit):
+        importlib.import_module("demo").main()
+    assert "torch finds no CUDA device" in capsys.readouterr().err
