@@ -15,8 +15,9 @@ READY := .venv/.ready
 CXX_FILES = $(shell find planner passes runtime python tools tests examples -name '*.h' -o -name '*.cpp')
 CONFIGURE := cmake -S . -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
   -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
-ON_OLDEST_TORCH := comm_hooks gradients interleaving join offline_plans order overlap patch phases \
-  plans properties retiming rounds tables tracing views wrapper
+ON_OLDEST_TORCH := comm_hooks determinism gradient_memory gradients interleaving join offline_plans \
+  order overlap patch phases plans properties retiming rounds tables tracing views wrapper
+ALSO_ON_EMULATOR := comm_hooks gradients join order tables views
 # Passed through the environment, so that the shell never reads a model's name as code.
 export MODEL
 
@@ -29,6 +30,7 @@ demo: build
 test: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	pytest
+	pytest --device=emu $(patsubst %,tests/test_%.py,$(ALSO_ON_EMULATOR))
 
 build: $(READY)
 	pip install --quiet --no-build-isolation --no-deps --editable . \

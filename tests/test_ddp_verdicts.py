@@ -61,7 +61,7 @@ def observe(name, options):
 
 
 @pytest.mark.parametrize("name", [*PATTERNS, *JOBS])
-@on_ranks()
+@on_ranks(device="cpu")
 def test_the_verdict_is_what_happens(rank, name):
     warnings.simplefilter("ignore")
     predicted = predict(name)

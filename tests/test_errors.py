@@ -90,10 +90,15 @@ def test_an_error_in_forward_leaves_no_mark(rank):
         check_step(net, solo, plain_step, index)
 
 
-@on_ranks(timeout=33)
+KEPT = []
+"""Wrappers that must outlive the body of a test."""
+
+
+@on_ranks(timeout=33, device="cpu")
 def test_a_lone_unwrapped_backward_warns_then_raises(rank, tmp_path):
     net, _ = wrap_with_twin(Chain())
     if rank == 1:
+        KEPT.append(net)
         return
     with (tmp_path / "stderr").open("w") as log:
         os.dup2(log.fileno(), 2)
@@ -101,6 +106,14 @@ def test_a_lone_unwrapped_backward_warns_then_raises(rank, tmp_path):
         cost(net.module(data())).backward()
     (warning,) = Path(log.name).read_text().splitlines()
     assert "after 30 s" in warning and "no_sync()" in warning and "sync_unwrapped=False" in warning
+
+
+@on_ranks()
+def test_a_lone_unwrapped_backward_raises_at_once_if_the_others_have_finished(rank):
+    net, _ = wrap_with_twin(Chain())
+    if rank == 0:
+        with pytest.raises(RuntimeError, match=r"(?s)lost contact with rank 1.*under no_sync\(\)"):
+            cost(net.module(data())).backward()
 
 
 @on_ranks()

@@ -77,7 +77,7 @@ def test_each_gradient_has_a_storage_of_its_own(rank):
 
 
 @pytest.mark.parametrize("as_view", [False, True])
-@on_ranks()
+@on_ranks(device="cpu")
 def test_a_gradients_storage_can_be_freed(rank, as_view):
     net, solo = wrap_with_twin(Chain(), gradient_as_bucket_view=as_view)
     for index in range(4):

@@ -129,7 +129,7 @@ def test_all_ranks_can_throw_instead(rank):
     assert net.counts().rounds == 2
 
 
-@on_ranks()
+@on_ranks(device="cpu")
 def test_the_context_leaves_nothing_behind(rank):
     net = PlannedDataParallel(Chain())
     plain_step(net, rank, 0)

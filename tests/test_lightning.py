@@ -56,7 +56,7 @@ class Tuner(lightning.LightningModule):
 
 
 @pytest.mark.parametrize("route", ["strategy", "manual optimization", "patch"])
-@on_ranks()
+@on_ranks(device="cpu")
 def test_lightning(rank, route):
     manual = route == "manual optimization"
 
@@ -87,7 +87,7 @@ def test_lightning(rank, route):
     assert counts.buckets_overlapped == counts.buckets_launched > 0
 
 
-@on_ranks()
+@on_ranks(device="cpu")
 def test_fabric(rank):
     def fit(strategy, reentrant):
         fabric = lightning.Fabric(strategy=strategy, **TWO_CPUS)

@@ -52,7 +52,7 @@ def batch(family, rank):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("family", FAMILIES)
-@on_ranks()
+@on_ranks(device="cpu")
 def test_a_live_run_needs_no_repair(rank, family, recipe, tmp_path):
     warnings.simplefilter("ignore")
     make_config, task = FAMILIES[family]

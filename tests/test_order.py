@@ -38,12 +38,14 @@ def check_order(net, solo, step, index):
     with logged_collectives() as log:
         run_step(step, net, dist.get_rank(), index)
     assert_gradients(net, expected)
-    assert log and all(theirs == log for theirs in from_all_ranks(log))
+    # A device's collectives are not logged. There, a wrong order is a race or a wrong sum.
+    assert log or torch.get_default_device().type != "cpu"
+    assert all(theirs == log for theirs in from_all_ranks(log))
     return [shapes for _, shapes, _ in log]
 
 
 @pytest.mark.parametrize("own_group", [False, True])
-@on_ranks()
+@on_ranks(device="cpu")
 def test_buckets_keep_their_place_among_the_models_collectives(rank, own_group):
     group = dist.new_group() if own_group else None
     # Two collectives are planned. Then come skipped layers, a third collective, and none.
@@ -170,7 +172,7 @@ def test_a_wrapper_that_only_one_rank_checkpoints(rank):
         check_order(net, solo, step, index)
 
 
-@on_ranks(3)
+@on_ranks(3, device="cpu")
 def test_collectives_on_overlapping_subgroups_come_before_all_buckets(rank):
     pairs = {4: ([0, 1], dist.new_group([0, 1])), 2: ([1, 2], dist.new_group([1, 2]))}
 

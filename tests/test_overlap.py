@@ -83,7 +83,7 @@ def test_nothing_is_sent_for_a_parameter_that_no_rank_uses(rank):
     assert net.counts().bytes == 2 * 2 * LAYER_BYTES
 
 
-@on_ranks()
+@on_ranks(device="cpu")
 def test_the_cap_bounds_every_all_reduce(rank):
     def step(net, rank, index):
         cost(net(data())).backward()

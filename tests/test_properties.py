@@ -54,7 +54,7 @@ def test_random_jobs(rank):
         check_steps(net, solo, step, rank, range(12), set_to_none, seed)
 
 
-@on_ranks(deadline=300 + STEPS, environment=NO_RECORDER)
+@on_ranks(deadline=300 + STEPS, environment=NO_RECORDER, device="cpu")
 def test_memory_stays_flat_while_steps_vary(rank):
     model, step, options, _ = random_job(5)
     net, solo = wrap_with_twin(model, **options)

@@ -47,7 +47,7 @@ def check_trainer(make, folder, make_reference=None):
 
 
 @pytest.mark.parametrize("job", ["plain", "sft", "dpo", "reward", "grpo"])
-@on_ranks()
+@on_ranks(device="cpu")
 def test_it_trains_where_stock_ddp_raises(rank, job, tmp_path):
     make = getattr(trainers, job)
     counts = check_trainer(make, tmp_path)
@@ -74,7 +74,7 @@ class Unwrapped(transformers.Trainer):
 
 
 @pytest.mark.parametrize(("kind", "reference"), [(TwoForwards, TwoForwards), (Unwrapped, Wrapped)])
-@on_ranks()
+@on_ranks(device="cpu")
 def test_it_keeps_ranks_together_where_stock_ddp_lets_them_drift(rank, kind, reference, tmp_path):
     job = partial(trainers.plain, ddp_find_unused_parameters=False)
     check_trainer(partial(job, kind=kind), tmp_path, partial(job, kind=reference))
@@ -83,7 +83,7 @@ def test_it_keeps_ranks_together_where_stock_ddp_lets_them_drift(rank, kind, ref
     assert first != second
 
 
-@on_ranks()
+@on_ranks(device="cpu")
 def test_resuming_from_a_checkpoint(rank, tmp_path):
     make = partial(trainers.plain, save_strategy="steps", save_steps=1)
     _, expected = train(make, tmp_path, reentrant=False)
@@ -95,7 +95,7 @@ def test_resuming_from_a_checkpoint(rank, tmp_path):
     torch.testing.assert_close(weights, expected)
 
 
-@on_ranks()
+@on_ranks(device="cpu")
 def test_evaluation_and_generation_between_steps(rank, tmp_path):
     class Generate(transformers.TrainerCallback):
         def on_evaluate(self, args, state, control, model, **_):
@@ -114,7 +114,7 @@ def test_evaluation_and_generation_between_steps(rank, tmp_path):
     assert generated[:STEPS] == generated[STEPS:]
 
 
-@on_ranks()
+@on_ranks(device="cpu")
 def test_finding_a_batch_size_after_running_out_of_memory_in_backward(rank, tmp_path):
     def run_out_of_memory(gradient):
         raise RuntimeError("CUDA out of memory.")
@@ -132,7 +132,7 @@ def test_finding_a_batch_size_after_running_out_of_memory_in_backward(rank, tmp_
     check_trainer(make, tmp_path, partial(trainers.plain, gradient_accumulation_steps=1))
 
 
-@on_ranks()
+@on_ranks(device="cpu")
 def test_qlora(rank, tmp_path):
     def make(folder, reentrant):
         four_bit = transformers.BitsAndBytesConfig(
@@ -151,7 +151,7 @@ def test_qlora(rank, tmp_path):
     assert check_trainer(make, tmp_path).repairs == 0
 
 
-@on_ranks(timeout=240)
+@on_ranks(timeout=240, device="cpu")
 def test_dpo_on_a_pretrained_model(rank, tmp_path):
     name = "distilbert/distilgpt2"
 
@@ -169,7 +169,7 @@ def test_dpo_on_a_pretrained_model(rank, tmp_path):
     assert check_trainer(make, tmp_path).rounds == 2
 
 
-@on_ranks()
+@on_ranks(device="cpu")
 def test_accelerate(rank):
     def run(reentrant):
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)

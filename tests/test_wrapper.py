@@ -73,7 +73,7 @@ def test_it_calls_the_current_forward_and_keeps_its_output(rank):
     assert net(data()) is results[0] and results[0].active is net
 
 
-@on_ranks(1)
+@on_ranks(1, device="cpu")
 def test_bad_arguments_and_unsupported_features_say_so(rank):
     for cap in (0, -1, float("nan"), "25"):
         with pytest.raises(ValueError, match="must be a positive number"):
@@ -214,7 +214,7 @@ def test_a_dropped_wrapper_closes_its_connections(rank):
     assert sockets() == before
 
 
-@on_ranks()
+@on_ranks(device="cpu")
 def test_a_group_can_be_destroyed_and_made_again(rank, tmp_path):
     for job in range(2):
         dist.barrier()
@@ -236,12 +236,13 @@ def test_state_moves_both_ways_with_stock_ddp(rank):
 def test_all_ranks_skip_a_step_that_overflowed_on_one(rank):
     net = PlannedDataParallel(Chain(reentrant=True))
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    device = torch.get_default_device().type
+    scaler = torch.amp.GradScaler(device, init_scale=8)
     moved = []
     for index in range(4):
         before = net.module.layers[0].weight.clone()
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(device, torch.float16):
             loss = net(data()).float().sum() + net(data()).float().sum()
         scaler.scale(loss * (1e30 if (index, rank) == (2, 1) else 1)).backward()
         scaler.step(optimizer)

@@ -29,9 +29,9 @@ std::string describeLoss(const Channel& channel, llvm::ArrayRef<Replica*> replic
     bucket = bucket ? bucket : replica->stuckBucket();
   const std::optional<int> lost = findLostRank(channel);
   return compose(", {0}: lost contact with {1}, which may have died, stopped, been cut off, or not "
-                 "begun this round. The backend says: {2}",
+                 "begun this round. The backend says: {2}{3}",
                  bucket.value_or("outside the buckets"), lost ? nameRanks(*lost) : "another rank",
-                 llvm::StringRef(error.what()).split('\n').first);
+                 llvm::StringRef(error.what()).split('\n').first, error.advice);
 }
 
 } // namespace gradplan

@@ -75,8 +75,13 @@ bool meetInStore(const Channel& channel, uint64_t round) {
 void meetOtherRanks(const Channel& channel, uint64_t round) {
   if (channel.size() == 1)
     return;
-  if (!(channel.side() ? meetOnSideChannel(channel) : meetInStore(channel, round)))
-    throw std::runtime_error("timed out: " + advice(channel));
+  try {
+    if (!(channel.side() ? meetOnSideChannel(channel) : meetInStore(channel, round)))
+      throw std::runtime_error("timed out: " + advice(channel));
+  } catch (LostContact& error) {
+    error.advice = "\nIf it has only finished: " + advice(channel);
+    throw;
+  }
 }
 
 void clearMeeting(const Channel& channel, uint64_t round) {

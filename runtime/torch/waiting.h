@@ -19,6 +19,9 @@ const char* messageOf(const std::exception& error);
 struct LostContact : std::runtime_error {
   using std::runtime_error::runtime_error;
   explicit LostContact(const std::exception& cause) : std::runtime_error(messageOf(cause)) {}
+
+  /// What this rank may itself have done to be left waiting.
+  std::string advice;
 };
 
 /// Holds what the host's interrupt check threw.

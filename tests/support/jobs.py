@@ -3,6 +3,7 @@
 `python -m support.jobs`, from tests/, records the traces that the golden tests read.
 """
 
+import importlib
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -56,6 +57,7 @@ def qlora_vla():
         image_seq_length=4,
         vision_feature_layer=-2,
     )
+    importlib.import_module("bitsandbytes")  # For a plain error on a host without it.
     four_bit = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
     )

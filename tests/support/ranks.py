@@ -113,8 +113,10 @@ def _await_all(pipes, deadline):
 
 
 def from_all_ranks(value):
+    """A tensor comes back on the CPU, since each rank's is on a device of its own."""
     values = [None] * dist.get_world_size()
     with devices.checking():
+        value = value.cpu() if isinstance(value, torch.Tensor) else value
         dist.all_gather_object(values, value)
     return values
 
