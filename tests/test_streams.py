@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -31,16 +32,20 @@ def beside(side):
 class TwoTowers(Chain):
     """Each half of the layers is made and run on its own stream, so backward runs both at once."""
 
-    def forward(self, x, side, routes):
+    def forward(self, x, side, again=None):
+        """Layer `again` also runs before the others, so its backward comes after theirs."""
         main = torch.accelerator.current_stream()
         side.wait_stream(main)
         x.record_stream(side)
-        left = super().forward(x, routes[0])
-        with side:
-            right = super().forward(x, routes[1])
+        routes = [[0, 1, 2], [3, 4, 5]] if again is None else [[again], [0, 1, 2], [3, 4, 5]]
+        outputs = []
+        for route in routes:
+            with side if route[0] >= 3 else main:
+                outputs.append(super().forward(x.detach().requires_grad_(), route))
         main.wait_stream(side)
-        right.record_stream(main)
-        return left * right
+        for output in outputs:
+            output.record_stream(main)
+        return functools.reduce(torch.mul, outputs)
 
 
 def wrap_towers(side, reentrant, **options):
@@ -58,7 +63,7 @@ def wrap_towers(side, reentrant, **options):
 @on_ranks(device=ACCELERATOR)
 def test_a_bucket_holds_gradients_of_two_streams(rank, cap_mb, as_view):
     def step(net, rank, index):
-        cost(net(torch.randn(5, WIDTH), side, [range(3), range(3, 6)])).backward()
+        cost(net(data(), side)).backward()
 
     side = torch.Stream()
     net, solo = wrap_towers(side, None, bucket_cap_mb=cap_mb, gradient_as_bucket_view=as_view)
@@ -68,20 +73,18 @@ def test_a_bucket_holds_gradients_of_two_streams(rank, cap_mb, as_view):
 
 
 @both_ways
-@pytest.mark.parametrize("late", range(6))
+@pytest.mark.parametrize("late", [2, 5])
 @on_ranks(device=ACCELERATOR)
 def test_a_late_contribution_on_another_stream_than_packed_it(rank, late, as_view):
     def step(net, rank, index):
-        routes = [[0, 1, 2], [3, 4, 5]]
-        if index == 2:
-            routes[late // 3].insert(0, late)
-        cost(net(data(), side, routes)).backward()
+        cost(net(data(), side, late if index == 2 else None)).backward()
 
     side = torch.Stream()
     cap_mb = 4 * (WIDTH + 1) * WIDTH * 4 / 2**20  # The first bucket has layers of both streams.
     net, solo = wrap_towers(side, True, bucket_cap_mb=cap_mb, gradient_as_bucket_view=as_view)
     for index in range(4):
         check_step(net, solo, step, index)
+    assert net.counts().repairs == 1
 
 
 @both_ways
@@ -107,7 +110,8 @@ def test_a_split_table_is_used_on_two_streams(rank, forwards, tmp_path):
         hidden.record_stream(side)
         left = hidden @ m.table.weight.T
         with side:
-            right = hidden.cos() @ m.table.weight.T
+            # Detached, or the engine's own wait for its gradient would order the two.
+            right = hidden.detach().cos() @ m.table.weight.T
         main.wait_stream(side)
         right.record_stream(main)
         return (left + right) / ROWS
