@@ -104,7 +104,10 @@ void bindDataParallel(py::module_& module) {
 
 void bindTracing(py::module_& module) {
   py::class_<StepTrace>(module, "StepTrace", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init<const NamedTensors&, double>())
+      .def(py::init([](const NamedTensors& parameters, double flopsPerSecond) {
+        const py::gil_scoped_release released;
+        return std::make_unique<StepTrace>(parameters, flopsPerSecond);
+      }))
       .def("begin_forward", &StepTrace::beginForward)
       .def("end_forward", [](StepTrace& self,
                              const std::vector<at::Tensor>& outputs) { self.endForward(outputs); })

@@ -148,6 +148,32 @@ def test_ctrl_c_ends_a_wait_for_a_stopped_rank(tmp_path):
         assert any("KeyboardInterrupt" in line for line in ranks[0].stderr)
 
 
+@on_ranks(device="cpu")
+def test_a_rank_that_survives_an_interrupted_wait_is_not_waited_for(rank, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def wait_for(name):
+        while not (tmp_path / name).exists():
+            time.sleep(0.05)
+
+    net, solo = wrap_with_twin(Chain())
+    check_step(net, solo, plain_step, 0)
+    if rank == 0:
+        signal.signal(signal.SIGALRM, interrupt)
+        loss = cost(net(data(), after_layer=in_backward(lambda: signal.alarm(2), at={0})))
+        with pytest.raises(KeyboardInterrupt):
+            loss.backward()
+        (tmp_path / "interrupted").touch()
+        wait_for("told")
+    else:
+        wait_for("interrupted")
+        with pytest.raises(RuntimeError, match=r"lost contact with rank 0.*has given up"):
+            for index in range(2):
+                plain_step(net, rank, index)
+        (tmp_path / "told").touch()
+
+
 def test_a_restart_by_torchruns_agent_resumes(tmp_path, monkeypatch):
     # Or init_process_group could find the first attempt's addresses in the agent's store.
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")

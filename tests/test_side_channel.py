@@ -56,9 +56,9 @@ def all_warnings():
         said += [*log, *(str(warning.message) for warning in caught)]
 
 
-def wrap_without_a_channel(rank, model):
+def wrap_without_a_channel(rank, model, **options):
     with all_warnings() as said, new_sockets() as sockets:
-        wrapped = wrap_with_twin(model)
+        wrapped = wrap_with_twin(model, **options)
     assert sum(NO_CHANNEL in line for line in said) == (rank == 0), said
     assert not sockets
     return wrapped
@@ -243,6 +243,33 @@ def test_a_wrap_that_only_some_ranks_began_is_followed_by_a_good_one(rank, comer
             PlannedDataParallel(Chain(), process_group=doomed)
     dist.barrier()
     assert_wraps_with_a_channel(process_group=group_on(store, "restarted", 60))
+
+
+@on_ranks(3, device="cpu")
+def test_a_group_without_a_store_trains_as_under_mpi(rank):
+    placeholder = dist.Store()
+    group, kind = dist.ProcessGroup(placeholder, rank, 3), dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(
+        torch.device("cpu"), kind, dist.group.WORLD._get_backend(torch.device("cpu"))
+    )
+    if rank == 1:  # The ranks' counts of wraps now differ.
+        PlannedDataParallel(
+            Chain(), process_group=dist.new_group([1], use_local_synchronization=True)
+        )
+    wrapped = [wrap_without_a_channel(rank, Chain(), process_group=group) for _ in range(2)]
+    for index, step in enumerate([plain_step, twice_through_one_graph, inner_step, varying_step]):
+        for net, solo in wrapped:
+            check_step(net, solo, step, index)
+
+
+@on_ranks(device="cpu")
+def test_wrapping_leaves_a_profiler_no_message_that_ends_after_it(rank):
+    with torch.profiler.profile() as profile:
+        net, solo = wrap_with_twin(Chain())
+    names = [event.name for event in profile.events()]
+    assert "gloo:broadcast" in names and "gloo:recv" not in names
+    check_step(net, solo, plain_step, 0)
 
 
 @on_ranks()

@@ -12,6 +12,7 @@ from torch import nn
 from gradplan import PlannedDataParallel
 from support.devices import ACCELERATOR
 from support.models import WIDTH, Chain, Parts, cost, data, in_backward, plain_step
+from support.programs import gradplan_opt
 from support.ranks import on_ranks
 from support.reference import TINY_MB, Solo, check_step, mean_gradients, run_step, wrap_with_twin
 from support.tables import ROWS, plan_to_split
@@ -58,6 +59,18 @@ def wrap_towers(side, reentrant, **options):
     return net, solo
 
 
+def plan_pairs(side, folder):
+    """Two layers to a bucket, whatever the times. Layers 3 and 2 then share one, across streams."""
+    tracer, _ = wrap_towers(side, True)
+    cost(tracer(data(), side)).backward()
+    if dist.get_rank() == 0:
+        tracer.save_trace(folder / "trace")
+        cap = f"--bucket-cap-bytes={2 * (WIDTH + 1) * WIDTH * 4}"
+        gradplan_opt(folder / "trace", cap, "--link-latency=60000000", "-o", folder / "plan")
+    dist.barrier()
+    return folder / "plan"
+
+
 @both_ways
 @pytest.mark.parametrize("cap_mb", [TINY_MB, None])
 @on_ranks(device=ACCELERATOR)
@@ -73,15 +86,15 @@ def test_a_bucket_holds_gradients_of_two_streams(rank, cap_mb, as_view):
 
 
 @both_ways
-@pytest.mark.parametrize("late", [2, 5])
+@pytest.mark.parametrize("late", [2, 3])
 @on_ranks(device=ACCELERATOR)
-def test_a_late_contribution_on_another_stream_than_packed_it(rank, late, as_view):
+def test_a_late_contribution_on_another_stream_than_packed_it(rank, late, as_view, tmp_path):
     def step(net, rank, index):
         cost(net(data(), side, late if index == 2 else None)).backward()
 
     side = torch.Stream()
-    cap_mb = 4 * (WIDTH + 1) * WIDTH * 4 / 2**20  # The first bucket has layers of both streams.
-    net, solo = wrap_towers(side, True, bucket_cap_mb=cap_mb, gradient_as_bucket_view=as_view)
+    plan = plan_pairs(side, tmp_path)
+    net, solo = wrap_towers(side, True, plan=plan, gradient_as_bucket_view=as_view)
     for index in range(4):
         check_step(net, solo, step, index)
     assert net.counts().repairs == 1
@@ -161,6 +174,36 @@ def test_the_models_collectives_on_another_communicator(rank, waits_at_once):
     for index in range(8):
         check_step(net, solo, step, index)
     assert net.counts().buckets_overlapped > 0
+
+
+@on_ranks(device=ACCELERATOR)
+def test_the_fence_does_not_free_the_input_of_a_collective_from_another_stream(rank):
+    def gather():
+        side.wait_stream(torch.accelerator.current_stream())
+        with side:
+            output = torch.empty(2 * 16)
+            works.append(dist.all_gather_into_tensor(output, torch.ones(16), group, async_op=True))
+            outputs.append(output)
+
+    def scribble():
+        with side:
+            torch.zeros(16)
+
+    def after_layer(index, x):
+        return in_backward(scribble, at={0})(index, in_backward(gather, at={5})(index, x))
+
+    def step(net, rank, index):
+        cost(net(data(), None, after_layer)).backward()
+        with beside(side):
+            works.pop().wait()
+
+    works, outputs, side, group = [], [], torch.Stream(), dist.new_group()
+    net, solo = wrap_with_twin(Chain())
+    for index in range(3):
+        check_step(net, solo, step, index)
+    torch.accelerator.synchronize()
+    assert net.counts().buckets_overlapped > 0
+    assert all(output.eq(1).all() for output in outputs)
 
 
 @on_ranks(device=ACCELERATOR)

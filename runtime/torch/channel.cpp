@@ -24,7 +24,16 @@ c10::intrusive_ptr<c10d::Backend> backendOf(c10d::ProcessGroup& group, c10::Devi
 
 bool hasBackend(c10d::ProcessGroup& group, c10::Device device, std::string_view name) {
   const auto backend = backendOf(group, device);
-  return backend && backend->getBackendName() == name;
+  return backend && nameOf(*backend) == name;
+}
+
+/// Zero if the group has no store. MPI's groups have one that cannot be used.
+int64_t countWrapInStore(c10d::ProcessGroup& group) {
+  try {
+    return group.getStore() ? group.getStore()->add("gradplan/wraps", 1) : 0;
+  } catch (const std::exception&) {
+    return 0;
+  }
 }
 
 /// c10d moves complex numbers as pairs of reals.
@@ -40,16 +49,20 @@ Channel::Channel(const Group& group, const SideBackendFactory& makeBackend, c10:
     : group_(group), device_(device),
       isAlone_(group->getSize() == 1 || hasBackend(*group, device, "fake")),
       waitsOnHost_(hasBackend(*group, device, "gloo")) {
+  static std::atomic<int64_t> latestWithoutStore = 0;
   if (isAlone_) {
-    static std::atomic<int64_t> loneChannels = 0;
-    generation_ = ++loneChannels;
+    generation_ = ++latestWithoutStore;
     return;
   }
-  TORCH_CHECK(group->getStore(), "gradplan: the process group has no store");
-  const int64_t counted = rank() == 0 ? group->getStore()->add("gradplan/wraps", 1) : 0;
-  generation_ = maxOverRanks({counted}).front();
-  store_ = c10::make_intrusive<c10d::PrefixStore>(compose("gradplan/{0}", generation_),
-                                                  group->getStore());
+  const Words counts =
+      maxOverRanks({rank() == 0 ? countWrapInStore(*group) : 0, latestWithoutStore + 1});
+  if (counts[0] == 0) {
+    generation_ = latestWithoutStore = counts[1];
+  } else {
+    generation_ = counts[0];
+    store_ = c10::make_intrusive<c10d::PrefixStore>(compose("gradplan/{0}", generation_),
+                                                    group->getStore());
+  }
   side_ = connectSideChannel(group, device, store_, makeBackend);
 }
 

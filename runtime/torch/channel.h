@@ -32,8 +32,8 @@ public:
   void divideBy(std::optional<int> ranks) { divisor_ = ranks; }
   /// The group's, which its owner may change at any time.
   std::chrono::milliseconds timeout() const;
-  c10d::Store& store() const { return *store_; }
-  /// Null if there is none.
+  /// These are null if there is none.
+  c10d::Store* store() const { return store_.get(); }
   SideChannel* side() const { return side_.get(); }
 
   /// Starts an in-place all-reduce on the tensor's device.

@@ -65,6 +65,14 @@ void tap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::St
 
 } // namespace
 
+std::string nameOf(const c10d::Backend& backend) {
+  try {
+    return backend.getBackendName();
+  } catch (const c10::Error&) {
+    return "";
+  }
+}
+
 void tapCollectives(CollectiveListener listener) {
   tapListener = listener;
   // Never destroyed: other threads may be inside the dispatcher when the process exits.

@@ -10,6 +10,9 @@ class Backend;
 
 namespace gradplan {
 
+/// Empty for a third party's backend that gives none.
+std::string nameOf(const c10d::Backend& backend);
+
 struct TappedCollective {
   std::string_view name;
   c10::Device device = c10::kCPU;

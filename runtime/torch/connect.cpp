@@ -74,6 +74,7 @@ std::unique_ptr<SideChannel> connectSideChannel(const Group& group, c10::Device 
     c10::intrusive_ptr<c10d::Backend> backend;
     std::unique_ptr<SideChannel> channel;
     const auto listen = [&] {
+      TORCH_CHECK(store, "the process group has no store to meet in");
       TORCH_CHECK(makeBackend, "there is no Gloo for it");
       TORCH_CHECK(!interface.empty(), "no network interface is up, or matches NCCL_SOCKET_IFNAME");
       backend = makeBackend(c10::make_intrusive<c10d::PrefixStore>(std::to_string(choice), store),
@@ -85,8 +86,8 @@ std::unique_ptr<SideChannel> connectSideChannel(const Group& group, c10::Device 
   }
   if (group->getRank() == 0) {
     TORCH_WARN("gradplan: the ranks could not open a side channel (", connector.problem(),
-               "). Training is correct without one, but on a GPU each step waits for the device "
-               "once. Set GLOO_SOCKET_IFNAME to an interface that joins the hosts.");
+               "). Training is correct without one, but on a GPU the host waits for the device "
+               "in each step. Set GLOO_SOCKET_IFNAME to an interface that joins the hosts.");
   }
   return nullptr;
 }

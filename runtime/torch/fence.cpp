@@ -2,8 +2,8 @@
 
 #include "runtime/torch/streams.h"
 
+#include <c10/core/StreamGuard.h>
 #include <c10/util/env.h>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 namespace gradplan {
 namespace {
@@ -14,7 +14,7 @@ bool needsFence(const TappedCollective& collective) {
   if (!collective.communicator)
     return false;
   static const bool ncclKeepsOrder = c10::utils::get_env("NCCL_LAUNCH_ORDER_IMPLICIT") == "1";
-  const std::string name = collective.communicator->getBackendName();
+  const std::string name = nameOf(*collective.communicator);
   return name != "gloo" && !(ncclKeepsOrder && name.starts_with("nccl"));
 }
 
@@ -22,10 +22,16 @@ bool needsFence(const TappedCollective& collective) {
 
 void Fence::Running::wait() const {
   try {
-    if (work)
+    if (!work) {
+      end->block(currentStream(stream.device()));
+      return;
+    }
+    // A wait lets go of the work's tensors, and the stream that made them may reuse them at once.
+    if (!isOwn && stream != currentStream(stream.device())) {
+      const c10::StreamGuard issuing(stream);
       work->wait();
-    else
-      end->block(currentStream(device));
+    }
+    work->wait();
   } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): its owner will be told too.
   }
 }
@@ -34,8 +40,7 @@ void Fence::before(const TappedCollective& collective) const {
   if (latest_.empty() || !needsFence(collective))
     return;
   for (const auto& [key, running] : latest_) {
-    const auto [communicator, isOwn] = key;
-    if (communicator != collective.communicator && (isOwn || collective.isOwn))
+    if (key.first != collective.communicator && (running.isOwn || collective.isOwn))
       running.wait();
   }
 }
@@ -43,10 +48,10 @@ void Fence::before(const TappedCollective& collective) const {
 void Fence::after(const TappedCollective& collective, const Work& work) {
   if (!needsFence(collective))
     return;
-  Running running{collective.device, work, nullptr};
+  Running running{currentStream(collective.device), collective.isOwn, work, nullptr};
   if (!work) {
     running.end = std::make_shared<c10::Event>(collective.device.type());
-    running.end->record(currentStream(collective.device));
+    running.end->record(running.stream);
   }
   latest_.insert_or_assign({collective.communicator, collective.isOwn}, std::move(running));
 }
@@ -57,7 +62,7 @@ void Fence::forget(const Work& work) {
 
 void Fence::waitForOwn() const {
   for (const auto& [key, running] : latest_) {
-    if (key.second)
+    if (running.isOwn)
       running.wait();
   }
 }

@@ -26,7 +26,9 @@ public:
 
 private:
   struct Running {
-    c10::Device device;
+    /// The one that was current when it was issued.
+    c10::Stream stream;
+    bool isOwn;
     Work work;
     /// For one without a work.
     std::shared_ptr<c10::Event> end;

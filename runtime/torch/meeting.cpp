@@ -58,7 +58,7 @@ bool meetOnSideChannel(const Channel& channel) {
 }
 
 bool meetInStore(const Channel& channel, uint64_t round) {
-  c10d::Store& store = channel.store();
+  c10d::Store& store = *channel.store();
   const bool isLast = store.add(arrivalsKey(round), 1) == channel.size();
   // Polls, because `Store::wait` logs an error of its own each time that it gives up.
   if (!isLast)
@@ -73,7 +73,8 @@ bool meetInStore(const Channel& channel, uint64_t round) {
 } // namespace
 
 void meetOtherRanks(const Channel& channel, uint64_t round) {
-  if (channel.size() == 1)
+  // A lone rank has no store either. With nowhere to meet, the round's own collectives wait.
+  if (!channel.store())
     return;
   try {
     if (!(channel.side() ? meetOnSideChannel(channel) : meetInStore(channel, round)))
@@ -85,10 +86,10 @@ void meetOtherRanks(const Channel& channel, uint64_t round) {
 }
 
 void clearMeeting(const Channel& channel, uint64_t round) {
-  if (channel.rank() != 0 || channel.size() == 1 || channel.side())
+  if (channel.rank() != 0 || !channel.store() || channel.side())
     return;
-  channel.store().deleteKey(arrivalsKey(round));
-  channel.store().deleteKey(outcomeKey(round));
+  channel.store()->deleteKey(arrivalsKey(round));
+  channel.store()->deleteKey(outcomeKey(round));
 }
 
 } // namespace gradplan

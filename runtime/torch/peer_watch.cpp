@@ -1,6 +1,7 @@
 #include "runtime/torch/peer_watch.h"
 
 #include <ATen/ops/full.h>
+#include <ATen/record_function.h>
 #include <llvm/ADT/STLExtras.h>
 
 namespace gradplan {
@@ -30,6 +31,8 @@ void hangUp(c10d::Backend& backend, int peer) {
 
 PeerWatch::PeerWatch(c10::intrusive_ptr<c10d::Backend> backend, llvm::ArrayRef<int> ranks)
     : backend_(std::move(backend)) {
+  // A profiler would be gone when these end, and their end would write to its records.
+  const at::DisableRecordFunctionGuard unprofiled;
   for (const int rank : ranks) {
     Peer& peer = peers_.emplace_back(Peer{.rank = rank});
     for (int i = 0; i < kNoticesFromEach; ++i) {

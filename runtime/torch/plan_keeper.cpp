@@ -103,7 +103,7 @@ void PlanKeeper::afterRound(const Channel& channel, const Report& merged, TimedS
       replanner_.notePlanned(/*isFirst=*/!schedule_);
       replaceGeneralPlan(plan(channel, facts, trace_, std::move(kept)));
       startTiming();
-    } else if (!isTraced && !expected_ && (!leftPlan || (schedule_ && schedule_->varies))) {
+    } else if (!isTraced && (!leftPlan || (schedule_ && schedule_->varies))) {
       refine(channel, std::move(step));
     }
   }

@@ -26,9 +26,9 @@ public:
   const std::optional<Graph>& trace() const { return trace_; }
   int64_t plansMade() const { return plansMade_; }
   bool wantsTrace() const;
-  /// Whether the general plan still has the times of its traced round. Under a communication
-  /// hook its buckets never go, so a round says nothing of it.
-  bool wantsTimes() const { return timedSteps_ && !options_.commHook; }
+  /// Whether the next round can replace the traced times of the general plan. It cannot as a phase
+  /// of a cycle, or under a communication hook, where that plan's buckets never go.
+  bool wantsTimes() const { return timedSteps_ && !expected_ && !options_.commHook; }
   bool timesCompletionOf(ParameterId id) const { return timedCompletions_[id]; }
 
   /// Whether a switch of phase would lay buckets out for parameters that have changed since the

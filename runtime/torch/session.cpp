@@ -34,22 +34,25 @@ void Session::succeed(Session* previous, const std::shared_ptr<Replica>& newcome
 }
 
 void Session::guarded(llvm::function_ref<void()> step) {
+  // A trainer may catch these and live on, so no closed connection would tell the other ranks.
+  const auto failAlone = [&](llvm::StringRef cause) {
+    fail(compose(": {0}", cause));
+    if (SideChannel* side = channel_.side())
+      side->peers().name(channel_.rank());
+  };
   if (failure_.empty()) {
     try {
       const at::NoGradGuard noGrad;
       step();
       return;
     } catch (const Interruption& interruption) {
-      fail(compose(": {0}", interruption.what()));
+      failAlone(interruption.what());
       interruption.rethrow_nested();
     } catch (const LostContact& error) {
       fail(describeLoss(channel_, pinnedReplicas(), error) + '\n' + skips_.suspicion());
     } catch (const c10::OutOfMemoryError& error) {
-      if (!round_) {
-        fail(compose(": {0}", messageOf(error)));
-        if (SideChannel* side = channel_.side())
-          side->peers().name(channel_.rank());
-      }
+      if (!round_)
+        failAlone(messageOf(error));
       throw; // Trainers catch it by its type.
     } catch (const std::exception& error) {
       fail(compose(": {0}", messageOf(error)));
