@@ -87,7 +87,8 @@ def test_verify(gradplan, assert_golden, tmp_path):
 
 def test_diff(gradplan, assert_golden, tmp_path):
     assert gradplan("diff", PLAN, PLAN) == (0, "", "")
-    gradplan("plan", DEEPER, *TARGET, "-o", tmp_path / "deeper")
+    # A slower link changes the buckets too.
+    gradplan("plan", DEEPER, "--link=infiniband", "-o", tmp_path / "deeper")
     code, output, _ = gradplan("diff", PLAN, tmp_path / "deeper")
     assert code == 1
     assert_golden(output, GOLDEN / "diff.txt")
