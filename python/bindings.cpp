@@ -45,7 +45,7 @@ void connect(DataParallel& self, const SideBackendFactory& makeBackend,
       const py::gil_scoped_acquire held;
       if (error.matches(PyExc_Exception))
         throw;
-      throw Exit{std::current_exception()};
+      throw Exit{std::current_exception()}; // NOLINT(bugprone-std-exception-baseclass)
     }
   };
   try {

@@ -7,6 +7,7 @@
 #include "planner/trace/values.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringRef.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>

@@ -125,8 +125,8 @@ TEST(DataParallel, ConnectsThroughAnyFactoryOrNone) {
       [](DataParallel& parallel) { parallel.connectWith(makeSideGloo); },
       [](DataParallel& parallel) { parallel.connectWith(nullptr); }};
   for (const auto& connect : routes) {
-    const at::Tensor weight = at::ones({kWidth}, at::requires_grad());
-    const at::Tensor twin = at::ones({kWidth}, at::requires_grad());
+    const at::Tensor weight = at::ones({kWidth}).requires_grad_();
+    const at::Tensor twin = at::ones({kWidth}).requires_grad_();
     DataParallel parallel({{"weight", weight}}, world().group, {});
     connect(parallel);
     const auto step = [&] {
