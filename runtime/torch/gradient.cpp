@@ -91,7 +91,7 @@ bool Gradient::canMove() const {
                      value().scalar_type() == gradientType(parameter_)));
 }
 
-void Gradient::resideIn(const at::Tensor& view) {
+void Gradient::resideIn(const at::Tensor& view) const {
   const at::NoGradGuard noGrad;
   view.copy_(value());
   if (!view.is_cpu())

@@ -50,7 +50,7 @@ public:
   /// Set while some rank's could not. The same on all ranks.
   bool pinned = false;
   /// Between rounds, gives a dense one that can move the memory of `view`, with its values.
-  void resideIn(const at::Tensor& view);
+  void resideIn(const at::Tensor& view) const;
   /// Like `takeForPacking`, but `.grad` is left empty, and its tensor is given the memory of
   /// `view`. One that cannot move stays, and counts as changed since packed.
   at::Tensor moveInto(const at::Tensor& view);

@@ -44,8 +44,8 @@ void Slab::reserve() {
     return;
   const c10::DeviceGuard device(options_.device());
   for (const Slot& slot : slots_) {
-    if (slot.gradient->table)
-      slot.gradient->table->reserve(slot.sizes, options_);
+    if (std::optional<SplitTable>& table = slot.gradient->table)
+      table->reserve(slot.sizes, options_);
   }
   allocate();
   for (size_t i = 0; asViews_ && i < slots_.size(); ++i) {
@@ -59,7 +59,7 @@ void Slab::allocate() {
   const c10::InferenceMode writable(false);
   at::Tensor flat = at::empty({elements_}, options_);
   if (wireType_)
-    wire_ = at::empty({elements_}, options_.dtype(*wireType_));
+    wire_ = at::empty({elements_}, options_.dtype(wireType_));
   flat_ = std::move(flat);
   useOnCurrentStream();
   if (elements_ > gradientElements_)
@@ -131,7 +131,7 @@ void Slab::launchBlank(const Channel& channel, at::Tensor& spare) {
       works_.push_back(channel.reduce(piece));
     return;
   }
-  const at::TensorOptions sent = wireType_ ? options_.dtype(*wireType_) : options_;
+  const at::TensorOptions sent = wireType_ ? options_.dtype(wireType_) : options_;
   const int64_t longest = std::min(pieceLength_, elements_);
   if (!spare.defined() || spare.numel() < longest || spare.dtype() != sent.dtype() ||
       spare.device() != sent.device())
