@@ -5,11 +5,16 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradplan import PlannedDataParallel
+from support import devices
 from support.jobs import JOBS
 from support.ranks import assert_same_on_all_ranks, from_all_ranks, on_ranks
 from support.reference import Solo, assert_gradients, mean_gradients, run_step
 
 STEPS = 6
+NOT_EMULATED = pytest.mark.skipif(
+    devices.resolve() == "emu", reason="4-bit weights load only on devices that transformers knows"
+)
+NAMES = [pytest.param(name, marks=NOT_EMULATED if name == "qlora-vla" else ()) for name in JOBS]
 
 
 def build(job, seed):
@@ -25,7 +30,7 @@ def backward_step(job, scale=lambda loss: loss):
     return lambda net, rank, index: scale(job.loss(net, rank, index)).backward()
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", NAMES)
 @on_ranks()
 def test_stock_ddp_fails(rank, name):
     job = JOBS[name]
@@ -49,7 +54,7 @@ def test_stock_ddp_diverges_in_silence_when_only_adapters_train(rank):
 
 
 @pytest.mark.parametrize("cap_mb", [None, 0.004])
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", NAMES)
 @on_ranks()
 def test_gradplan_matches_a_single_process(rank, name, cap_mb):
     job = JOBS[name]

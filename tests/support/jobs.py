@@ -67,7 +67,7 @@ def qlora_vla():
         weights = transformers.LlavaForConditionalGeneration(config).state_dict()
         safetensors.torch.save_file(weights, f"{folder}/model.safetensors")
         model = transformers.LlavaForConditionalGeneration.from_pretrained(
-            folder, quantization_config=four_bit, device_map="cpu"
+            folder, quantization_config=four_bit, device_map=torch.get_default_device()
         )
     assert any(parameter.dtype == torch.uint8 for parameter in model.parameters())
     return with_lora(model)
