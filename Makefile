@@ -15,8 +15,9 @@ READY := .venv/.ready
 CXX_FILES = $(shell find planner passes runtime python tools tests examples -name '*.h' -o -name '*.cpp')
 CONFIGURE := cmake -S . -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
   -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
-ON_OLDEST_TORCH := comm_hooks determinism gradient_memory gradients interleaving join offline_plans \
-  order overlap patch phases plans properties retiming rounds tables tracing views wrapper
+ON_OLDEST_TORCH := comm_hooks ddp_interface determinism gradient_memory gradients interleaving join \
+  offline_plans order overlap patch phases plans properties retiming rounds stock_fallback tables \
+  tracing views wrapper
 ALSO_ON_EMULATOR := comm_hooks gradients join order tables views
 # Passed through the environment, so that the shell never reads a model's name as code.
 export MODEL

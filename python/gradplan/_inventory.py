@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import nn
 
+from gradplan._unsupported import UnsupportedError
+
 NamedTensors = list[tuple[str, torch.Tensor]]
 
 # Walking a large module at every step is slow, so it is walked again only after this has moved.
@@ -50,8 +52,9 @@ def _check_supported(name: str, parameter: torch.Tensor) -> None:
         )
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     if isinstance(parameter, dtensor):
-        raise NotImplementedError(
-            f"gradplan: parameter '{name}' is a DTensor; sharded parameters are not supported"
+        raise UnsupportedError(
+            f"gradplan: parameter '{name}' is a DTensor; sharded parameters are not supported",
+            feature="DTensor parameters",
         )
 
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import math
+import numbers
 import sys
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -15,17 +17,21 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _to_kwargs
 
 from gradplan import _comm_hooks, _files, _join, _native
-from gradplan._ddp_surface import DdpSurface, refuse
-from gradplan._inventory import Inventory
+from gradplan._ddp_surface import MIB, DdpSurface
 from gradplan._outputs import find_tensors
 from gradplan._runtime import Runtime, Settings, default_group
+from gradplan._unsupported import or_stock_ddp, refuse
 
-_MIB = 1024 * 1024
 # torch.compile splits its graph by `bucket_bytes_cap`, and asserts on one that is too small.
-_DEFAULT_SPLIT_BYTES = 25 * _MIB
-_SMALLEST_SPLIT_BYTES = _MIB
+_DEFAULT_SPLIT_BYTES = 25 * MIB
+_SMALLEST_SPLIT_BYTES = MIB
 
 Device = int | str | torch.device
+
+# The runtime whose `forward` this thread is in, and what records that call.
+_open_forward: ContextVar[tuple[Runtime | None, _native.Forward | None]] = ContextVar(
+    "open_forward", default=(None, None)
+)
 
 
 @dataclass(frozen=True)
@@ -49,10 +55,11 @@ class PlannedDataParallel(DdpSurface):
     """Averages a module's gradients over ranks, on a schedule planned from its first backward.
 
     It takes the arguments of `DistributedDataParallel` and needs none of them. Those that tell DDP
-    about the graph (`find_unused_parameters`, `static_graph` and the like) have no effect.
+    about the graph (`find_unused_parameters`, `static_graph` and the like) do not change the plan.
 
     Args:
-        bucket_cap_mb: No all-reduce of gradients is larger than this many MiB.
+        bucket_cap_mb: No all-reduce of gradients is larger than this many MiB. With None or 0, the
+            planner chooses.
         gradient_as_bucket_view: Keep gradients in the buckets' memory, which halves what they take.
         plan: The path of a schedule from `save_plan`, to follow from the first round.
         strict: Raise on all ranks when a step leaves the plan, instead of going on.
@@ -60,6 +67,7 @@ class PlannedDataParallel(DdpSurface):
             a call to the inner module, or a second backward of one graph. DDP skips those.
     """
 
+    @or_stock_ddp
     def __init__(
         self,
         module: nn.Module,
@@ -98,7 +106,8 @@ class PlannedDataParallel(DdpSurface):
             raise TypeError(f"gradplan: expected an nn.Module, not {type(module).__name__}")
         if mixed_precision is not None:
             refuse("mixed_precision=", "Use torch.autocast.")
-        cap = _cap_bytes(bucket_cap_mb_list or [bucket_cap_mb])
+        caps_mb = [] if bucket_cap_mb_list is None else list(bucket_cap_mb_list)
+        cap = _cap_bytes(caps_mb or [bucket_cap_mb])
         text = None if plan is None else _files.read_text(plan)
         settings = Settings(
             cap, text, *map(bool, (strict, sync_unwrapped, gradient_as_bucket_view))
@@ -113,6 +122,13 @@ class PlannedDataParallel(DdpSurface):
         self.gradient_as_bucket_view = gradient_as_bucket_view
         self.static_graph = static_graph
         self.bucket_bytes_cap = max(cap or _DEFAULT_SPLIT_BYTES, _SMALLEST_SPLIT_BYTES)
+        self.bucket_bytes_cap_list = [int(float(cap_mb) * MIB) for cap_mb in caps_mb]
+        self.bucket_bytes_cap_default = bucket_cap_mb is None and not caps_mb
+        self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
+        self.batched_grad_copy = batched_grad_copy
+        self.lazy_bucket_allocation = lazy_bucket_allocation
+        if device_mesh is not None:
+            self.device_mesh = device_mesh
         self.use_side_stream_for_tensor_copies = True
         self.require_forward_param_sync = True
         # As in DDP, the older flag also turns off the sync at construction, and the newer does not.
@@ -158,34 +174,23 @@ class PlannedDataParallel(DdpSurface):
         output = device_ids[0] if output_device is None else output_device
         self.output_device = _get_device_index(output, optional=True)
 
-    def _inventory(self) -> Inventory:
-        return self._runtime.inventory(self.module, self.parameters_to_ignore)
-
-    def _own_parameters(self) -> list[torch.Tensor]:
-        return list(dict.fromkeys(tensor for _, tensor in self._inventory().parameters))
-
     def _connected(self) -> _native.DataParallel:
         """For a copy that has not trained yet, this takes all ranks."""
         return self._runtime.native or self._runtime.connect(
             self._inventory(), self.forward_sync_buffers
         )
 
-    @property
-    def modules_buffers(self) -> list[torch.Tensor]:  # type: ignore[override]
-        return list(dict.fromkeys(tensor for _, tensor in self._inventory().buffers()))
-
     # torch.compile must leave the wrapper's own frames alone, and still compile the module.
     @torch._disable_dynamo(recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         with torch.autograd.profiler.record_function("PlannedDataParallel.forward"):
             scope = self._begin_forward()
+            outer = _open_forward.set((self._runtime, scope))
             try:
-                inputs, kwargs = self._prepare(inputs, kwargs)
-                with self._inside_ddp_forward():
-                    output = self.module(*inputs, **kwargs)
-                self._end_forward(scope, output)
-                return output
+                inputs, kwargs = self._pre_forward(*inputs, **kwargs)
+                return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
             finally:
+                _open_forward.reset(outer)
                 if scope:
                     scope.close()
 
@@ -213,24 +218,34 @@ class PlannedDataParallel(DdpSurface):
             summary = words.partition("\n")[0]
             print(f"gradplan: planned {type(self.module).__name__}. {summary}", file=sys.stderr)
 
+    # A subclass may override DDP's steps, or call them from a forward of its own.
     @torch._disable_dynamo
-    def _prepare(self, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
         if self._runtime.on_uneven_inputs == "throw":
             Join.notify_join_context(self)
-        # A rank that is out of inputs runs no forward, so then the round syncs the buffers.
-        if self._runtime.on_uneven_inputs != "shadow" and self.will_sync_module_buffers():
-            _native.copy_from_rank(self.process_group, self.modules_buffers, 0)
+        if self._check_sync_bufs_pre_fwd():
+            self._sync_buffers()
         if not self.device_ids or not (inputs or kwargs):
             return inputs, kwargs
         device = torch.device(self.device_type, self.device_ids[0])
         moved = _to_kwargs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
         return moved[0][0], moved[1][0]
 
+    def _sync_buffers(self) -> None:
+        # A rank that is out of inputs runs no forward, so then the round syncs the buffers.
+        if self._runtime.on_uneven_inputs != "shadow":
+            self._assign_modules_buffers()
+            _native.copy_from_rank(self.process_group, self.modules_buffers, 0)
+
     @torch._disable_dynamo
-    def _end_forward(self, scope: _native.Forward | None, output: object) -> None:
+    def _post_forward(self, output: Any) -> Any:
         self.require_forward_param_sync = torch.is_grad_enabled() and self._runtime.syncs
+        owner, scope = _open_forward.get()
+        if owner is not self._runtime:  # A subclass's own forward is known by its output alone.
+            scope = self._begin_forward()
         if scope:
             scope.finish(find_tensors(output))
+        return output
 
     def register_comm_hook(self, state: object, hook: _comm_hooks.Hook) -> None:
         """Torch's fp16 and bf16 hooks overlap with backward. Any other runs when it has ended."""
@@ -290,9 +305,11 @@ def _require(text: str | None, what: str) -> str:
 def _cap_bytes(caps_mb: Sequence[float | None]) -> int | None:
     caps = [cap for cap in caps_mb if cap is not None]
     for cap in caps:
-        if not isinstance(cap, int | float) or not 0 < cap < math.inf:
-            raise ValueError(f"gradplan: bucket_cap_mb must be a positive number, not {cap!r}")
-    return min(max(1, int(max(caps) * _MIB)), 2**62) if caps else None
+        if not isinstance(cap, numbers.Real) or not 0 <= float(cap) < math.inf:
+            raise ValueError(f"gradplan: bucket_cap_mb must be a positive number or 0, not {cap!r}")
+    # 0 asks DDP for the earliest launches, which the planner looks for anyway.
+    largest = float(max(caps, default=0))
+    return min(max(1, int(largest * MIB)), 2**62) if largest else None
 
 
 def _choose_group(group: dist.ProcessGroup | None, mesh: Any) -> dist.ProcessGroup:

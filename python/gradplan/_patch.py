@@ -40,7 +40,10 @@ _patches: list[Patch] = []
 def patch(
     *, plan: _files.PathLike | None = None, strict: bool = False, sync_unwrapped: bool = True
 ) -> Patch:
-    """From now on, constructing DDP gives a `PlannedDataParallel` with these arguments."""
+    """From now on, constructing DDP gives a `PlannedDataParallel` with these arguments.
+
+    A wrapper that needs what gradplan does not support stays stock DDP, and says so in one line.
+    """
     # CPython cannot take a `__new__` away again, so it stays, and does nothing once undone.
     DistributedDataParallel.__new__ = staticmethod(_construct)  # type: ignore[assignment]
     _patches.append(Patch(plan, strict, sync_unwrapped))
@@ -59,7 +62,7 @@ def _construct(cls: type[DistributedDataParallel], *args: Any, **kwargs: Any) ->
     if not _patches or is_copy or issubclass(cls, PlannedDataParallel):
         return object.__new__(cls)
     wrapper = _blank(cls)
-    wrapper.__dict__["_preset"] = vars(_patches[-1])
+    vars(wrapper).update(_preset=vars(_patches[-1]), _asked_for=cls)
     return wrapper
 
 

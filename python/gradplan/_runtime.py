@@ -46,7 +46,7 @@ class Runtime:
         self.settings = settings
         self.native: _native.DataParallel | None = None
         self.on_uneven_inputs: Literal["shadow", "throw"] | None = None
-        self._comm_hook: tuple[object, _comm_hooks.Hook] | None = None
+        self.comm_hook: tuple[object, _comm_hooks.Hook] | None = None
         self._inventory: Inventory | None = None
         self._syncs_once_connected = syncs
 
@@ -72,15 +72,15 @@ class Runtime:
         side = _side_gloo if dist.is_gloo_available() else None
         native.connect(side, inventory.buffers() if with_buffers else [])
         self.native = native
-        if self._comm_hook:
-            _comm_hooks.install(native, self.group, *self._comm_hook)
+        if self.comm_hook:
+            _comm_hooks.install(native, self.group, *self.comm_hook)
         return native
 
     def set_comm_hook(self, state: object, hook: _comm_hooks.Hook) -> None:
         """As under DDP, a copy does not get it."""
-        if self._comm_hook:
+        if self.comm_hook:
             raise RuntimeError("gradplan: a communication hook can be registered only once")
-        self._comm_hook = state, hook
+        self.comm_hook = state, hook
         if self.native:
             _comm_hooks.install(self.native, self.group, state, hook)
 
