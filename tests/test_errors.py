@@ -253,8 +253,11 @@ def test_a_rank_that_failed_alone_can_leave_without_the_others(rank, tmp_path):
         fail_at(net, layer=2)
         dropped = weakref.ref(net)
         del net
-        while dropped():  # The engine's device thread holds the traceback a moment longer.
+        gc.collect()
+        # The engine's device thread holds the traceback a moment longer.
+        while dropped() and torch.get_default_device().type != "cpu":
             gc.collect()
+        assert dropped() is None
         (tmp_path / "left").touch()
         return
     while not (tmp_path / "left").exists():
