@@ -6,6 +6,8 @@ import pytest
 # Ranks inherit these. One thread each keeps them from crowding one another out.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["TORCH_FR_BUFFER_SIZE"] = "100000"  # The flight recorder logs the collectives.
+# Ranks are forked, which fails once a library has asked CUDA itself whether there is a GPU.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # On shared cores, Gloo's thread would preempt the holder of a lock and then spin on it.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
