@@ -215,3 +215,61 @@ def test_a_sharded_optimizer_steps_in_its_hook_as_under_ddp(rank, static_graph):
     with checking():
         assert not torch.equal(*(wanted[at]["module.layers.0.weight"] for at in (0, -1)))
         torch.testing.assert_close(actual, wanted)
+
+
+@on_ranks(3, device="cpu")
+def test_the_group_can_be_updated_as_under_ddp(rank):
+    pair = dist.new_group([0, 1])
+
+    def history(wrapper):
+        torch.manual_seed(0)
+        net, gradients = wrapper(Chain(2)), []
+        for group in (dist.group.WORLD, pair, dist.group.WORLD):
+            net._update_process_group(group)
+            for index in range(0 if group is pair and rank == 2 else 2):
+                net.zero_grad()
+                run_step(plain_step, net, rank, index)
+                gradients.append([parameter.grad.clone() for parameter in net.parameters()])
+        return gradients
+
+    torch.testing.assert_close(history(PlannedDataParallel), history(DistributedDataParallel))
+
+
+@pytest.mark.parametrize("wrapper", [DistributedDataParallel, PlannedDataParallel])
+@on_ranks()
+def test_a_wrapper_without_its_hooks_makes_way_for_another(rank, wrapper):
+    old = wrapper(Chain())
+    solo = Solo(copy.deepcopy(old.module))
+    check_step(old, solo, plain_step, 0)
+    old._remove_autograd_hooks()
+    run_step(plain_step, old, rank, 1)
+    assert not torch.equal(*from_all_ranks(old.module.layers[0].weight.grad))
+    check_step(wrapper(old.module), solo, plain_step, 2)
+
+
+@pytest.mark.parametrize("names", [[".bias"], [".bias", "bias"]])
+@on_ranks()
+def test_a_leading_dot_ignores_a_parameter_of_the_outermost_module(rank, names):
+    def result(wrapper):
+        torch.manual_seed(rank)
+        model = nn.Linear(WIDTH, WIDTH)
+        model._ddp_params_and_buffers_to_ignore = names
+        net = wrapper(model)
+        run_step(plain_step, net, rank, 0)
+        return [(parameter, parameter.grad) for parameter in net.parameters()]
+
+    actual, wanted = result(PlannedDataParallel), result(DistributedDataParallel)
+    with checking():
+        torch.testing.assert_close(actual, wanted)
+
+
+@on_ranks(device="cpu", environment={"PYTORCH_DDP_USE_SIDE_STREAM": "0"})
+def test_it_describes_its_construction_as_ddp_does(rank):
+    stock, net = DistributedDataParallel(normalized()), PlannedDataParallel(normalized())
+    for wrapper in (stock, net):
+        wrapper.register_comm_hook(None, allreduce_hook)
+    wanted, actual = stock._get_ddp_logging_data(), net._get_ddp_logging_data()
+    assert {"backend_name", "comm_hook", "total_parameter_size_bytes"} < actual.keys()
+    assert actual == {name: wanted.get(name, 0) for name in actual}
+    assert net.reducer._ddp_graph_static() == actual["can_set_static_graph"]
+    assert not net.use_side_stream_for_tensor_copies

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.parallel import distributed
 from torch.nn.parallel.distributed import DistributedDataParallel
 
-from gradplan._inventory import Inventory
+from gradplan._inventory import Inventory, named_buffers
+from gradplan._likeness import Likeness
 from gradplan._reducer import Logger, Reducer
 from gradplan._runtime import Runtime
 from gradplan._unsupported import become_stock, refuse
@@ -28,10 +29,11 @@ class _Derived(Generic[Value]):
         return self if wrapper is None else self._derive(wrapper)  # type: ignore[return-value]
 
 
-class DdpSurface(DistributedDataParallel):
+class DdpSurface(DistributedDataParallel, metaclass=Likeness):
     """Passes for DDP in `isinstance` checks. DDP's own `__init__` must not be run."""
 
     _runtime: Runtime
+    _is_unhooked = False
 
     # What DDP has when the features behind these are off.
     mixed_precision = _delay_grad_buffer = None
@@ -57,17 +59,14 @@ class DdpSurface(DistributedDataParallel):
     def _module_parameters(self) -> list[torch.Tensor]:
         return self._own_parameters()
 
+    # DDP's `_assign_modules_buffers` overrides these two. Older pickles come without them.
     @_Derived
     def modules_buffers(self) -> list[torch.Tensor]:
-        return list(dict.fromkeys(tensor for _, tensor in self._inventory().buffers()))
+        return list(self.named_module_buffers.values())
 
     @_Derived
     def named_module_buffers(self) -> dict[str, torch.Tensor]:
-        return dict(self._inventory().buffers())
-
-    def _assign_modules_buffers(self) -> None:
-        for assigned in ("modules_buffers", "named_module_buffers"):
-            vars(self).pop(assigned, None)
+        return dict(named_buffers(self.module, self.parameters_to_ignore))
 
     @_Derived
     def _comm_hooks(self) -> list[tuple[Any, object]]:
@@ -104,8 +103,9 @@ class DdpSurface(DistributedDataParallel):
         if asked_for := vars(self).pop("_asked_for", None):
             become_stock(self, asked_for, "a subclass that sets up DDP without super()")
             self.process_group = group
-        else:
-            self._update_process_group(group)
+        elif group is not self._runtime.group:
+            # DDP would go on averaging over the old group, and sync buffers over the new.
+            refuse("changing the process group", "Wrap the module again with the new group.")
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -124,7 +124,11 @@ class DdpSurface(DistributedDataParallel):
         self.forward_sync_buffers = on
 
     def __getstate__(self) -> dict[str, Any]:
-        return nn.Module.__getstate__(self)  # type: ignore[no-any-return]
+        # As under DDP, a copy starts from the buffers that the module has now.
+        buffers = dict(named_buffers(self.module, self.parameters_to_ignore))
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        state.pop("_is_unhooked", None)
+        return state | {"modules_buffers": list(buffers.values()), "named_module_buffers": buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
@@ -134,7 +138,8 @@ class DdpSurface(DistributedDataParallel):
         self.static_graph = True
 
     def _get_ddp_logging_data(self) -> dict[str, Any]:
-        return {
+        trainable = [parameter for parameter in self._own_parameters() if parameter.requires_grad]
+        facts = {
             "module_name": type(self.module).__name__,
             "rank": self.process_group.rank(),
             "world_size": self.process_group.size(),
@@ -142,7 +147,18 @@ class DdpSurface(DistributedDataParallel):
             "find_unused_parameters": int(self.find_unused_parameters),
             "static_graph": int(self.static_graph),
             "can_set_static_graph": 0,
+            "backend_name": self.process_group.name(),
+            "device_ids": ", ".join(map(str, self.device_ids or ())),
+            "output_device": -1 if self.output_device is None else self.output_device,
+            "broadcast_buffers": int(self.forward_sync_buffers),
+            "gradient_as_bucket_view": int(self.gradient_as_bucket_view),
+            "has_sync_bn": int(any(isinstance(m, nn.SyncBatchNorm) for m in self.module.modules())),
+            "num_parameter_tensors": len(trainable),
+            "total_parameter_size_bytes": sum(p.numel() * p.element_size() for p in trainable),
         }
+        for hook, _ in self._comm_hooks:
+            facts["comm_hook"] = getattr(hook, "__qualname__", type(hook).__qualname__)
+        return facts
 
     def _ddp_init_helper(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse("replacing DDP's reducer", "Wrap the module again.")
@@ -156,12 +172,20 @@ class DdpSurface(DistributedDataParallel):
     def _register_fused_optim(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse("optimizers that step inside backward", "Step after backward() returns.")
 
-    def _update_process_group(self, new_process_group: object) -> None:
-        if new_process_group is not self._runtime.group:
-            refuse("changing the process group", "Wrap the module again with the new group.")
+    def _update_process_group(self, new_process_group: Any) -> None:
+        """Like a copy, the wrapper then connects when it next trains, and plans again."""
+        if not dist.distributed_c10d._rank_not_in_group(new_process_group):
+            self._disconnect(new_process_group)
 
-    def _remove_autograd_hooks(self) -> NoReturn:
-        refuse("removing its hooks", "They stop acting once the wrapper is dropped.")
+    def _remove_autograd_hooks(self) -> None:
+        self._is_unhooked = True
+        self._disconnect(self.process_group)
+
+    def _disconnect(self, group: dist.ProcessGroup) -> None:
+        old = self._runtime
+        self._runtime = Runtime(group, old.settings, old.syncs)
+        if old.comm_hook:
+            self._runtime.set_comm_hook(*old.comm_hook)
 
     def _set_sparse_metadata(self, global_unique_ids: object) -> NoReturn:
         refuse("sparse metadata", "Sparse gradients are averaged without it.")

@@ -6,7 +6,9 @@ from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from gradplan._newcomers import Newcomer, Newcomers
 from gradplan._unsupported import UnsupportedError
 
 NamedTensors = list[tuple[str, torch.Tensor]]
@@ -23,7 +25,6 @@ def _count_registration(*_: object) -> None:
 @functools.cache
 def _watch_registrations() -> None:
     nn.modules.module.register_module_parameter_registration_hook(_count_registration)
-    nn.modules.module.register_module_buffer_registration_hook(_count_registration)
     nn.modules.module.register_module_module_registration_hook(_count_registration)
 
 
@@ -39,6 +40,15 @@ def all_parameters(module: nn.Module) -> NamedTensors:
         for prefix, owner in _owners(module)
         for name, parameter in owner.named_parameters(recurse=False)
     ]
+
+
+def named_buffers(module: nn.Module, ignored: Collection[str]) -> NamedTensors:
+    return [entry for entry in module.named_buffers() if entry[0] not in ignored]
+
+
+def _is_ignored(name: str, ignored: Collection[str]) -> bool:
+    # DDP's reducer knows the outermost module's own parameters with a dot before their names.
+    return name in ignored or f".{name}" in ignored
 
 
 def _trains_directly(owner: nn.Module) -> bool:
@@ -64,32 +74,31 @@ class Inventory:
     def __init__(self, module: nn.Module, ignored: Collection[str]) -> None:
         _watch_registrations()
         self._everything = all_parameters(module)
-        left_out = {id(tensor) for name, tensor in self._everything if name in ignored}
+        left_out = {id(tensor) for name, tensor in self._everything if _is_ignored(name, ignored)}
         self.parameters = [entry for entry in self._everything if id(entry[1]) not in left_out]
         for name, parameter in self.parameters:
             _check_supported(name, parameter)
         self._ignored = ignored
+        self.newcomers = Newcomers()
         self._walk(module)
 
     def _walk(self, module: nn.Module) -> None:
+        self._module = module
         self._walked_at = _registrations
         # `Module.to` can replace all parameters and register none, so one module's are watched.
         place = next((o._parameters for o in module.modules() if _trains_directly(o)), {})
         self._witnesses = [(place, key, tensor) for key, tensor in place.items()]
         known = {id(tensor) for _, tensor in self._everything}
-        self._newcomers = [
-            (name, tensor)
+        for inner in module.modules():
+            if isinstance(inner, DistributedDataParallel):  # It averages its own.
+                known.update(map(id, inner.parameters()))
+        by_name = dict(self.parameters)
+        self.newcomers.present = [
+            Newcomer(name, tensor, by_name.get(name))
             for name, tensor in all_parameters(module)
             if id(tensor) not in known
-            and name not in self._ignored
+            and not _is_ignored(name, self._ignored)
             and isinstance(tensor, nn.Parameter)
-        ]
-        # By place, not by tensor: a module may assign a new tensor to a buffer at any time.
-        self._buffer_places = [
-            (prefix + name, owner._buffers, name)
-            for prefix, owner in _owners(module)
-            for name in owner._buffers
-            if prefix + name not in self._ignored
         ]
 
     def refresh(self, module: nn.Module) -> None:
@@ -97,17 +106,5 @@ class Inventory:
         if replaced or self._walked_at != _registrations:
             self._walk(module)
 
-    def require_no_trainable_newcomer(self) -> None:
-        for name, parameter in self._newcomers:
-            if parameter.requires_grad:
-                raise RuntimeError(
-                    f"gradplan: parameter '{name}' was added or replaced after wrapping, so its "
-                    "gradient would not be averaged. Wrap the module again on all ranks."
-                )
-
     def buffers(self) -> NamedTensors:
-        return [
-            (name, buffer)
-            for name, place, key in self._buffer_places
-            if (buffer := place.get(key)) is not None
-        ]
+        return named_buffers(self._module, self._ignored)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import numbers
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ from torch import nn
 from torch._utils import _get_device_index
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _to_kwargs
+from torch.nn.parallel import DistributedDataParallel
 
 from gradplan import _comm_hooks, _files, _join, _native
 from gradplan._ddp_surface import MIB, DdpSurface
@@ -62,10 +64,13 @@ class PlannedDataParallel(DdpSurface):
             planner chooses.
         gradient_as_bucket_view: Keep gradients in the buckets' memory, which halves what they take.
         plan: The path of a schedule from `save_plan`, to follow from the first round.
-        strict: Raise on all ranks when a step leaves the plan, instead of going on.
+        strict: Raise on all ranks when a step leaves the plan, instead of going on. Also raise
+            when a parameter that was added after wrapping gets a gradient.
         sync_unwrapped: Also average after a backward pass that no forward of this wrapper feeds:
             a call to the inner module, or a second backward of one graph. DDP skips those.
     """
+
+    _passes_for = DistributedDataParallel
 
     @or_stock_ddp
     def __init__(
@@ -129,7 +134,9 @@ class PlannedDataParallel(DdpSurface):
         self.lazy_bucket_allocation = lazy_bucket_allocation
         if device_mesh is not None:
             self.device_mesh = device_mesh
-        self.use_side_stream_for_tensor_copies = True
+        self.use_side_stream_for_tensor_copies = (
+            os.getenv("PYTORCH_DDP_USE_SIDE_STREAM", "1") == "1"
+        )
         self.require_forward_param_sync = True
         # As in DDP, the older flag also turns off the sync at construction, and the newer does not.
         starts_with_buffers = forward_sync_buffers is not None or broadcast_buffers in (None, True)
@@ -141,14 +148,23 @@ class PlannedDataParallel(DdpSurface):
         parameters = self._own_parameters()
         _check_trainable(parameters)
         self._place(parameters, device_ids, output_device)
+        self._assign_modules_buffers()
+        # Buffers that are never copied may differ between ranks.
+        copies_buffers = starts_with_buffers if init_sync else self.forward_sync_buffers
         try:
-            self._runtime.connect(inventory, starts_with_buffers)
+            self._runtime.connect(inventory, copies_buffers)
         except _native.MismatchError as error:
             where = "" if plan is None else f"{plan}: "
             raise _native.MismatchError(f"gradplan: {where}{error}") from None
         if init_sync:
             buffers = self.modules_buffers if starts_with_buffers else []
-            _native.copy_from_rank(self.process_group, parameters + buffers, 0)
+            # DDP copies a parameter that only its reducer ignores, under a name with a leading dot.
+            unaveraged = [
+                parameter
+                for name, parameter in module.named_parameters(recurse=False)
+                if f".{name}" in self.parameters_to_ignore and name not in self.parameters_to_ignore
+            ]
+            _native.copy_from_rank(self.process_group, parameters + unaveraged + buffers, 0)
 
     def _place(
         self,
@@ -177,7 +193,7 @@ class PlannedDataParallel(DdpSurface):
     def _connected(self) -> _native.DataParallel:
         """For a copy that has not trained yet, this takes all ranks."""
         return self._runtime.native or self._runtime.connect(
-            self._inventory(), self.forward_sync_buffers
+            self._inventory(), self.forward_sync_buffers and bool(self.modules_buffers)
         )
 
     # torch.compile must leave the wrapper's own frames alone, and still compile the module.
@@ -196,13 +212,12 @@ class PlannedDataParallel(DdpSurface):
 
     @torch._disable_dynamo
     def _begin_forward(self) -> _native.Forward | None:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not self._is_unhooked:
             self._prepare_to_train()
         return _native.Forward(self._runtime.native) if self._runtime.native else None
 
     def _prepare_to_train(self) -> None:
         inventory = self._inventory()
-        inventory.require_no_trainable_newcomer()
         if self.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
             refuse("CUDA graph capture", "A replay would skip the hooks that guard the plan.")
         if self._runtime.native is None and any(p.requires_grad for _, p in inventory.parameters):
@@ -221,6 +236,8 @@ class PlannedDataParallel(DdpSurface):
     # A subclass may override DDP's steps, or call them from a forward of its own.
     @torch._disable_dynamo
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if torch.is_grad_enabled():
+            self._inventory().newcomers.begin_forward()
         if self._runtime.on_uneven_inputs == "throw":
             Join.notify_join_context(self)
         if self._check_sync_bufs_pre_fwd():
@@ -234,8 +251,12 @@ class PlannedDataParallel(DdpSurface):
     def _sync_buffers(self) -> None:
         # A rank that is out of inputs runs no forward, so then the round syncs the buffers.
         if self._runtime.on_uneven_inputs != "shadow":
-            self._assign_modules_buffers()
-            _native.copy_from_rank(self.process_group, self.modules_buffers, 0)
+            # From its first `join()` on, DDP takes them from the last rank that has inputs.
+            self._copy_buffers(self.process_group.size() - 1 if self._join_config.enable else 0)
+
+    def _copy_buffers(self, source: int) -> None:
+        self._assign_modules_buffers()  # The module may have assigned new tensors.
+        _native.copy_from_rank(self.process_group, self.modules_buffers, source)
 
     @torch._disable_dynamo
     def _post_forward(self, output: Any) -> Any:
@@ -244,8 +265,17 @@ class PlannedDataParallel(DdpSurface):
         if owner is not self._runtime:  # A subclass's own forward is known by its output alone.
             scope = self._begin_forward()
         if scope:
-            scope.finish(find_tensors(output))
+            outputs = find_tensors(output)
+            self._check_newcomers(outputs)
+            scope.finish(outputs)
         return output
+
+    def _check_newcomers(self, outputs: list[torch.Tensor]) -> None:
+        if torch.is_grad_enabled():
+            newcomers = self._inventory().newcomers
+            newcomers.refuse_replacements_behind(outputs)
+            if self._runtime.syncs:
+                newcomers.watch_backward(outputs, self._runtime.settings.strict)
 
     def register_comm_hook(self, state: object, hook: _comm_hooks.Hook) -> None:
         """Torch's fp16 and bf16 hooks overlap with backward. Any other runs when it has ended."""

@@ -11,6 +11,7 @@ from typing import Any
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from gradplan import _files
+from gradplan._likeness import with_likeness
 from gradplan._parallel import PlannedDataParallel
 
 
@@ -77,4 +78,8 @@ def _rebased(subclass: type[DistributedDataParallel]) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (subclass,), self.__getstate__()
 
-    return type(subclass.__name__, (subclass, PlannedDataParallel), {"__reduce_ex__": reduce})
+    members = {"__reduce_ex__": reduce, "_passes_for": subclass}
+    own_metaclass: type = type(subclass)
+    metaclass = with_likeness(own_metaclass)
+    rebased: type = metaclass(subclass.__name__, (subclass, PlannedDataParallel), members)
+    return rebased

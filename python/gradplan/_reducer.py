@@ -24,6 +24,10 @@ class Reducer:
         """Buckets come from the plan, so there is never anything to rebuild."""
         return False
 
+    def _ddp_graph_static(self) -> bool:
+        """Callers ask in order to advise `static_graph=True`, which would change nothing."""
+        return False
+
     # A round needs no warning, and ends with its backward pass without being asked.
     prepare_for_forward = _delay_all_reduce = _check_reducer_finalized = _nothing_to_do
     _set_static_graph = _push_all_rebuilt_params = _nothing_to_do
