@@ -74,7 +74,6 @@ add_library(gradplan_passes STATIC
   passes/completion.cpp
   passes/ddp.cpp
   passes/driver.cpp
-  passes/interleave.cpp
   passes/merge.cpp
   passes/pipeline.cpp
   passes/retime.cpp
@@ -92,6 +91,7 @@ add_library(gradplan_protocol STATIC
   runtime/protocol/opening.cpp
   runtime/protocol/phases.cpp
   runtime/protocol/progress.cpp
+  runtime/protocol/rendezvous.cpp
   runtime/protocol/replanner.cpp
   runtime/protocol/roll_call.cpp
   runtime/protocol/round.cpp
@@ -131,21 +131,24 @@ add_library(gradplan_torch OBJECT
   runtime/torch/attendance.cpp
   runtime/torch/channel.cpp
   runtime/torch/checkpoint.cpp
+  runtime/torch/checksum.cpp
   runtime/torch/collective_tap.cpp
   runtime/torch/comm_hook.cpp
   runtime/torch/connect.cpp
   runtime/torch/coordinator.cpp
   runtime/torch/data_parallel.cpp
+  runtime/torch/drift_watch.cpp
   runtime/torch/failure.cpp
   runtime/torch/fence.cpp
   runtime/torch/forward_log.cpp
   runtime/torch/gradient.cpp
   runtime/torch/group_message.cpp
   runtime/torch/hooks.cpp
-  runtime/torch/interleaving.cpp
   runtime/torch/link_probe.cpp
+  runtime/torch/mailbox.cpp
   runtime/torch/meeting.cpp
   runtime/torch/pack.cpp
+  runtime/torch/peer_rendezvous.cpp
   runtime/torch/peer_watch.cpp
   runtime/torch/plan_keeper.cpp
   runtime/torch/reducer.cpp

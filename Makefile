@@ -15,7 +15,7 @@ READY := .venv/.ready
 CXX_FILES = $(shell find planner passes runtime python tools tests examples -name '*.h' -o -name '*.cpp')
 CONFIGURE := cmake -S . -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
   -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
-ON_OLDEST_TORCH := comm_hooks ddp_interface determinism gradient_memory gradients interleaving join \
+ON_OLDEST_TORCH := comm_hooks ddp_interface determinism gradient_memory gradients join \
   offline_plans order overlap patch phases plans properties retiming rounds stock_fallback tables \
   tracing views wrapper
 ALSO_ON_EMULATOR := comm_hooks gradients join order tables views

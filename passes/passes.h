@@ -44,7 +44,7 @@ void judgeStockDdp(const Graph& graph, Schedule& schedule);
 /// All must be of the same model.
 Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks);
 
-/// How long a step's parts took, with communication going on and any chains taken in turn.
+/// How long a step's parts took, with communication going on.
 struct StepTimes {
   Microseconds forward = 0;
   Microseconds backward = 0;
@@ -68,9 +68,6 @@ Schedule spaceByBytes(Schedule analysis);
 
 /// Chooses the tables of which only touched rows wait for the end of backward.
 void splitTables(const PlanOptions& options, Schedule& schedule);
-
-/// Chooses whether backward takes the chains in turn or side by side.
-void interleaveChains(const PlanOptions& options, Schedule& schedule);
 
 /// Groups dense gradients into buckets and puts those in launch order.
 void formBuckets(const PlanOptions& options, Schedule& schedule);

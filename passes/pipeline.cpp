@@ -25,7 +25,6 @@ Pipeline Pipeline::standard() {
       {.name = "chains", .summary = "find each forward's part of backward", .analyze = findChains},
       {.name = "ddp", .summary = "find what stock DDP would do", .analyze = judgeStockDdp},
       {.name = "rows", .summary = "send only touched rows where that pays", .decide = splitTables},
-      {.name = "interleave", .summary = "run chains side by side", .decide = interleaveChains},
       {.name = "buckets", .summary = "group and order complete gradients", .decide = formBuckets},
   });
 }
@@ -34,6 +33,8 @@ llvm::Expected<Pipeline> Pipeline::named(llvm::ArrayRef<std::string> names) {
   const std::vector<Pass> known = standard().passes_;
   std::vector<Pass> chosen;
   for (const std::string& name : names) {
+    if (name == "interleave") // Scripts may still name it. Backward keeps its own order.
+      continue;
     const auto pass = llvm::find_if(known, [&](const Pass& p) { return p.name == name; });
     if (pass == known.end())
       return makeError("there is no pass '{0}'; the passes are {1}", name,

@@ -57,26 +57,32 @@ void connect(DataParallel& self, const SideBackendFactory& makeBackend,
 
 void bindDataParallel(py::module_& module) {
   py::class_<UnevenInputs>(module, "UnevenInputs")
-      .def(py::init<bool, std::function<void()>, std::function<void(int)>>());
+      .def(py::init<bool, std::function<void()>, std::function<void(int)>, bool>());
 
   // Destroying a backend joins threads that may need the GIL.
   py::class_<DataParallel>(module, "DataParallel", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const NamedTensors& parameters, Group group,
                        std::optional<int64_t> bucketCapBytes, std::optional<std::string> plan,
-                       bool strict, bool syncUnwrapped, bool gradientsAsViews) {
+                       bool strict, bool syncUnwrapped, bool gradientsAsViews, bool lazyBuckets) {
              return std::make_unique<DataParallel>(
                  parameters, std::move(group),
-                 Options{bucketCapBytes, std::move(plan), strict, syncUnwrapped, gradientsAsViews});
+                 Options{bucketCapBytes, std::move(plan), strict, syncUnwrapped, gradientsAsViews,
+                         std::nullopt, nullptr, nullptr, lazyBuckets});
            }),
            py::arg("parameters"), py::arg("group"), py::arg("bucket_cap_bytes"), py::arg("plan"),
-           py::arg("strict"), py::arg("sync_unwrapped"), py::arg("gradients_as_views"))
+           py::arg("strict"), py::arg("sync_unwrapped"), py::arg("gradients_as_views"),
+           py::arg("lazy_buckets"))
       .def("connect", connect, WithoutGil())
+      .def("connect_in_first_round", &DataParallel::connectInFirstRound, WithoutGil())
+      .def("is_connected", &DataParallel::isConnected, WithoutGil())
       .def_property("syncs_gradients", &DataParallel::syncsGradients,
                     &DataParallel::setSyncsGradients)
       .def("sync_next_backward", &DataParallel::syncNextBackward, WithoutGil())
       .def("compress_to", &DataParallel::compressTo, WithoutGil())
-      .def("set_comm_hook", &DataParallel::setCommHook, WithoutGil())
+      .def("set_comm_hook", &DataParallel::setDeferredCommHook, WithoutGil())
       .def("expect_uneven_inputs", &DataParallel::expectUnevenInputs, WithoutGil())
+      .def("run_out_of_inputs", &DataParallel::runOutOfInputs, WithoutGil())
+      .def("after_optimizer_step", &DataParallel::afterOptimizerStep, WithoutGil())
       .def("shadow_round", &DataParallel::shadowRound, WithoutGil())
       .def("counts", &DataParallel::counts, WithoutGil())
       .def("plan", &DataParallel::plan, WithoutGil())
@@ -155,6 +161,7 @@ PYBIND11_MODULE(_native, module) {
   gradplan::bindDataParallel(module);
   gradplan::bindTracing(module);
   gradplan::setInterruptCheck(gradplan::runSignalHandlers);
+  module.def("say_goodbye", gradplan::sayGoodbye, gradplan::WithoutGil());
   module.def(
       "copy_from_rank",
       [](const gradplan::Group& group, const std::vector<at::Tensor>& tensors, int source) {

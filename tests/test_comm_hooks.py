@@ -112,3 +112,44 @@ def test_bad_hooks_say_so(rank):
         net.register_comm_hook(None, give_nothing)
     with pytest.raises(RuntimeError, match="must hold one tensor like its buffer"):
         plain_step(net, rank, 0)
+
+
+@pytest.mark.parametrize("starts_at_once", [False, True])
+@on_ranks(device="cpu")
+def test_a_hook_may_answer_at_the_last_bucket(rank, starts_at_once):
+    def hook(_, bucket):
+        def start():
+            return dist.all_reduce(buffer, async_op=True)
+
+        buffer, future = bucket.buffer().div_(2), torch.futures.Future()
+        waiting.append((future, buffer, start() if starts_at_once else None, start))
+        if bucket.is_last():
+            assert len(waiting) > 1
+            for earlier, result, work, start_late in waiting:
+                (work or start_late()).wait()
+                earlier.set_result(result)
+            waiting.clear()
+        return future
+
+    waiting = []
+    net, solo = wrap_with_twin(Chain())
+    net.register_comm_hook(None, hook)
+    for index in range(3):
+        check_step(net, solo, plain_step, index)
+
+
+@on_ranks(device="cpu")
+def test_a_hook_sees_complex_gradients_as_pairs_of_reals(rank):
+    def hook(state, bucket):
+        assert bucket.buffer().dtype == torch.float32
+        shapes = [(*parameter.shape, 2) for parameter in bucket.parameters()]
+        assert [gradient.shape for gradient in bucket.gradients()] == shapes
+        return default_hooks.allreduce_hook(state, bucket)
+
+    def step(net, rank, index):
+        net(torch.randn(3, 4, dtype=torch.cfloat)).abs().sum().backward()
+
+    net, solo = wrap_with_twin(nn.Linear(4, 5, dtype=torch.cfloat))
+    net.register_comm_hook(None, hook)
+    for index in range(2):
+        check_step(net, solo, step, index)

@@ -12,7 +12,7 @@ from gradplan import PlannedDataParallel
 from support.devices import ACCELERATOR, forbidding_syncs
 from support.models import Chain, cost, data, in_backward, plain_step
 from support.ranks import on_ranks
-from support.reference import check_step, check_training, wrap_with_twin
+from support.reference import Solo, check_step, check_training, wrap_with_twin
 
 both_ways = pytest.mark.parametrize("as_view", [False, True])
 WIDE = 256
@@ -151,3 +151,25 @@ def test_a_repair_that_runs_out_of_memory_keeps_the_errors_type(rank):
             cost(net(x)).backward()
         del net
         emulator.limit_memory(None)
+
+
+@both_ways
+@on_ranks(device="emu")
+def test_lazy_buckets_take_no_memory_between_rounds(rank, as_view):
+    import emulator
+
+    def held(**options):
+        emulator.take_peak_bytes()
+        before = emulator.take_peak_bytes()
+        net = PlannedDataParallel(model, gradient_as_bucket_view=as_view, **options)
+        for index in range(WARM_STEPS + 2):
+            check_step(net, solo, wide_step, index, set_to_none=index % 3 > 0)
+        net.zero_grad(), solo.zero_grad()
+        net(torch.randn(2, WIDE))
+        emulator.take_peak_bytes()
+        return emulator.take_peak_bytes() - before
+
+    model = PlannedDataParallel(wide_layers()).module
+    solo = Solo(copy.deepcopy(model))
+    gradient_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    assert held() >= gradient_bytes > 10 * held(lazy_bucket_allocation=True)

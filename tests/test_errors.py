@@ -6,7 +6,6 @@ import os
 import time
 import warnings
 import weakref
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -106,23 +105,6 @@ def test_a_lone_unwrapped_backward_warns_then_raises(rank, tmp_path):
         cost(net.module(data())).backward()
     (warning,) = Path(log.name).read_text().splitlines()
     assert "after 30 s" in warning and "no_sync()" in warning and "sync_unwrapped=False" in warning
-
-
-@on_ranks()
-def test_a_lone_unwrapped_backward_raises_at_once_if_the_others_have_finished(rank):
-    net, _ = wrap_with_twin(Chain())
-    if rank == 0:
-        with pytest.raises(RuntimeError, match=r"(?s)lost contact with rank 1.*under no_sync\(\)"):
-            cost(net.module(data())).backward()
-
-
-@on_ranks()
-def test_an_unwrapped_round_is_never_paired_with_an_ordinary_one(rank):
-    group = dist.new_group(timeout=timedelta(seconds=3))
-    net, _ = wrap_with_twin(Chain(), process_group=group)
-    with pytest.raises(RuntimeError, match="gradplan: round 1"):
-        cost((net.module if rank else net)(data())).backward()
-    assert net.counts().rounds == 0
 
 
 @on_ranks()

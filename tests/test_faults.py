@@ -187,13 +187,14 @@ def test_a_restart_by_torchruns_agent_resumes(tmp_path, monkeypatch):
 
 
 @on_ranks()
-def test_a_backward_skipped_after_a_nan_raises_on_all(rank):
+def test_a_rank_that_takes_another_batch_after_a_nan_only_gets_a_warning(rank):
     net, solo = wrap_with_twin(Chain())
     check_step(net, solo, plain_step, 0)
     if rank == 1:
         net(data() * torch.nan)
-    with pytest.raises(RuntimeError, match="round 2: rank 1 skipped a backward pass after"):
-        plain_step(net, rank, 1)
+    with pytest.warns(UserWarning, match="only rank 1 ran a forward"):
+        check_step(net, solo, plain_step, 1)
+    check_step(net, solo, plain_step, 2)
 
 
 @on_ranks()
@@ -209,7 +210,7 @@ def test_a_backward_skipped_on_all_ranks_is_fine(rank):
 
 
 @on_ranks(timeout=4)
-def test_any_other_skipped_backward_warns_and_explains_the_later_failure(rank):
+def test_a_skipped_backward_warns_and_explains_the_later_failure(rank):
     net, solo = wrap_with_twin(Chain())
     check_step(net, solo, plain_step, 0)
     if rank == 1:

@@ -7,7 +7,7 @@ from torch import nn
 from support.devices import checking
 from support.models import Chain, Parts, cost, data, in_backward, plain_step
 from support.ranks import on_ranks
-from support.reference import check_step, mean_gradients, run_step, wrap_with_twin
+from support.reference import check_step, check_training, mean_gradients, run_step, wrap_with_twin
 
 
 def assert_flat_mean(flat, solo, step, index):
@@ -95,3 +95,66 @@ def test_views_of_odd_sizes_are_aligned(rank):
         check_step(net, solo, lambda net, *_: net().backward(), index, rtol=2e-2, atol=2e-2)
     assert any(w.grad.storage_offset() > 0 for w in weights)
     assert [w.grad.data_ptr() % 16 for w in weights] == [0] * 5
+
+
+@on_ranks()
+def test_views_of_one_flat_buffer_need_no_repair_unless_a_hook_edits_another(rank):
+    def step(net, rank, index):
+        def edit(_):
+            net.module.layers[5].bias.grad.mul_(2 + rank)
+
+        sizes = [parameter.numel() for parameter in net.parameters()]
+        parts = torch.zeros(sum(sizes)).split(sizes)
+        for parameter, part in zip(net.parameters(), parts, strict=True):
+            parameter.grad = part.view_as(parameter)
+        with net.module.layers[0].bias.register_post_accumulate_grad_hook(edit) as handle:
+            if index < 4:
+                handle.remove()
+            plain_step(net, rank, index)
+
+    net, solo = wrap_with_twin(Chain())
+    for index in range(5):
+        assert net.counts().repairs == 0
+        check_step(net, solo, step, index)
+    assert net.counts().repairs == 1
+
+
+class AddsIntoGrad(torch.autograd.Function):
+    """As a fused kernel does, with or without the weight as an input of the graph."""
+
+    @staticmethod
+    def forward(ctx, x, holder, weight):
+        ctx.x, ctx.weight = x, holder.weight
+        return x @ holder.weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.weight.grad.data.addmm_(gradient.T, ctx.x)
+        return gradient @ ctx.weight, None, None
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+@pytest.mark.parametrize("is_input", [False, True])
+@on_ranks(3)
+def test_a_kernel_adds_into_the_gradient(rank, is_input, as_view):
+    def forward(m, x):
+        return AddsIntoGrad.apply(m.chain(x), m.last, m.last.weight if is_input else None)
+
+    def step(net, rank, index):
+        net.module.last.weight.grad = torch.zeros(8, 8)
+        for _ in range(3):
+            plain_step(net, rank, index)
+
+    model = Parts(forward, chain=Chain(3), last=nn.Linear(8, 8, bias=False))
+    check_training(model, step, 6, gradient_as_bucket_view=as_view)
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+@on_ranks()
+def test_a_write_through_data_between_rounds_is_averaged(rank, as_view):
+    def step(net, rank, index):
+        plain_step(net, rank, index)
+        net.module.layers[5].weight.grad.data[rank] += 1
+        cost(net(data(), range(5))).backward()
+
+    check_training(Chain(), step, gradient_as_bucket_view=as_view)

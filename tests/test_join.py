@@ -13,9 +13,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from gradplan import PlannedDataParallel
 from support.collectives import all_collectives
-from support.models import WIDTH, Chain, cost, data, plain_step
+from support.models import WIDTH, Chain, Parts, cost, data, plain_step
 from support.ranks import assert_same_on_all_ranks, on_ranks
-from support.reference import check_step, mean_gradients, run_step, wrap_with_twin
+from support.reference import assert_gradients, check_step, mean_gradients, run_step, wrap_with_twin
 
 
 def tangled_step(net, rank, index):
@@ -145,3 +145,36 @@ def test_the_context_leaves_nothing_behind(rank):
     del net
     gc.collect()
     assert gone() is None
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+@on_ranks()
+def test_an_idle_rank_gets_its_own_gradients_back(rank, as_view):
+    net, solo = wrap_with_twin(Chain(), gradient_as_bucket_view=as_view)
+    assigned = net.module.layers[0].bias.grad = torch.zeros(WIDTH)
+    for epoch in range(2):
+        with net.join():
+            for index in range(1 + 2 * rank):
+                plain_step(net, rank, index)
+                net.module.layers[1:].zero_grad()
+                net.module.layers[0].zero_grad(set_to_none=False)
+        assert net.module.layers[0].bias.grad is assigned and not assigned.any()
+        assert net.module.layers[1].bias.grad is None
+        run_step(plain_step, net, rank, epoch)
+        assert_gradients(net, mean_gradients(solo, plain_step, epoch))
+        net.zero_grad(set_to_none=False)
+
+
+@on_ranks()
+def test_a_buffer_that_the_module_assigns_anew_is_synced(rank):
+    def forward(m, x):
+        m.total = m.total + x.detach().sum()
+        return m.chain(x)
+
+    model = Parts(forward, chain=Chain(1))
+    model.register_buffer("total", torch.zeros(()))
+    net = PlannedDataParallel(model)
+    with net.join():
+        train(net, torch.optim.SGD(net.parameters(), lr=0.05), plain_step, [2, 4])
+    assert model.total != 0
+    assert_same_on_all_ranks([model.total])

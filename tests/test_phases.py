@@ -1,13 +1,10 @@
 """Rounds that go in a cycle get a plan for each phase."""
 
 import random
-import time
 
 import pytest
-import torch
-from torch import nn
 
-from support.models import Chain, Parts, cost, data, in_backward
+from support.models import Chain, cost, data
 from support.ranks import on_ranks
 from support.reference import check_step, wrap_with_twin
 
@@ -48,32 +45,6 @@ def test_each_phase_sends_only_its_own_gradients_and_overlaps(rank, cycle, as_vi
     assert (after.repairs, after.plans) == (before.repairs, before.plans)
     launched = after.buckets_launched - before.buckets_launched
     assert after.buckets_overlapped - before.buckets_overlapped == launched > 0
-
-
-@on_ranks(device="emu")
-def test_a_cycle_that_begins_before_the_general_plan_is_timed_still_interleaves(rank):
-    import emulator
-
-    def forward(m, head, note):
-        x = torch.randn(2, 256)
-        for index, layer in enumerate([*m.trunk, m.heads[head]]):
-            x = note(index, layer(x))
-        return x
-
-    def noting(chain):
-        return in_backward(lambda: (order.append(chain), time.sleep(0.01)), at=range(4))
-
-    def step(net, rank, index):
-        order.clear()
-        sum(cost(net(index % 2, noting(chain))) for chain in range(2)).backward()
-
-    emulator.set_speeds(link=1e7)
-    order, layers = [], nn.ModuleList(nn.Linear(256, 256) for _ in range(5))
-    model = Parts(forward, trunk=layers[:3], heads=layers[3:])
-    net, solo = wrap_with_twin(model, bucket_cap_mb=None)
-    for index in range(20):
-        check_step(net, solo, step, index)
-    assert order == [1, 0] * 4
 
 
 @on_ranks()

@@ -254,16 +254,18 @@ def test_an_unrelated_backward_on_another_thread_is_left_alone(rank):
 
 
 @on_ranks()
-def test_a_checkpoint_around_the_wrapper_keeps_the_flag_of_its_forward(rank):
+def test_a_checkpoint_around_the_wrapper_syncs_if_its_forward_or_its_recompute_does(rank):
     net = PlannedDataParallel(Chain())
     with net.no_sync():
-        local = checkpoint(net, data(), use_reentrant=True)
-    synced = checkpoint(net, data(), use_reentrant=True)
-    cost(local).backward()
+        first, second = (checkpoint(net, data(), use_reentrant=True) for _ in range(2))
+        cost(first).backward()
     assert net.counts().rounds == 0
+    cost(second).backward()
+    assert net.counts().rounds == 1
+    synced = checkpoint(net, data(), use_reentrant=True)
     with net.no_sync():
         cost(synced).backward()
-    assert net.counts().rounds == 1
+    assert net.counts().rounds == 2
 
 
 @on_ranks()

@@ -128,3 +128,14 @@ def test_names_in_any_script_stay_text(rank, tmp_path):
     plan = plan_of(model, lambda net: cost(net(data())), tmp_path)
     assert r'parameter "layers.權重 \22x\22 {#}.weight" f32[8,8]' in plan
     assert "權重" in PlannedDataParallel(model, plan=tmp_path / "plan").explain()
+
+
+@on_ranks(1)
+def test_a_long_chain_of_forwards_is_traced_as_a_short_one_is(rank, tmp_path):
+    net, x = PlannedDataParallel(Chain(2)), data()
+    for call in range(40):
+        x = net(x, [1] if call else [0])
+    cost(x).backward()
+    net.save_trace(tmp_path / "trace")
+    reaches = [line for line in (tmp_path / "trace").read_text().splitlines() if "reaches" in line]
+    assert len(reaches) == 40 and set(reaches[1:]) == {reaches[1]} and "layers.0" in reaches[-1]

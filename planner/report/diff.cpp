@@ -27,8 +27,6 @@ Facts overallFacts(const Schedule& schedule, DiffScope scope) {
   if (scope == DiffScope::Decisions) {
     facts["link"] = schedule.link ? describe(*schedule.link) : kNone;
     facts["buckets"] = std::to_string(schedule.buckets.size());
-    facts["forwards"] =
-        schedule.chains && schedule.chains->interleaved ? "side by side" : "in turn";
   }
   return facts;
 }

@@ -95,10 +95,6 @@ private:
     for (const auto& [name, exposed] : {std::pair("gradplan", ours), {"DDP's buckets", stock}})
       line(2, compose("{0,-13}  {1} a step, of which {2} is exposed communication", name,
                       timeInWords(alone + exposed), timeInWords(exposed)));
-    if (schedule_.chains && schedule_.chains->interleaved)
-      line(2, compose("Backward takes the {0} forwards side by side, so that their gradients "
-                      "complete sooner.",
-                      schedule_.chains->count));
   }
 
   void verdicts() {

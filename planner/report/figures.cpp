@@ -174,7 +174,7 @@ std::string drawTimeline(const Schedule& schedule) {
     extent = std::max(extent, bar.transfer.end);
 
   Rows rows(extent);
-  rows.addRow(schedule.chains && schedule.chains->interleaved ? "Backward, as traced" : "Backward");
+  rows.addRow("Backward");
   rows.addBar("backward", 0, schedule.duration, "backward: " + timeInWords(schedule.duration));
   for (const Segment& segment : schedule.segments)
     rows.addBar("segment", segment.at, std::min(segment.at + segment.recompute, extent),

@@ -10,23 +10,6 @@
 namespace gradplan {
 namespace {
 
-/// Interleaved, what came some way into its chain comes that far into all of them together.
-Microseconds plannedTime(const Schedule& schedule, Microseconds traced) {
-  const std::optional<Chains>& chains = schedule.chains;
-  if (!chains || !chains->interleaved || traced < chains->firstAt)
-    return traced;
-  const auto since = [](Microseconds from, Microseconds to) {
-    return static_cast<double>(to - from);
-  };
-  const double chain = since(chains->firstAt, chains->lastAt) / (chains->count - 1);
-  const double share =
-      traced < chains->lastAt
-          ? std::fmod(since(chains->firstAt, traced), chain) / chain
-          : since(chains->lastAt, traced) / since(chains->lastAt, schedule.duration);
-  return chains->firstAt +
-         std::llround(std::min(share, 1.0) * since(chains->firstAt, schedule.duration));
-}
-
 /// Recursive doubling among a power of two. Each other rank sends to one of those, and hears back.
 int statusHops(uint32_t ranks) {
   return ranks < 2 ? 0
@@ -59,7 +42,7 @@ std::vector<Load> denseLoads(const Schedule& schedule) {
     if (completion.sparse || (table && table->denseUses == 0))
       continue;
     loads.push_back({.parameter = completion.parameter,
-                     .readyAt = plannedTime(schedule, table ? table->denseAt : completion.at),
+                     .readyAt = table ? table->denseAt : completion.at,
                      .after = table ? table->denseAfter : completion.after,
                      .bytes = schedule.parameters[completion.parameter].bytes()});
   }
@@ -162,7 +145,6 @@ Schedule withDdpBuckets(Schedule schedule) {
   if (schedule.link)
     schedule.link->status = 0;
   schedule.tables.clear();
-  schedule.chains.reset();
   schedule.buckets.clear();
   struct Lane {
     Bucket open;

@@ -50,8 +50,7 @@ std::vector<Transfer> predictTransfers(const Schedule& schedule);
 /// DDP's default cap.
 inline constexpr int64_t kDdpBucketBytes = int64_t{25} << 20;
 
-/// The same iteration with DDP's default buckets, whole tables, backward in its usual order and no
-/// status message.
+/// The same iteration with DDP's default buckets, whole tables and no status message.
 Schedule withDdpBuckets(Schedule schedule);
 
 } // namespace gradplan

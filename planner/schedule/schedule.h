@@ -96,10 +96,10 @@ struct Table {
 /// The parts of backward that belong to each of several forwards, where their order is free.
 struct Chains {
   uint32_t count = 0;
-  /// When backward enters the first and the last of them, if it takes them in turn.
+  /// When backward enters the first and the last of them.
   Microseconds firstAt = 0;
   Microseconds lastAt = 0;
-  /// Backward takes them side by side instead.
+  /// Older plans have it. It is not followed, since hooks and recomputes can see backward's order.
   bool interleaved = false;
 
   bool operator==(const Chains&) const = default;
@@ -174,8 +174,8 @@ struct Bucket {
   bool operator==(const Bucket&) const = default;
 };
 
-/// What the passes found and decided. The runtime acts on `completions`, split `tables`,
-/// interleaved `chains` and `buckets`; the rest explains them. docs/formats.md has the text form.
+/// What the passes found and decided. The runtime acts on `completions`, split `tables` and
+/// `buckets`; the rest explains them. docs/formats.md has the text form.
 struct Schedule {
   std::vector<Parameter> parameters;
   std::optional<Link> link;

@@ -56,14 +56,21 @@ inline bool isOver(const GraphTask& task) {
   return task.future_completed_ || task.has_error_;
 }
 
-/// Whether the node that is running is the only one that the engine has taken up.
-inline bool hasNothingQueued(const GraphTask& task) {
-  return task.outstanding_tasks_ == 1;
-}
-
 inline size_t finalCallbacks(GraphTask& task) {
   const std::scoped_lock lock(task.final_callbacks_lock_);
   return task.final_callbacks_.size();
+}
+
+/// Also from a nested task, whose own callbacks the engine would add to.
+inline void queueFinalCallback(GraphTask& task, std::function<void()> callback) {
+  const std::scoped_lock lock(task.final_callbacks_lock_);
+  task.final_callbacks_.push_back(std::move(callback));
+}
+
+/// The same for tensors that share a version counter, as views of one buffer do.
+inline const void* versionCounterOf(const at::Tensor& tensor) {
+  static_assert(sizeof(c10::VariableVersion) == sizeof(void*), "it holds just the pointer");
+  return *reinterpret_cast<const void* const*>(&tensor.unsafeGetTensorImpl()->version_counter());
 }
 
 /// Those that were current on the thread that called backward, if the graph is on a device.

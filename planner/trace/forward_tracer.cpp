@@ -21,9 +21,9 @@ bool needsGradient(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() && value.toTensor().requires_grad();
 }
 
-/// The part of the autograd graph that some outputs lead to.
+/// The part of the autograd graph that some outputs lead to, from the node numbered `first` on.
 struct Below {
-  explicit Below(at::TensorList outputs) {
+  Below(at::TensorList outputs, uint64_t first) {
     for (const at::Tensor& output : outputs) {
       if (output.defined() && output.is_leaf())
         leaves.insert(output.unsafeGetTensorImpl());
@@ -33,6 +33,10 @@ struct Below {
     for (size_t next = 0; next < nodes.size(); ++next) {
       if (const Leaf leaf = engine::accumulatedLeaf(nodes[next]))
         leaves.insert(leaf);
+      if (nodes[next]->sequence_nr() < first) {
+        goesFurther = true;
+        continue;
+      }
       sequences.insert(nodes[next]->sequence_nr());
       for (const torch::autograd::Edge& edge : nodes[next]->next_edges()) {
         if (edge.function)
@@ -44,6 +48,7 @@ struct Below {
   llvm::SetVector<const engine::Node*> nodes;
   std::unordered_set<uint64_t> sequences;
   Leaves leaves;
+  bool goesFurther = false;
 };
 
 } // namespace
@@ -105,14 +110,18 @@ void ForwardTracer::leave(const at::RecordFunction& call) {
     openCall_ = nullptr;
 }
 
-Forward ForwardTracer::build(const Model& model, at::TensorList outputs) const {
+Forward ForwardTracer::build(const Model& model, at::TensorList outputs,
+                             const Forward* previous) const {
   const Microseconds elapsed = clock_() - begin_;
-  const Below below(outputs);
+  const Below below(outputs, previous ? firstSequence_ : 0);
   Forward forward{.reads = model.findAll(reads_.getArrayRef()),
                   .noGradReads = model.findAll(noGradReads_.getArrayRef()),
                   .reaches = model.findAll(below.leaves.getArrayRef()),
                   .duration = elapsed};
+  if (previous && below.goesFurther)
+    llvm::append_range(forward.reaches, previous->reaches);
   llvm::sort(forward.reaches);
+  forward.reaches.erase(std::ranges::unique(forward.reaches).begin(), forward.reaches.end());
   for (const TracedCall& call : calls_) {
     if (ParameterIds reads = model.findAll(call.reads.getArrayRef()); !reads.empty())
       forward.calls.push_back(

@@ -15,7 +15,10 @@ public:
   ForwardTracer(const ForwardTracer&) = delete;
   ForwardTracer& operator=(const ForwardTracer&) = delete;
 
-  Forward build(const Model& model, at::TensorList outputs) const;
+  /// With `previous`, older nodes are not walked, and are taken to reach what that one reaches.
+  /// Otherwise a chain of forwards takes quadratic time.
+  Forward build(const Model& model, at::TensorList outputs,
+                const Forward* previous = nullptr) const;
 
 private:
   struct TracedCall {
@@ -33,6 +36,7 @@ private:
 
   Clock clock_;
   Microseconds begin_;
+  uint64_t firstSequence_ = at::sequence_number::peek();
   Leaves reads_;
   Leaves noGradReads_;
   std::vector<TracedCall> calls_;

@@ -32,10 +32,17 @@ def install(native: _native.DataParallel, group: dist.ProcessGroup, state: Any, 
                 native.compress_to(wire_type)
             return
 
-    def average(bucket: dist.GradBucket) -> torch.Tensor:
-        result = hook(state, bucket).wait()
-        if not isinstance(result, torch.Tensor) or result.shape != bucket.buffer().shape:
-            raise TypeError("a communication hook's future must hold one tensor like its buffer")
-        return result
+    def hand_over(bucket: dist.GradBucket) -> Callable[[], torch.Tensor]:
+        future, shape = hook(state, bucket), bucket.buffer().shape
 
-    native.set_comm_hook(average)
+        def answer() -> torch.Tensor:
+            result = future.wait()
+            if not isinstance(result, torch.Tensor) or result.shape != shape:
+                raise TypeError(
+                    "a communication hook's future must hold one tensor like its buffer"
+                )
+            return result
+
+        return answer
+
+    native.set_comm_hook(hand_over)

@@ -32,8 +32,12 @@ class ShadowHook(JoinHook):
             return
         self._wrapper._runtime.on_uneven_inputs = "shadow"
         announce = self._announce_round if config.is_first_joinable else None
-        policy = _native.UnevenInputs(self._counts_idle_ranks, announce, self._sync_buffers)
+        policy = _native.UnevenInputs(self._counts_idle_ranks, announce, self._sync_buffers, True)
         self._native.expect_uneven_inputs(policy)
+
+    def run_out_of_inputs(self) -> None:
+        if self._wrapper._runtime.on_uneven_inputs == "shadow":
+            self._native.run_out_of_inputs()
 
     def leave(self) -> None:
         self._wrapper._runtime.on_uneven_inputs = None
@@ -44,8 +48,8 @@ class ShadowHook(JoinHook):
 
     def _sync_buffers(self, source: int) -> None:
         wrapper = self._wrapper
-        if wrapper.forward_sync_buffers:
-            _native.copy_from_rank(wrapper.process_group, wrapper.modules_buffers, source)
+        if wrapper.forward_sync_buffers and wrapper.modules_buffers:
+            wrapper._copy_buffers(source)
 
     def main_hook(self) -> None:
         # One round covers all wrappers of the group.
@@ -56,7 +60,8 @@ class ShadowHook(JoinHook):
         wrapper = self._wrapper
         source = wrapper._find_common_rank(wrapper.process_group.rank(), is_last_joiner)
         _native.copy_from_rank(wrapper.process_group, wrapper._own_parameters(), source)
-        self._sync_buffers(source)
+        if wrapper.forward_sync_buffers:
+            wrapper._copy_buffers(source)
 
 
 def _our_hooks(context: Join) -> list[ShadowHook]:
@@ -75,6 +80,8 @@ def _watch_contexts() -> None:
 
     def leave(context: Join, *error: Any) -> Any:
         try:
+            for hook in _our_hooks(context):
+                hook.run_out_of_inputs()
             return stock_exit(context, *error)
         finally:
             for hook in _our_hooks(context):

@@ -64,10 +64,12 @@ class PlannedDataParallel(DdpSurface):
             planner chooses.
         gradient_as_bucket_view: Keep gradients in the buckets' memory, which halves what they take.
         plan: The path of a schedule from `save_plan`, to follow from the first round.
-        strict: Raise on all ranks when a step leaves the plan, instead of going on. Also raise
-            when a parameter that was added after wrapping gets a gradient.
+        lazy_bucket_allocation: Buckets take memory only from their launch to the end of backward.
+        strict: Raise when a step leaves the plan, the ranks drift apart, or a parameter that was
+            added after wrapping gets a gradient.
         sync_unwrapped: Also average after a backward pass that no forward of this wrapper feeds:
-            a call to the inner module, or a second backward of one graph. DDP skips those.
+            a call to the inner module, or a second backward of one graph. DDP skips those. One that
+            only some ranks run stays local in any case.
     """
 
     _passes_for = DistributedDataParallel
@@ -115,7 +117,9 @@ class PlannedDataParallel(DdpSurface):
         cap = _cap_bytes(caps_mb or [bucket_cap_mb])
         text = None if plan is None else _files.read_text(plan)
         settings = Settings(
-            cap, text, *map(bool, (strict, sync_unwrapped, gradient_as_bucket_view))
+            cap,
+            text,
+            *map(bool, (strict, sync_unwrapped, gradient_as_bucket_view, lazy_bucket_allocation)),
         )
         self._runtime = Runtime(_choose_group(process_group, device_mesh), settings)
 
@@ -192,9 +196,12 @@ class PlannedDataParallel(DdpSurface):
 
     def _connected(self) -> _native.DataParallel:
         """For a copy that has not trained yet, this takes all ranks."""
-        return self._runtime.native or self._runtime.connect(
-            self._inventory(), self.forward_sync_buffers and bool(self.modules_buffers)
-        )
+        native = self._runtime.native
+        return native if native and native.is_connected() else self._connect(in_first_round=False)
+
+    def _connect(self, in_first_round: bool) -> _native.DataParallel:
+        with_buffers = self.forward_sync_buffers and bool(self.modules_buffers)
+        return self._runtime.connect(self._inventory(), with_buffers, in_first_round)
 
     # torch.compile must leave the wrapper's own frames alone, and still compile the module.
     @torch._disable_dynamo(recursive=False)
@@ -221,7 +228,7 @@ class PlannedDataParallel(DdpSurface):
         if self.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
             refuse("CUDA graph capture", "A replay would skip the hooks that guard the plan.")
         if self._runtime.native is None and any(p.requires_grad for _, p in inventory.parameters):
-            self._connected()
+            self._connect(in_first_round=True)  # One rank alone may only be evaluating a copy.
         if self._announces and self.counts().rounds > 0:
             self._announce()
 

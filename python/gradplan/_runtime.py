@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -10,8 +11,10 @@ from typing import Any, Literal
 import torch.distributed as dist
 from torch import nn
 
-from gradplan import _comm_hooks, _native
+from gradplan import _comm_hooks, _native, _optimizers
 from gradplan._inventory import Inventory
+
+atexit.register(_native.say_goodbye)
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Settings:
     strict: bool
     sync_unwrapped: bool
     gradients_as_views: bool
+    lazy_buckets: bool = False
 
 
 def default_group() -> dist.ProcessGroup:
@@ -66,14 +70,23 @@ class Runtime:
         self._inventory.refresh(module)
         return self._inventory
 
-    def connect(self, inventory: Inventory, with_buffers: bool) -> _native.DataParallel:
+    def connect(
+        self, inventory: Inventory, with_buffers: bool, in_first_round: bool = False
+    ) -> _native.DataParallel:
+        native = self.native or self._make_native(inventory)
+        connect = native.connect_in_first_round if in_first_round else native.connect
+        side = _side_gloo if dist.is_gloo_available() else None
+        connect(side, inventory.buffers() if with_buffers else [])
+        if self.native is None:
+            self.native = native
+            _optimizers.report_steps_to(native)
+            if self.comm_hook:
+                _comm_hooks.install(native, self.group, *self.comm_hook)
+        return native
+
+    def _make_native(self, inventory: Inventory) -> _native.DataParallel:
         native = _native.DataParallel(inventory.parameters, self.group, **asdict(self.settings))
         native.syncs_gradients = self._syncs_once_connected
-        side = _side_gloo if dist.is_gloo_available() else None
-        native.connect(side, inventory.buffers() if with_buffers else [])
-        self.native = native
-        if self.comm_hook:
-            _comm_hooks.install(native, self.group, *self.comm_hook)
         return native
 
     def set_comm_hook(self, state: object, hook: _comm_hooks.Hook) -> None:

@@ -15,8 +15,6 @@ enum class Presence : uint8_t { Wrapped, Unwrapped, OutOfInputs };
 struct Opening {
   /// If the group has several wrappers.
   std::optional<RollCall> rollCall;
-  /// If the plan interleaves: a digest of the order of backward. Merging clears it if ranks differ.
-  std::optional<uint64_t> order;
   /// Inside `join()`: one for each rank, of which a rank sets only its own.
   std::vector<Presence> presences;
 

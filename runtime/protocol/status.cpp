@@ -14,7 +14,8 @@ constexpr size_t kVoteBytes = 2 * sizeof(uint64_t);
 constexpr size_t kHeaderBytes = kVoteBytes;
 constexpr size_t kRankFacts = 3;
 constexpr size_t kLayoutsAt = sizeof(Report::wrapper) + sizeof(Report::contributions);
-constexpr size_t kReportHeaderBytes = kLayoutsAt + kVoteBytes;
+constexpr size_t kWeightsAt = kLayoutsAt + kVoteBytes;
+constexpr size_t kReportHeaderBytes = kWeightsAt + kVoteBytes;
 
 void writeVote(uint8_t* bytes, Vote vote) {
   endian::write64le(bytes, vote.ones);
@@ -78,6 +79,7 @@ void Status::write(size_t wrapper, const Report& report) {
   section[0] = report.wrapper;
   endian::write64le(section + 1, report.contributions);
   writeVote(section + kLayoutsAt, report.layouts);
+  writeVote(section + kWeightsAt, report.weights);
   std::ranges::copy(report.gradients, section + kReportHeaderBytes);
 }
 
@@ -86,7 +88,8 @@ Report Status::read(size_t wrapper) const {
   return {section[0],
           endian::read64le(section + 1),
           {section + kReportHeaderBytes, bytes_.data() + sections_[wrapper + 1]},
-          readVote(section + kLayoutsAt)};
+          readVote(section + kLayoutsAt),
+          readVote(section + kWeightsAt)};
 }
 
 } // namespace gradplan

@@ -31,6 +31,10 @@ enum WrapperFact : uint8_t {
   kReshaped = 1 << 3,
   /// torch has been told to be deterministic, so no decision may read a clock.
   kDeterministic = 1 << 4,
+  /// The device has yet to finish the checksum of the weights.
+  kAwaitsChecksum = 1 << 5,
+  /// Final callbacks are still to run, and may write to gradients.
+  kCallbacksFollow = 1 << 6,
 };
 
 /// The same for a rank, which speaks only of itself.
@@ -76,6 +80,8 @@ struct Report {
   std::vector<uint8_t> gradients;
   /// On a digest of the parameters' types and shapes, which saves a repair from comparing them.
   Vote layouts;
+  /// On a checksum of the weights, in the few rounds that have one.
+  Vote weights;
 };
 
 /// The one message that ends a round. Ranks merge theirs by a bitwise OR of `bytes()`.

@@ -4,11 +4,18 @@
 
 namespace gradplan {
 
+bool Attendance::allowsMeetings(llvm::ArrayRef<Replica*> replicas, const Channel& channel) {
+  return llvm::all_of(replicas, [&](const Replica* replica) {
+    const std::optional<UnevenInputs>& policy = replica->unevenInputs();
+    return !policy || (policy->saysWhenOutOfInputs && channel.side());
+  });
+}
+
 std::optional<Attendance> Attendance::announce(llvm::ArrayRef<Replica*> replicas, Presence own) {
   bool isExpected = false;
   const UnevenInputs* leader = nullptr;
   for (const Replica* replica : replicas) {
-    const std::optional<UnevenInputs>& policy = replica->unevenInputs;
+    const std::optional<UnevenInputs>& policy = replica->unevenInputs();
     isExpected |= policy.has_value();
     leader = policy && policy->announceRound ? &*policy : leader;
   }
@@ -40,7 +47,7 @@ void Attendance::count(llvm::ArrayRef<Presence> ranks) {
 }
 
 void Attendance::conclude(const Replica& replica) const {
-  const std::optional<UnevenInputs>& policy = replica.unevenInputs;
+  const std::optional<UnevenInputs>& policy = replica.unevenInputs();
   TORCH_CHECK(policy || isFull_, "a rank is out of inputs, and the others train a wrapper that "
                                  "Join was not given");
   const OwnCollectives ours;

@@ -36,6 +36,16 @@ int64_t countWrapInStore(c10d::ProcessGroup& group) {
   }
 }
 
+/// Their ranks in the world. Empty for the world itself, and where the backend does not say.
+std::vector<uint64_t> membersOf(const c10d::ProcessGroup& group) {
+  try {
+    const auto options = group.getDefaultBackend()->getBackendOptions();
+    return options ? options->global_ranks_in_group : std::vector<uint64_t>();
+  } catch (const std::exception&) {
+    return {};
+  }
+}
+
 /// c10d moves complex numbers as pairs of reals.
 at::Tensor asReal(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
@@ -64,6 +74,15 @@ Channel::Channel(const Group& group, const SideBackendFactory& makeBackend, c10:
                                                     group->getStore());
   }
   side_ = connectSideChannel(group, device, store_, makeBackend);
+}
+
+bool Channel::isWithin(const c10d::ProcessGroup& other) const {
+  if (&other == group_.get())
+    return true;
+  if (other.getSize() < group_->getSize())
+    return false;
+  const std::vector<uint64_t> theirs = membersOf(other);
+  return theirs.empty() || std::ranges::includes(theirs, membersOf(*group_));
 }
 
 std::chrono::milliseconds Channel::timeout() const {
@@ -132,7 +151,7 @@ Channel::Merge Channel::merge(Words words, Combine combine) const {
   if (isAlone_ || words.empty())
     return words;
   if (side_)
-    return side_->merge(std::move(words), combine, SideChannel::Kind::Round);
+    return side_->merge(std::move(words), combine);
   return GroupMessage(group_, device_, words, combine);
 }
 

@@ -21,6 +21,8 @@ public:
   Channel(const Group& group, const SideBackendFactory& makeBackend, c10::Device device);
 
   const Group& group() const { return group_; }
+  /// Whether a collective on `other` takes all of the group's ranks.
+  bool isWithin(const c10d::ProcessGroup& other) const;
   /// Rises with each channel of the group, and is the same on all ranks.
   int64_t generation() const { return generation_; }
 

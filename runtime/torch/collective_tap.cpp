@@ -14,6 +14,8 @@
 #include <torch/library.h>
 
 #include <array>
+#include <atomic>
+#include <mutex>
 
 namespace gradplan {
 namespace {
@@ -24,6 +26,8 @@ constexpr std::array<llvm::StringRef, 4> kNotCollectives{"send", "recv", "recv_a
 
 CollectiveListener tapListener;
 thread_local bool issuingOwn = false;
+std::mutex startedMutex;
+std::atomic<StartedCollectives*> started = nullptr;
 
 llvm::StringRef shortName(llvm::StringRef name) {
   return name.rsplit(':').second.trim('_');
@@ -45,9 +49,10 @@ TappedCollective describe(const c10::OperatorHandle& op, llvm::ArrayRef<c10::IVa
       collective.device = tensor.is_cpu() ? collective.device : tensor.device();
     });
   }
+  const auto group = findObject<c10d::ProcessGroup>(arguments);
+  collective.group = group.get();
   if (collective.device.is_cpu())
     return collective;
-  const auto group = findObject<c10d::ProcessGroup>(arguments);
   if (group && llvm::is_contained(group->getDeviceTypes(), c10::Device(collective.device.type())))
     collective.communicator = group->getBackend(collective.device.type()).get();
   return collective;
@@ -60,6 +65,8 @@ void tap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::St
   tapListener.before(collective);
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   op.redispatchBoxed(keys & below, stack);
+  if (started)
+    StartedCollectives::note(collective, findObject<c10d::Work>(top()));
   if (collective.communicator)
     tapListener.after(collective, findObject<c10d::Work>(top()));
 }
@@ -93,6 +100,33 @@ OwnCollectives::OwnCollectives() : outer_(std::exchange(issuingOwn, true)) {}
 
 OwnCollectives::~OwnCollectives() {
   issuingOwn = outer_;
+}
+
+StartedCollectives::StartedCollectives(const c10d::ProcessGroup& group) : group_(&group) {
+  started = this;
+}
+
+StartedCollectives::~StartedCollectives() {
+  const std::scoped_lock lock(startedMutex);
+  started = nullptr;
+}
+
+void StartedCollectives::note(const TappedCollective& collective, const Work& work) {
+  const std::scoped_lock lock(startedMutex);
+  StartedCollectives* self = started;
+  if (self && work &&
+      (collective.group == self->group_ || std::this_thread::get_id() == self->thread_))
+    self->works_.push_back(work);
+}
+
+// A work ends only after the callbacks of its future have run.
+void StartedCollectives::awaitAll() {
+  const auto take = [&] {
+    const std::scoped_lock lock(startedMutex);
+    return std::exchange(works_, {});
+  };
+  for (std::vector<Work> works = take(); !works.empty(); works = take())
+    llvm::for_each(works, await);
 }
 
 } // namespace gradplan

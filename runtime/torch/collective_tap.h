@@ -3,9 +3,12 @@
 #include "runtime/torch/waiting.h"
 
 #include <string_view>
+#include <thread>
+#include <vector>
 
 namespace c10d {
 class Backend;
+class ProcessGroup;
 } // namespace c10d
 
 namespace gradplan {
@@ -15,6 +18,7 @@ std::string nameOf(const c10d::Backend& backend);
 
 struct TappedCollective {
   std::string_view name;
+  const c10d::ProcessGroup* group = nullptr;
   c10::Device device = c10::kCPU;
   /// The backend that runs it. Null on a CPU.
   const c10d::Backend* communicator = nullptr;
@@ -47,6 +51,26 @@ public:
 
 private:
   bool outer_;
+};
+
+/// While one lives, it keeps the collectives that this thread issues, and those that any thread
+/// issues on `group`. Only one may live at a time.
+class StartedCollectives {
+public:
+  explicit StartedCollectives(const c10d::ProcessGroup& group);
+  ~StartedCollectives();
+  StartedCollectives(const StartedCollectives&) = delete;
+  StartedCollectives& operator=(const StartedCollectives&) = delete;
+
+  /// Waits for them, and for those that the callbacks of their futures go on to issue.
+  void awaitAll();
+
+  static void note(const TappedCollective& collective, const Work& work);
+
+private:
+  const c10d::ProcessGroup* group_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  std::vector<Work> works_;
 };
 
 } // namespace gradplan

@@ -47,6 +47,7 @@ void Coordinator::afterFork() {
   std::construct_at(&self.mutex_);
   std::construct_at(&self.pass_);
   std::construct_at(&self.sessions_);
+  std::construct_at(&self.newcomers_);
   self.admittedBeforeFork_ = self.admitted_;
 }
 
@@ -59,16 +60,17 @@ void Coordinator::watchForPasses(bool on) {
     on ? at::reenableCallback(watch_) : at::disableCallback(watch_);
 }
 
-void Coordinator::admit(const std::shared_ptr<Replica>& replica,
-                        const SideBackendFactory& makeSideBackend, const NamedTensors& buffers) {
+void Coordinator::admit(const std::shared_ptr<Replica>& replica, const Connection& connection) {
   TORCH_CHECK(!replica->isConnected(), "gradplan: this wrapper is connected already");
-  TORCH_CHECK(!engine::currentTask(), "gradplan: cannot wrap a model during a backward pass");
+  if (!engine::currentTask())
+    trainerThread_ = std::this_thread::get_id();
   abandonIfFailed();
+  passCollectiveOn(*replica->group());
 
-  auto session =
-      std::make_shared<Session>(replica->group(), makeSideBackend, replica->model().device());
+  auto session = std::make_shared<Session>(replica->group(), connection.makeSideBackend,
+                                           replica->model().device());
   std::string description = replica->describe();
-  for (const auto& [name, buffer] : buffers)
+  for (const auto& [name, buffer] : connection.buffers)
     description +=
         c10::str("buffer '", name, "' (", buffer.scalar_type(), ", shape ", buffer.sizes(), ")\n");
   requireSameOnAllRanks(session->channel(), description);
@@ -86,13 +88,45 @@ void Coordinator::admit(const std::shared_ptr<Replica>& replica,
   watchForPasses(true);
 }
 
+void Coordinator::admitLater(const std::shared_ptr<Replica>& replica, Connection connection) {
+  TORCH_CHECK(!replica->isConnected() && !replica->pendingConnection,
+              "gradplan: this wrapper is connected already");
+  replica->pendingConnection = std::move(connection);
+  newcomers_.push_back(replica);
+  watchForPasses(true);
+}
+
+void Coordinator::passCollectiveOn(const c10d::ProcessGroup& group) {
+  for (const std::weak_ptr<Session>& entry : sessions_) {
+    if (const auto session = entry.lock(); session && session->channel().isWithin(group))
+      session->meetings().passCollective();
+  }
+}
+
+void Coordinator::sayGoodbye() {
+  const std::unique_lock held(mutex_, std::try_to_lock);
+  if (!held)
+    return;
+  for (const std::weak_ptr<Session>& entry : sessions_) {
+    if (const auto session = entry.lock())
+      session->meetings().leave();
+  }
+}
+
 void Coordinator::beforeForward(Replica& replica) {
+  if (engine::GraphTask* task = engine::currentTask(); !task) {
+    trainerThread_ = std::this_thread::get_id();
+  } else if (engine::isOutermost(*task) && (!pass_ || pass_->id != task->id_)) {
+    // A hook on the loss runs before the first node, and has turned gradients on.
+    const at::ThreadLocalStateGuard asInNode(task->thread_locals_);
+    notice(*task);
+  }
+  abandonIfFailed();
+  if (replica.pendingConnection)
+    return;
   TORCH_CHECK(replica.isConnected(), "gradplan: call connect() before the first forward");
   TORCH_CHECK(replica.session,
               "gradplan: other ranks have dropped this wrapper, so it cannot train");
-  if (!engine::currentTask())
-    trainerThread_ = std::this_thread::get_id();
-  abandonIfFailed();
   replica.session->requireInStep();
   // Running out of memory here costs one forward. In backward it would cost all ranks a round.
   if (!pass_)
@@ -101,7 +135,7 @@ void Coordinator::beforeForward(Replica& replica) {
 
 void Coordinator::afterForward(Replica& replica, LoggedForward forward) {
   if (engine::currentTask()) {
-    replica.noteRecomputedForward();
+    replica.noteForwardInBackward();
     return;
   }
   replica.logForward(std::move(forward));
@@ -115,14 +149,13 @@ Coordinator::onBackwardNode(const at::RecordFunction& /*call*/) {
   if (!task || std::exchange(lastNoticed, task->id_) == task->id_)
     return nullptr;
   const auto lock = get().lock();
-  engine::isOutermost(*task) ? get().notice(*task) : get().noticeNested(*task);
+  // A hook on the loss can run a whole nested pass before we have seen the one around it.
+  engine::isOutermost(*task) || !get().pass_ ? get().notice(*task) : get().noticeNested(*task);
   return nullptr;
 }
 
 // A reentrant checkpoint's closure can hold the only path to a wrapper's output.
 void Coordinator::noticeNested(const engine::GraphTask& task) {
-  if (!pass_)
-    return;
   for (Replica* replica : pass_->replicas)
     replica->claimForwards(task);
 }
@@ -150,13 +183,21 @@ void Coordinator::begin(engine::GraphTask& task) {
       pass.sessions.push_back(std::move(session));
     }
   }
+  std::erase_if(newcomers_, [&](const std::weak_ptr<Replica>& entry) {
+    auto replica = entry.lock();
+    if (!replica || !replica->pendingConnection)
+      return true;
+    pass.replicas.push_back(replica.get());
+    pass.newcomers.push_back(std::move(replica));
+    return false;
+  });
   if (pass.replicas.empty()) {
     pass_.reset();
     watchForPasses(false);
     return;
   }
 
-  finishAfterOtherCallbacks(pass.id, kCallbackGenerations);
+  queueLast(pass, kCallbackGenerations);
   task.future_result_->addCallback([this](c10::ivalue::Future& /*result*/) {
     const auto held = lock();
     abandonIfFailed();
@@ -165,10 +206,12 @@ void Coordinator::begin(engine::GraphTask& task) {
   try {
     for (Replica* replica : pass.replicas)
       replica->beginPass(task);
+    for (Replica* replica : pass.replicas)
+      replica->claimIfArmed(pass.replicas);
     watchForPasses(pass.awaitsForward());
     startTraceIfWanted(pass);
     for (const auto& session : pass.sessions)
-      session->begin(task);
+      session->begin(pass.createsGraph);
     llvm::for_each(pass.replicas, std::mem_fn(&Replica::timeBackward));
     advance();
   } catch (const std::exception&) {
@@ -206,6 +249,9 @@ void Coordinator::beforeContribution(Replica& replica, ParameterId id) {
 
 void Coordinator::afterContribution(Replica& replica, ParameterId id, bool isDefined) {
   replica.afterContribution(id, isDefined);
+  // DDP averages after the callbacks that were queued before its last gradient, and before others.
+  if (pass_ && !pass_->hasEnded)
+    queueLast(*pass_, kCallbackGenerations);
   advance();
 }
 
@@ -219,7 +265,7 @@ void Coordinator::afterDenseUse(Replica& replica, ParameterId table, const at::T
 // Only the first group launches as its gradients complete. The others wait for a point that all
 // ranks share, the model's next collective or the end, so that the groups keep one order.
 void Coordinator::advance() {
-  if (pass_ && !pass_->error)
+  if (pass_ && !pass_->error && !pass_->sessions.empty())
     pass_->sessions.front()->advance();
 }
 
@@ -235,12 +281,15 @@ void Coordinator::beforeCollective(const TappedCollective& collective) {
   // Other threads' have no place in the order, and must not wait for a round to end.
   const bool inBackward = engine::currentTask() != nullptr;
   std::unique_lock lock(self.mutex_, std::defer_lock);
-  if (inBackward || self.trainerThread_ == std::this_thread::get_id())
+  const bool isTrainers = inBackward || self.trainerThread_ == std::this_thread::get_id();
+  if (isTrainers)
     lock.lock();
   else if (!lock.try_lock())
     return;
 
   self.abandonIfFailed();
+  if (isTrainers && collective.group)
+    self.passCollectiveOn(*collective.group);
   if (!self.pass_ || !inBackward)
     return;
   if (self.pass_->tracer)
@@ -266,62 +315,97 @@ void Coordinator::afterWait(const Work& work) {
     self.pass_->fence.forget(work);
 }
 
-void Coordinator::refuseIfUnsupported(const Pass& pass) {
-  for (const Replica* replica : pass.replicas) {
-    if (!replica->syncs())
-      continue;
-    TORCH_CHECK(!pass.createsGraph,
-                "gradplan: backward(create_graph=True) is not supported, because the average over "
-                "ranks would not be part of the graph. Use torch.autograd.grad, or no_sync().");
-    if (const auto refusal = replica->refusal())
-      throw std::runtime_error("gradplan: " + *refusal);
-  }
-}
-
-// The trainer's own final callbacks can still add to gradients.
-void Coordinator::finishAfterOtherCallbacks(uint64_t id, int patience) {
-  const size_t queuedBefore = engine::finalCallbacks(*engine::currentTask());
-  torch::autograd::Engine::get_default_engine().queue_callback([=, this] {
+void Coordinator::queueLast(Pass& pass, int patience) {
+  const auto task = pass.task.lock();
+  const size_t queued = task ? engine::finalCallbacks(*task) : 0;
+  if (!task || (pass.ownCallbacks > 0 && queued == pass.callbacksUpToOurs))
+    return;
+  pass.callbacksUpToOurs = queued + 1;
+  engine::queueFinalCallback(*task, [this, patience, id = pass.id, number = ++pass.ownCallbacks] {
     const auto held = lock();
-    if (!pass_ || pass_->id != id)
-      return;
-    if (patience == 0 || engine::finalCallbacks(*engine::currentTask()) == queuedBefore + 1) {
-      finish(*pass_);
-      return;
-    }
-    llvm::for_each(pass_->replicas, std::mem_fn(&Replica::noteOtherFinalCallback));
-    finishAfterOtherCallbacks(id, patience - 1);
+    if (pass_ && pass_->id == id && pass_->ownCallbacks == number)
+      onFinalCallback(*pass_, patience);
   });
 }
 
-void Coordinator::finish(Pass& pass) {
+// A throw from here fails the task, which abandons the round like any other error.
+void Coordinator::onFinalCallback(Pass& pass, int patience) {
   const c10::MultiStreamGuard streams(pass.callerStreams);
+  const auto task = pass.task.lock();
+  // On a device's thread, only the task can carry a warning back to Python.
+  const c10::WarningUtils::WarningHandlerGuard warnings(&task->warning_handler_);
+  const bool othersFollow = patience > 0 && engine::finalCallbacks(*task) > pass.callbacksUpToOurs;
+  if (pass.callbacksUpToOurs > pass.ownCallbacks)
+    llvm::for_each(pass.replicas, std::mem_fn(&Replica::noteOtherFinalCallback));
+
+  const bool isRound = llvm::any_of(pass.replicas, std::mem_fn(&Replica::syncs));
+  if (isRound || !othersFollow) {
+    endBackward(pass);
+    forEachSession(pass,
+                   [&](Session& session) { session.average(pass.tracer.get(), othersFollow); });
+  }
+  if (othersFollow) {
+    queueLast(pass, patience - 1);
+    return;
+  }
+  forEachSession(pass, [&](Session& session) { session.finish(pass.tracer.get()); });
+  admitNewcomers(pass);
+  release();
+}
+
+void Coordinator::endBackward(Pass& pass) {
+  for (Replica* replica : pass.replicas)
+    replica->claimUnfed(pass.replicas);
+  if (std::exchange(pass.hasEnded, true))
+    return;
   if (pass.tracer)
     pass.tracer->stop();
-  for (Replica* replica : pass.replicas)
-    replica->claimUnwrapped(pass.replicas);
   llvm::for_each(pass.replicas, std::mem_fn(&Replica::endBackward));
-  // A throw from here fails the task, which abandons the round like any other error.
   if (pass.error)
     std::rethrow_exception(pass.error);
-  refuseIfUnsupported(pass);
+}
 
-  // On a device's thread, only the task can carry a warning back to Python.
-  const auto task = pass.task.lock();
-  const c10::WarningUtils::WarningHandlerGuard warnings(&task->warning_handler_);
+void Coordinator::forEachSession(Pass& pass, llvm::function_ref<void(Session&)> step) {
   std::exception_ptr firstError;
   for (const auto& session : pass.sessions) {
     try {
-      session->finish(pass.tracer.get());
+      step(*session);
     } catch (const std::exception&) {
+      session->abandon();
       firstError = firstError ? firstError : std::current_exception();
     }
   }
   if (firstError)
-    pass.fence.waitForOwn();
-  release();
-  if (firstError)
     std::rethrow_exception(firstError);
+}
+
+// Their group gets a new session, in which the other wrappers have no part in this pass.
+void Coordinator::admitNewcomers(Pass& pass) {
+  const auto isFirstRound = [](const auto& replica) { return replica->syncs(); };
+  if (llvm::none_of(pass.newcomers, isFirstRound))
+    return;
+  for (Replica* replica : pass.replicas) {
+    if (replica->isConnected())
+      replica->endPass();
+  }
+  pass.replicas.clear();
+  for (const auto& replica : pass.newcomers)
+    pass.replicas.push_back(replica.get());
+  for (const auto& session : std::exchange(pass.sessions, {}))
+    session->unpin();
+
+  for (const auto& replica : pass.newcomers) {
+    if (const auto connection = replica->pendingConnection; connection && replica->syncs())
+      admit(replica, *connection);
+  }
+  for (const auto& replica : pass.newcomers) {
+    if (replica->session && !llvm::is_contained(pass.sessions, replica->session))
+      pass.sessions.emplace_back(replica->session)->pin(pass.replicas);
+  }
+  forEachSession(pass, [&](Session& session) {
+    session.begin(pass.createsGraph);
+    session.finish(pass.tracer.get());
+  });
 }
 
 // The failed task calls this, but the trainer's thread wakes first and may get here sooner.
@@ -334,7 +418,7 @@ void Coordinator::abandonIfFailed() {
   if (pass_->tracer)
     pass_->tracer->stop();
   for (Replica* replica : pass_->replicas)
-    replica->claimUnwrapped(pass_->replicas);
+    replica->claimUnfed(pass_->replicas);
   const c10::MultiStreamGuard streams(pass_->callerStreams);
   for (const auto& session : pass_->sessions)
     session->abandon();

@@ -26,8 +26,13 @@ public:
   static bool isInherited(const Replica& replica);
 
   /// A collective on the replica's group.
-  void admit(const std::shared_ptr<Replica>& replica, const SideBackendFactory& makeSideBackend,
-             const NamedTensors& buffers);
+  void admit(const std::shared_ptr<Replica>& replica, const Connection& connection);
+  /// Leaves that to the end of the replica's first round.
+  void admitLater(const std::shared_ptr<Replica>& replica, Connection connection);
+  /// This rank goes on to a collective, so it is past any meeting of those who take part in it.
+  void passCollectiveOn(const c10d::ProcessGroup& group);
+  /// Takes the lock itself, unless a round holds it.
+  void sayGoodbye();
 
   void beforeForward(Replica& replica);
   void afterForward(Replica& replica, LoggedForward forward);
@@ -44,12 +49,18 @@ private:
     /// The round ends on these. The engine does not always restore them for its callbacks.
     std::vector<c10::Stream> callerStreams;
     std::vector<Replica*> replicas;
+    /// Those of them that have yet to connect.
+    std::vector<std::shared_ptr<Replica>> newcomers;
     /// In the order in which they were made, which ranks with two groups in common share.
     std::vector<std::shared_ptr<Session>> sessions;
     std::unique_ptr<BackwardTracer> tracer;
     Fence fence;
     /// From a place where the engine would have swallowed it.
     std::exception_ptr error;
+    /// How many of the task's final callbacks are ours, and how many there were up to our latest.
+    size_t ownCallbacks = 0;
+    size_t callbacksUpToOurs = 0;
+    bool hasEnded = false;
 
     bool involvesUs() const;
     /// Whether a forward is pending that a task yet to be seen could tie to a replica.
@@ -69,16 +80,20 @@ private:
   void begin(engine::GraphTask& task);
   static void startTraceIfWanted(Pass& pass);
   void noticeNested(const engine::GraphTask& task);
-  void finishAfterOtherCallbacks(uint64_t id, int patience);
-  void finish(Pass& pass);
-  static void refuseIfUnsupported(const Pass& pass);
+  void queueLast(Pass& pass, int patience);
+  void onFinalCallback(Pass& pass, int patience);
+  static void endBackward(Pass& pass);
+  /// Gives each session its turn, even if one throws. It then throws the first error.
+  static void forEachSession(Pass& pass, llvm::function_ref<void(Session&)> step);
+  void admitNewcomers(Pass& pass);
   void advance();
   void abandonIfFailed();
   void release();
 
   std::recursive_mutex mutex_;
   std::vector<std::weak_ptr<Session>> sessions_;
-  /// The one that ran the latest forward.
+  std::vector<std::weak_ptr<Replica>> newcomers_;
+  /// The one that wrapped a model or ran a forward last.
   std::atomic<std::thread::id> trainerThread_;
   uint64_t admitted_ = 0;
   uint64_t admittedBeforeFork_ = 0;

@@ -65,7 +65,7 @@ void DataParallel::Forward::finish(at::TensorList outputs) {
   if (forward.time)
     forward.time->stop();
   if (state->tracer)
-    forward.trace = state->tracer->build(replica.model(), outputs);
+    forward.trace = state->tracer->build(replica.model(), outputs, replica.endOfLongChain());
   Coordinator::get().afterForward(replica, std::move(forward));
 }
 
@@ -76,7 +76,18 @@ DataParallel::DataParallel(const NamedTensors& parameters, Group group, Options 
 void DataParallel::connectWith(const SideBackendFactory& makeSideBackend,
                                const NamedTensors& buffers) {
   const auto lock = Coordinator::get().lock();
-  Coordinator::get().admit(replica_, makeSideBackend, buffers);
+  TORCH_CHECK(!engine::currentTask(), "gradplan: cannot wrap a model during a backward pass");
+  Coordinator::get().admit(replica_, {makeSideBackend, buffers});
+}
+
+void DataParallel::connectInFirstRound(SideBackendFactory makeSideBackend, NamedTensors buffers) {
+  const auto lock = Coordinator::get().lock();
+  Coordinator::get().admitLater(replica_, {std::move(makeSideBackend), std::move(buffers)});
+}
+
+bool DataParallel::isConnected() const {
+  const auto lock = Coordinator::get().lock();
+  return replica_->isConnected();
 }
 
 void DataParallel::connect(const HostBackendFactory& makeHostBackend, const NamedTensors& buffers) {
@@ -106,19 +117,42 @@ void DataParallel::compressTo(at::ScalarType wireType) {
 }
 
 void DataParallel::setCommHook(CommHook hook) {
+  setDeferredCommHook(defer(std::move(hook)));
+}
+
+void DataParallel::setDeferredCommHook(DeferredCommHook hook) {
   const auto lock = Coordinator::get().lock();
-  replica_->reconfigure([&](Options& options) { options.commHook = std::move(hook); });
+  replica_->reconfigure([&](Options& options) { options.deferredCommHook = std::move(hook); });
 }
 
 void DataParallel::expectUnevenInputs(std::optional<UnevenInputs> policy) {
   const auto lock = Coordinator::get().lock();
-  replica_->unevenInputs = std::move(policy);
+  replica_->expectUnevenInputs(std::move(policy));
+  if (replica_->session)
+    replica_->session->meetings().attendAll(false);
+}
+
+void DataParallel::runOutOfInputs() {
+  const auto lock = Coordinator::get().lock();
+  TORCH_CHECK(replica_->unevenInputs(), "gradplan: call expectUnevenInputs() on all ranks first");
+  if (replica_->session)
+    replica_->session->meetings().attendAll(true);
+}
+
+std::optional<std::string>
+DataParallel::afterOptimizerStep(int64_t optimizer,
+                                 const std::function<std::vector<at::Tensor>()>& parameters) {
+  if (Coordinator::isInherited(*replica_))
+    return std::nullopt;
+  const auto lock = Coordinator::get().lock();
+  return replica_->afterOptimizerStep(optimizer, parameters);
 }
 
 void DataParallel::shadowRound() {
   const auto lock = Coordinator::get().lock();
+  TORCH_CHECK(replica_->isConnected(), "gradplan: call connect() before shadowRound()");
   Coordinator::get().beforeForward(*replica_);
-  TORCH_CHECK(replica_->unevenInputs, "gradplan: call expectUnevenInputs() on all ranks first");
+  TORCH_CHECK(replica_->unevenInputs(), "gradplan: call expectUnevenInputs() on all ranks first");
   replica_->session->shadow();
 }
 
@@ -157,14 +191,24 @@ std::string DataParallel::takeTimeline() {
   return std::exchange(replica_->timeline, nullptr)->toJson(replica_->group()->getRank());
 }
 
+void sayGoodbye() {
+  Coordinator::get().sayGoodbye();
+}
+
 void copyFromRank(const Group& group, at::TensorList tensors, int source) {
   // An alias with its own version counter hides the write from autograd's check of saved tensors.
+  // A Python subclass may implement only the operators that DDP's broadcast comes down to.
   std::vector<at::Tensor> aliases;
+  bool hasSubclass = false;
   for (const at::Tensor& tensor : tensors) {
+    const bool isSubclass = tensor.unsafeGetTensorImpl()->is_python_dispatch();
+    hasSubclass |= isSubclass;
     if (tensor.numel() > 0)
-      aliases.push_back(tensor.variable_data());
+      aliases.push_back(isSubclass ? tensor.detach() : tensor.variable_data());
   }
-  const at::AutoDispatchBelowADInplaceOrView untracked;
+  std::optional<at::AutoDispatchBelowADInplaceOrView> untracked;
+  if (!hasSubclass)
+    untracked.emplace();
   if (!aliases.empty())
     c10d::broadcast_coalesced(group, aliases, kBroadcastBytes, source);
 }

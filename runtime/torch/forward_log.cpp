@@ -8,15 +8,7 @@ namespace {
 /// Forwards that never see a backward, as in an evaluation with gradients on, must not pile up.
 constexpr size_t kMaxForwards = 1024;
 constexpr size_t kMaxRetained = 16;
-/// A loss is worth keeping, to see later why it got no backward. Logits are not.
-constexpr size_t kSmallOutputBytes = 16384;
-constexpr size_t kMaxSmallOutputs = 4;
-
-bool isSmall(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided && !tensor.is_nested() &&
-         !tensor.unsafeGetTensorImpl()->is_python_dispatch() && tensor.has_storage() &&
-         tensor.storage().nbytes() <= kSmallOutputBytes;
-}
+constexpr size_t kLongChain = 16;
 
 } // namespace
 
@@ -28,8 +20,6 @@ LoggedForward::LoggedForward(engine::NodeRange nodes, at::TensorList outputs, bo
     engine::NodePtr node = torch::autograd::impl::gradient_edge(output).function;
     if (node)
       outputs_.push_back({node.get(), node->sequence_nr(), output.is_leaf() ? node : nullptr});
-    if (syncs && smallOutputs_.size() < kMaxSmallOutputs && isSmall(output))
-      smallOutputs_.push_back(output.tensor_data());
   }
 }
 
@@ -98,17 +88,15 @@ void ForwardLog::noteUse(const engine::GraphTask& task) {
   }
 }
 
-Leftovers ForwardLog::takeLeftovers() {
-  Leftovers leftovers;
-  for (LoggedForward& forward : forwards_) {
-    const std::vector<at::Tensor> outputs = std::exchange(forward.smallOutputs_, {});
-    if (!std::exchange(forward.isAccountedFor_, true) && forward.syncs &&
-        !forward.outputs_.empty()) {
-      leftovers.count += 1;
-      llvm::append_range(leftovers.smallOutputs, outputs);
-    }
-  }
-  return leftovers;
+size_t ForwardLog::takeLeftovers() {
+  return llvm::count_if(forwards_, [](LoggedForward& forward) {
+    return !std::exchange(forward.isAccountedFor_, true) && forward.syncs &&
+           !forward.outputs_.empty();
+  });
+}
+
+const Forward* ForwardLog::endOfLongChain() const {
+  return forwards_.size() < kLongChain ? nullptr : &forwards_.back().trace;
 }
 
 bool ForwardLog::revisits(const engine::GraphTask& task) const {

@@ -33,15 +33,8 @@ private:
   bool hasOutputIn(const engine::GraphTask& task) const;
 
   std::vector<Output> outputs_;
-  std::vector<at::Tensor> smallOutputs_;
   /// A pass that is no round has used it, or a round has found it left over.
   bool isAccountedFor_ = false;
-};
-
-/// The syncing forwards that no backward pass of any kind has used.
-struct Leftovers {
-  size_t count = 0;
-  std::vector<at::Tensor> smallOutputs;
 };
 
 /// The forwards that no backward pass has used yet.
@@ -49,6 +42,8 @@ class ForwardLog {
 public:
   bool empty() const { return forwards_.empty(); }
   void add(LoggedForward forward);
+  /// The trace of the latest, if so many wait that they may be the time steps of a sequence.
+  const Forward* endOfLongChain() const;
 
   /// Removes and returns those that feed this task, oldest first. A `thorough` search finds them
   /// all; another may stop once it has one that syncs.
@@ -56,8 +51,8 @@ public:
 
   /// Call for a task that claims nothing, as that of `autograd.grad`.
   void noteUse(const engine::GraphTask& task);
-  /// Gives each only once.
-  Leftovers takeLeftovers();
+  /// How many syncing forwards no backward pass of any kind has used. Counts each only once.
+  size_t takeLeftovers();
 
   /// Whether the task reaches the output of a forward that an earlier pass claimed and retained.
   bool revisits(const engine::GraphTask& task) const;

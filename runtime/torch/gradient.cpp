@@ -1,5 +1,6 @@
 #include "runtime/torch/gradient.h"
 
+#include "planner/trace/engine.h"
 #include "planner/trace/model.h"
 #include "runtime/torch/pack.h"
 
@@ -19,21 +20,29 @@ int64_t versionOf(const at::Tensor& tensor) {
 
 } // namespace
 
-Gradient::Stamp::Stamp(const at::Tensor& tensor)
-    : impl_(tensor.getIntrusivePtr()), version_(versionOf(tensor)) {}
+Gradient::Stamp::Stamp(const at::Tensor& tensor, int64_t ignored)
+    : impl_(tensor.getIntrusivePtr()), version_(versionOf(tensor) - ignored) {}
 
 bool Gradient::Stamp::isOf(const at::Tensor& tensor) const {
   return impl_._unsafe_get_target() == tensor.unsafeGetTensorImpl();
 }
 
-bool Gradient::Stamp::matches(const at::Tensor& tensor) const {
-  return isOf(tensor) && version_ == versionOf(tensor);
+bool Gradient::Stamp::matches(const at::Tensor& tensor, int64_t ignored) const {
+  return isOf(tensor) && version_ == versionOf(tensor) - ignored;
+}
+
+int64_t Gradient::accumulations() const {
+  return shared_->empty() || !value().defined()
+             ? 0
+             : shared_->lookup(engine::versionCounterOf(value()));
 }
 
 void Gradient::beforeContribution() {
   isAccumulating = true;
   wasEmpty_ = !value().defined();
   parameterVersion_ = versionOf(parameter_);
+  const bool isShared = !wasEmpty_ && !value().unsafeGetTensorImpl()->version_counter().unique();
+  beforeSharedWrite_ = isShared ? std::optional(Stamp(value())) : std::nullopt;
   if (parameter_.is_cpu())
     return;
   // A late contribution must not overtake the stream that is packing the earlier ones.
@@ -49,6 +58,10 @@ bool Gradient::afterContribution() {
     settled_ = Stamp();
     allocated_ = Stamp(value());
   }
+  // Any further write was a hook's, and may have been to another gradient.
+  if (const auto before = std::exchange(beforeSharedWrite_, std::nullopt);
+      before && before->matches(value(), 1))
+    (*shared_)[engine::versionCounterOf(value())] += 1;
   if (table)
     table->forgetParts();
   return !value().defined() || versionOf(parameter_) != parameterVersion_;
@@ -66,7 +79,7 @@ std::optional<c10::Stream> Gradient::handTo(c10::Stream packing) {
 }
 
 at::Tensor Gradient::takeForPacking() {
-  packed_ = Stamp(value());
+  packed_ = Stamp(value(), accumulations());
   const at::Tensor dense = isDense() || isSparse() ? denseValue() : at::Tensor();
   return table ? table->snapshot(dense) : dense;
 }

@@ -4,10 +4,15 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Stream.h>
+#include <llvm/ADT/DenseMap.h>
 
 #include <optional>
 
 namespace gradplan {
+
+/// For each version counter that gradients share, as views of one flat buffer do, how often
+/// autograd has accumulated into one of them in this pass. That leaves the others as they were.
+using SharedVersions = llvm::DenseMap<const void*, int64_t>;
 
 /// One parameter's `.grad`, and what has happened to it since the last round.
 ///
@@ -15,7 +20,8 @@ namespace gradplan {
 /// with one. A bucket either carries a copy, or takes the tensor away until the round ends.
 class Gradient {
 public:
-  explicit Gradient(at::Tensor parameter) : parameter_(std::move(parameter)) {}
+  Gradient(at::Tensor parameter, SharedVersions& shared)
+      : parameter_(std::move(parameter)), shared_(&shared) {}
 
   const at::Tensor& parameter() const { return parameter_; }
   /// `Tensor::grad` would check each time that the parameter is a leaf.
@@ -38,12 +44,13 @@ public:
   /// Call before `packing` reads it. Returns another stream that this one must wait for, if any.
   std::optional<c10::Stream> handTo(c10::Stream packing);
 
-  /// Whether autograd or the trainer has touched it since `settle`.
+  /// Whether autograd or the trainer has touched it since `settle`. A write through `.data`, or by
+  /// a kernel, does not show.
   bool hasChanged() const { return contributed_ || !settled_.matches(value()); }
 
   /// What a bucket that goes now is to carry. Undefined for zeros.
   at::Tensor takeForPacking();
-  bool hasChangedSincePacked() const { return !packed_.matches(value()); }
+  bool hasChangedSincePacked() const { return !packed_.matches(value(), accumulations()); }
 
   /// Whether nobody could tell if it were taken away for the rest of backward.
   bool canMove() const;
@@ -55,6 +62,8 @@ public:
   /// `view`. One that cannot move stays, and counts as changed since packed.
   at::Tensor moveInto(const at::Tensor& view);
   bool isInBucket() const { return away_.defined(); }
+  /// The dense value of one that has not changed, wherever it is now.
+  const at::Tensor& unchangedValue() const { return isInBucket() ? unchanged_ : value(); }
   /// Undoes `moveInto` for one that had not changed, and so must not become the mean.
   void moveBack();
   /// Lets go of a tensor that an abandoned round took away.
@@ -73,16 +82,20 @@ private:
   /// Identifies a tensor and its contents without keeping them alive.
   class Stamp {
   public:
-    explicit Stamp(const at::Tensor& tensor = {});
+    /// `ignored` is the part of the version that stands for no change.
+    explicit Stamp(const at::Tensor& tensor = {}, int64_t ignored = 0);
     bool isOf(const at::Tensor& tensor) const;
-    bool matches(const at::Tensor& tensor) const;
+    bool matches(const at::Tensor& tensor, int64_t ignored = 0) const;
 
   private:
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl_;
     int64_t version_;
   };
 
+  int64_t accumulations() const;
+
   at::Tensor parameter_;
+  SharedVersions* shared_;
   Stamp settled_;
   Stamp packed_;
   /// The latest `.grad` that autograd or we allocated.
@@ -94,6 +107,8 @@ private:
   /// The latest to use it since the last round, on a device.
   std::optional<c10::Stream> stream_;
   int64_t parameterVersion_ = 0;
+  /// From before a contribution, if other tensors share its version counter.
+  std::optional<Stamp> beforeSharedWrite_;
   bool wasEmpty_ = false;
   bool contributed_ = false;
 };

@@ -1,89 +1,44 @@
 #include "runtime/torch/peer_watch.h"
 
-#include <ATen/ops/full.h>
-#include <ATen/record_function.h>
-#include <llvm/ADT/STLExtras.h>
-
 namespace gradplan {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int kNoticesFromEach = 3;
 /// How long peers have to raise the alarm, then to give up too, and then to pass a name round.
 constexpr auto kPatience = 1s;
 
-std::vector<at::Tensor> holding(int64_t notice) {
-  return {at::full({1}, notice, at::dtype(at::kLong).device(at::kCPU))};
-}
-
-/// Gloo's thread spins forever on a message whose buffer is gone, and its destructor waits for that
-/// thread. So connections must close first, which only a wait that times out can make them do.
-void hangUp(c10d::Backend& backend, int peer) {
-  try {
-    std::vector neverSent = holding(0);
-    backend.recv(neverSent, peer, PeerWatch::kTag)->wait(1ms);
-  } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): either way, it is closed.
-  }
-}
-
 } // namespace
 
-PeerWatch::PeerWatch(c10::intrusive_ptr<c10d::Backend> backend, llvm::ArrayRef<int> ranks)
-    : backend_(std::move(backend)) {
-  // A profiler would be gone when these end, and their end would write to its records.
-  const at::DisableRecordFunctionGuard unprofiled;
-  for (const int rank : ranks) {
-    Peer& peer = peers_.emplace_back(Peer{.rank = rank});
-    for (int i = 0; i < kNoticesFromEach; ++i) {
-      std::vector content = holding(kAlarm);
-      peer.inbox.push_back({content.front(), backend_->recv(content, rank, kTag)});
-    }
-  }
-  // Gloo cannot say whether a message has come, except to a thread that waits for it.
-  for (Peer& peer : peers_)
-    listeners_.emplace_back([this, &peer] { listen(peer); });
+PeerWatch::PeerWatch(const c10::intrusive_ptr<c10d::Backend>& backend, llvm::ArrayRef<int> ranks,
+                     int tag)
+    : mailbox_(backend, ranks, tag) {
+  for (const int rank : ranks)
+    peers_.try_emplace(rank);
+  mailbox_.listen(std::bind_front(&PeerWatch::hear, this));
 }
 
-PeerWatch::~PeerWatch() {
-  for (const Peer& peer : peers_) {
-    hangUp(*backend_, peer.rank);
-    for (const Notice& notice : peer.inbox)
-      notice.work->abort();
-  }
-  llvm::for_each(listeners_, std::mem_fn(&std::thread::join));
-}
-
-void PeerWatch::listen(Peer& peer) {
-  try {
-    for (const Notice& notice : peer.inbox) {
-      if (!notice.work->wait(kForever))
-        return;
-      const std::scoped_lock lock(mutex_);
-      const int64_t content = *notice.content.const_data_ptr<int64_t>();
-      peer.isAlarmed = true;
-      peer.hasGivenUp |= content == kGivenUp;
-      if (content >= 0)
-        settleOn(static_cast<int>(content));
-      raiseAlarm();
-    }
-  } catch (const std::exception&) {
+void PeerWatch::hear(int rank, std::optional<Mailbox::Notice> notice) {
+  const std::scoped_lock lock(mutex_);
+  Peer& peer = peers_.at(rank);
+  if (!notice) {
     // No failure in itself: the peer may have finished its last round.
-    const std::scoped_lock lock(mutex_);
     peer.isClosed = true;
     if (isAlarmed_)
       raiseAlarm();
+    return;
   }
+  const int64_t content = notice->front();
+  peer.isAlarmed = true;
+  peer.hasGivenUp |= content == kGivenUp;
+  if (content >= 0)
+    settleOn(static_cast<int>(content));
+  raiseAlarm();
 }
 
 void PeerWatch::tell(int64_t notice) {
-  std::vector content = holding(notice);
-  for (Peer& peer : peers_) {
-    try {
-      sent_.push_back(backend_->send(content, peer.rank, kTag));
-    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): its listener notes that.
-    }
-  }
+  for (const auto& [rank, peer] : peers_)
+    mailbox_.send(rank, {notice, 0});
 }
 
 void PeerWatch::raiseAlarm() {
@@ -101,8 +56,10 @@ void PeerWatch::settleOn(int rank) {
 }
 
 void PeerWatch::settleOnFirst(llvm::function_ref<bool(const Peer&)> isLost) {
-  if (const auto peer = llvm::find_if(peers_, isLost); peer != peers_.end())
-    settleOn(peer->rank);
+  for (const auto& [rank, peer] : peers_) {
+    if (isLost(peer))
+      settleOn(rank);
+  }
 }
 
 void PeerWatch::name(int rank) {

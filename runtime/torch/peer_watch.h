@@ -1,34 +1,24 @@
 #pragma once
 
-#include "runtime/torch/waiting.h"
+#include "runtime/torch/mailbox.h"
 
-#include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/STLFunctionalExtras.h>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <condition_variable>
-#include <mutex>
-#include <thread>
 
 namespace gradplan {
 
 /// Spreads the news of a failure from peer to peer, and finds out which rank is lost.
 ///
-/// A rank that gives up says so before it exits. That raises the alarm, which threads of this class
+/// A rank that gives up says so before it exits. That raises the alarm, which the mailbox's threads
 /// pass on at once, whatever the trainer is doing. So a peer whose connection has closed without an
 /// alarm has died, and one that sends none has stopped. Failing those, the lost rank is one whose
 /// trainer does not give up. Whoever sees that names it, and the name is passed on in the same way.
 /// Any thread may call any method.
 class PeerWatch {
 public:
-  /// Other messages on the backend must use other tags.
-  static constexpr int kTag = 0;
-
   /// Connects to the peers in this order, and throws if it cannot.
-  PeerWatch(c10::intrusive_ptr<c10d::Backend> backend, llvm::ArrayRef<int> ranks);
-  ~PeerWatch();
-  PeerWatch(const PeerWatch&) = delete;
-  PeerWatch& operator=(const PeerWatch&) = delete;
+  PeerWatch(const c10::intrusive_ptr<c10d::Backend>& backend, llvm::ArrayRef<int> ranks, int tag);
 
   /// Whether some rank is known to have given up, so that there is no point in waiting.
   bool hasHeardOfFailure() const;
@@ -43,37 +33,27 @@ private:
   static constexpr int64_t kAlarm = -1;
   static constexpr int64_t kGivenUp = -2;
 
-  struct Notice {
-    at::Tensor content;
-    Work work;
-  };
-
   struct Peer {
-    int rank = 0;
-    /// Awaited from the start, since Gloo sends nothing until its receiver is ready.
-    std::vector<Notice> inbox;
     bool isAlarmed = false;
     bool hasGivenUp = false;
     bool isClosed = false;
   };
 
-  void listen(Peer& peer);
+  void hear(int rank, std::optional<Mailbox::Notice> notice);
   /// These need the lock.
   void tell(int64_t notice);
   void raiseAlarm();
   void settleOn(int rank);
   void settleOnFirst(llvm::function_ref<bool(const Peer&)> isLost);
 
-  c10::intrusive_ptr<c10d::Backend> backend_;
-  std::vector<Peer> peers_;
-  std::vector<std::thread> listeners_;
-
   mutable std::mutex mutex_;
   std::condition_variable named_;
-  std::vector<Work> sent_;
+  std::map<int, Peer> peers_;
   std::optional<int> lost_;
   bool isAlarmed_ = false;
   bool hasGivenUp_ = false;
+  /// Last, so that its threads end first.
+  Mailbox mailbox_;
 };
 
 } // namespace gradplan

@@ -3,6 +3,7 @@
 #include "passes/passes.h"
 #include "planner/ir/error.h"
 #include "runtime/torch/agreement.h"
+#include "runtime/torch/checksum.h"
 #include "runtime/torch/sparse.h"
 
 #include <llvm/ADT/Sequence.h>
@@ -13,16 +14,15 @@ Reducer::Reducer(const Model& model, const Options& options)
     : model_(model), options_(options), progress_(model.size()) {
   gradients_.reserve(model.size());
   for (ParameterId id = 0; id < model.size(); ++id)
-    gradients_.emplace_back(model.tensor(id));
+    gradients_.emplace_back(model.tensor(id), sharedVersions_);
 }
 
 void Reducer::follow(const Schedule& plan) {
   std::optional<Schedule> countsAlone;
-  if (options_.commHook)
+  if (options_.deferredCommHook)
     countsAlone = Schedule{.parameters = plan.parameters, .completions = plan.completions};
   const Schedule& schedule = countsAlone ? *countsAlone : plan;
   progress_.follow(schedule);
-  interleaves_ = schedule.chains && schedule.chains->interleaved;
   buckets_.clear();
   for (const Bucket& bucket : schedule.buckets)
     buckets_.push_back(layOut(bucket, options_.gradientsAsViews));
@@ -39,7 +39,18 @@ void Reducer::follow(const Schedule& plan) {
   }
 }
 
+void Reducer::releaseLazyMemory() {
+  for (BucketSlab& bucket : buckets_)
+    bucket.slab.release();
+  for (const ParameterId id : splitTables_)
+    gradients_[id].table.emplace();
+}
+
 void Reducer::reserveMemory() {
+  if (options_.lazyBuckets) {
+    releaseLazyMemory(); // Gradients that were views may have gone since the round.
+    return;
+  }
   for (BucketSlab& bucket : buckets_)
     bucket.slab.reserve();
 }
@@ -51,6 +62,9 @@ void Reducer::endPass() {
     llvm::for_each(gradients_, std::mem_fn(&Gradient::dropMoved));
   for (const ParameterId id : splitTables_)
     clearTable(id);
+  sharedVersions_.clear();
+  if (options_.lazyBuckets)
+    releaseLazyMemory();
 }
 
 void Reducer::clearTable(ParameterId id) {
@@ -119,7 +133,7 @@ bool Reducer::hadMisfit() const {
 }
 
 uint64_t Reducer::layoutDigest() const {
-  uint64_t all = options_.commHook ? 1 : 0;
+  uint64_t all = options_.deferredCommHook ? 1 : 0;
   const auto add = [&](auto value) { all = digest(all + static_cast<uint64_t>(value)); };
   add(options_.wireType.value_or(at::ScalarType::Undefined));
   for (const Gradient& gradient : gradients_) {
@@ -144,6 +158,23 @@ void Reducer::requireSameLayouts(const Channel& channel, llvm::ArrayRef<Paramete
 
 Route Reducer::routeOf(ParameterId id, llvm::ArrayRef<uint8_t> facts) const {
   return chooseRoute(facts[id], progress_.wasLaunched(id) || gradients_[id].table);
+}
+
+void Reducer::findUnseenWrites(const Channel& channel, Report& merged) const {
+  ParameterIds ids;
+  std::vector<at::Tensor> values;
+  for (ParameterId id = 0; id < gradients_.size(); ++id) {
+    if ((merged.gradients[id] & (kDense | kTrainable | kChanged)) == (kDense | kTrainable)) {
+      ids.push_back(id);
+      values.push_back(gradients_[id].unchangedValue());
+    }
+  }
+  for (const size_t index : findDiffering(channel, values, model_.device())) {
+    // A bucket that waited for no contribution may have gone before the write.
+    const ParameterId id = ids[index];
+    const bool mayBeLate = progress_.wasLaunched(id) && progress_.plannedContributions(id) == 0;
+    merged.gradients[id] |= kChanged | (mayBeLate ? kLate : 0);
+  }
 }
 
 bool Reducer::finish(const Channel& channel, const Report& merged) {
@@ -208,8 +239,8 @@ void Reducer::repair(const Channel& channel, llvm::ArrayRef<ParameterId> ids,
     clearTable(id); // Or the repair would carry parts that `.grad` never got.
     schedule.completions.push_back({.parameter = id});
   }
-  if (options_.commHook) {
-    bytesSent_ += hooked_.average(options_, std::move(schedule), gradients_);
+  if (options_.deferredCommHook) {
+    bytesSent_ += hooked_.average(channel, options_, std::move(schedule), gradients_);
     return;
   }
 

@@ -21,9 +21,8 @@ public:
 
   /// Call between rounds.
   void follow(const Schedule& plan);
-  /// Takes the memory of the plan's buckets, if it has not yet.
+  /// Takes the memory of the plan's buckets, if it has not yet. Lazy ones give theirs back instead.
   void reserveMemory();
-  bool interleaves() const { return interleaves_; }
 
   const ParameterIds& splitTables() const { return splitTables_; }
   /// The split tables of which this round sent most rows late. The same on all ranks.
@@ -37,6 +36,10 @@ public:
 
   /// Call once the buckets have gone.
   Report report() const;
+
+  /// A collective if some gradient seems untouched on all ranks. Such a one differs between them
+  /// only if it was written unseen, and this adds that to the `merged` facts.
+  void findUnseenWrites(const Channel& channel, Report& merged) const;
 
   /// Takes all ranks' facts and makes each `.grad` the mean. Returns whether that took a repair.
   bool finish(const Channel& channel, const Report& merged);
@@ -57,6 +60,7 @@ private:
   using Remainders = llvm::DenseMap<ParameterId, at::Tensor>;
 
   BucketSlab layOut(const Bucket& bucket, bool asViews);
+  void releaseLazyMemory();
   void clearTable(ParameterId id);
   bool hadMisfit() const;
   /// The same on ranks that would lay out any slab alike.
@@ -73,6 +77,7 @@ private:
 
   const Model& model_;
   const Options& options_;
+  SharedVersions sharedVersions_;
   std::vector<Gradient> gradients_;
   Progress progress_;
   std::vector<BucketSlab> buckets_;
@@ -83,7 +88,6 @@ private:
   ParameterIds crowdedTables_;
   /// Theirs when the plan was taken up. No slab checks a table that has no bucket.
   std::vector<std::string> tableLayouts_;
-  bool interleaves_ = false;
   int64_t bytesSent_ = 0;
 };
 

@@ -11,6 +11,8 @@ namespace {
 Options withDefaults(Options options) {
   if (options.gradientsAsViews && !options.bucketCapBytes)
     options.bucketCapBytes = kDdpBucketBytes;
+  if (options.commHook)
+    options.deferredCommHook = defer(std::exchange(options.commHook, nullptr));
   return options;
 }
 
@@ -31,7 +33,7 @@ Model makeModel(const NamedTensors& parameters) {
 Replica::Replica(const NamedTensors& parameters, Group group, Options options)
     : group_(std::move(group)), options_(withDefaults(std::move(options))),
       model_(makeModel(parameters)), reducer_(model_, options_), plans_(model_, reducer_, options_),
-      idle_(model_.size()) {}
+      idle_(model_.size()), drift_(model_) {}
 
 void Replica::reconfigure(llvm::function_ref<void(Options&)> change) {
   TORCH_CHECK(!engine::currentTask(), "gradplan: cannot change an option during a backward pass");
@@ -61,7 +63,33 @@ std::string Replica::describe() const {
 
 void Replica::connect(uint64_t serial) {
   serial_ = serial;
+  pendingConnection.reset();
   hooks_.refresh(shared_from_this());
+}
+
+void Replica::expectUnevenInputs(std::optional<UnevenInputs> policy) {
+  unevenInputs_ = std::move(policy);
+  for (ParameterId id = 0; id < ownGradients_.size(); ++id)
+    model_.tensor(id).mutable_grad() = ownGradients_[id];
+  ownGradients_.clear();
+}
+
+std::optional<std::string>
+Replica::afterOptimizerStep(int64_t optimizer,
+                            llvm::function_ref<std::vector<at::Tensor>()> parameters) {
+  if (!syncFlag || !session || group_->getSize() == 1)
+    return std::nullopt;
+  auto complaint = drift_.afterStep(optimizer, [&]() -> std::optional<ParameterId> {
+    for (const at::Tensor& parameter : parameters()) {
+      const std::optional<ParameterId> id = model_.find(parameter.unsafeGetTensorImpl());
+      if (id && reducer_.gradient(*id).value().defined() && reducer_.gradient(*id).hasChanged())
+        return id;
+    }
+    return std::nullopt;
+  });
+  if (complaint && options_.strict)
+    throw std::runtime_error(*complaint);
+  return complaint;
 }
 
 std::optional<Stopwatch> Replica::startTiming() const {
@@ -71,11 +99,15 @@ std::optional<Stopwatch> Replica::startTiming() const {
 void Replica::logForward(LoggedForward forward) {
   static uint64_t forwardsInProcess = 0;
   lastForward_ = ++forwardsInProcess;
+  if (forward.syncs && armed_ == Armed::No)
+    armed_ = Armed::ByForward;
   forwards_.add(std::move(forward));
 }
 
-void Replica::noteRecomputedForward() {
-  if (role_ == Role::Unfed)
+void Replica::noteForwardInBackward() {
+  if (role_ == Role::Excluded)
+    mayNestRound_ |= syncFlag;
+  else if (role_ == Role::Unfed || role_ == Role::Local)
     role_ = syncFlag ? Role::Synced : Role::Local;
 }
 
@@ -88,7 +120,7 @@ void Replica::beginPass(const engine::GraphTask& task) {
     return;
   }
   const bool revisits = forwards_.revisits(task);
-  role_ = std::exchange(armed_, false) ? Role::Synced : Role::Unfed;
+  role_ = armed_ == Armed::ForNextPass ? Role::Synced : Role::Unfed;
   claimForwards(task);
   if (role_ == Role::Unfed) {
     revisited_ = revisits;
@@ -101,8 +133,10 @@ void Replica::beginPass(const engine::GraphTask& task) {
 void Replica::beginShadow() {
   role_ = Role::Shadow;
   progress().beginRound();
-  for (ParameterId id = 0; unevenInputs && id < model_.size(); ++id) {
-    model_.tensor(id).mutable_grad().reset();
+  for (ParameterId id = 0; unevenInputs_ && id < model_.size(); ++id) {
+    at::Tensor own = std::exchange(model_.tensor(id).mutable_grad(), {});
+    if (id == ownGradients_.size())
+      ownGradients_.push_back(std::move(own));
     reducer_.gradient(id).settle();
   }
 }
@@ -142,7 +176,7 @@ void Replica::afterContribution(ParameterId id, bool isDefined) {
   if (!isDefined || !model_.tensor(id).requires_grad())
     return;
   const bool wasStepped = reducer_.gradient(id).afterContribution();
-  if (role_ == Role::Excluded)
+  if (role_ == Role::Excluded && !mayNestRound_)
     return;
   reached_.push_back(id);
   if (wasStepped)
@@ -157,9 +191,7 @@ void Replica::afterDenseUse(ParameterId table, const at::Tensor& part) {
 
 // A parameter in several wrappers answers to one whose forward feeds the pass, or else to the
 // newest. So a wrapper that has been replaced, but not yet collected, never starts a round.
-void Replica::claimUnwrapped(llvm::ArrayRef<Replica*> replicas) {
-  if (role_ != Role::Unfed || !syncFlag || !options_.syncUnwrapped)
-    return;
+bool Replica::reachesOwnParameter(llvm::ArrayRef<Replica*> replicas) const {
   const auto isOurs = [&](ParameterId id) {
     return llvm::none_of(replicas, [&](const Replica* other) {
       const bool isFed = other->role_ == Role::Synced || other->role_ == Role::Local;
@@ -167,7 +199,20 @@ void Replica::claimUnwrapped(llvm::ArrayRef<Replica*> replicas) {
              other->model_.find(model_.tensor(id).unsafeGetTensorImpl());
     });
   };
-  if (revisited_ || llvm::any_of(targets_, isOurs) || llvm::any_of(reached_, isOurs))
+  return revisited_ || llvm::any_of(targets_, isOurs) || llvm::any_of(reached_, isOurs);
+}
+
+void Replica::claimIfArmed(llvm::ArrayRef<Replica*> replicas) {
+  if (role_ == Role::Unfed && syncFlag && armed_ != Armed::No && reachesOwnParameter(replicas))
+    role_ = Role::Synced;
+}
+
+void Replica::claimUnfed(llvm::ArrayRef<Replica*> replicas) {
+  if (role_ == Role::Excluded && !reached_.empty())
+    role_ = Role::Synced;
+  claimIfArmed(replicas);
+  if (role_ == Role::Unfed && syncFlag && options_.syncUnwrapped && isConnected() &&
+      reachesOwnParameter(replicas))
     role_ = Role::Unwrapped;
 }
 
@@ -201,14 +246,19 @@ void Replica::endBackward() {
     backwardTime_->stop();
   if (const auto changed = weights_.takeChanged())
     stepped_ = changed;
-  if (syncs())
-    leftovers_ = forwards_.takeLeftovers();
+  // A round that no forward feeds stands for the one that armed it.
+  if (role_ == Role::Synced)
+    hasLeftForward_ = forwards_.takeLeftovers() > (feeding_.empty() ? 1U : 0U);
 }
 
 void Replica::endPass() {
-  if (syncs())
+  if (syncs()) {
     lap("finishing the round");
-  leftovers_ = {};
+    armed_ = Armed::No;
+  }
+  if (role_ == Role::Local || (!syncFlag && !reached_.empty()))
+    drift_.forgetSteps();
+  hasLeftForward_ = mayNestRound_ = false;
   role_ = Role::Excluded;
   reducer_.endPass();
   feeding_.clear();
@@ -254,11 +304,13 @@ Report Replica::report() const {
     facts |= sawOtherCallback_ ? kPinned : 0;
     facts &= role_ == Role::Shadow ? ~kOffPlan : ~0;
   }
+  drift_.vote(report);
   return report;
 }
 
 void Replica::reduce(const Channel& channel, const Report& merged) {
   const bool repaired = reducer_.finish(channel, merged);
+  drift_.forgetSteps();
   counts_.rounds += 1;
   counts_.repairs += repaired && schedule() ? 1 : 0;
 }
@@ -285,6 +337,28 @@ void Replica::conclude(const Channel& channel, const Report& merged, const Backw
     for (const std::string& warning : idle_.observe(merged.gradients, *current))
       TORCH_WARN(warning);
   }
+}
+
+std::optional<std::string> Replica::compareWeights(const Channel& channel, const Report& merged,
+                                                   bool allHaveInputs) {
+  if (!allHaveInputs) {
+    drift_.skipRound();
+    return std::nullopt;
+  }
+  std::optional<std::string> complaint = drift_.afterRound(channel, merged, counts_.rounds);
+  if (!complaint || options_.strict)
+    return complaint;
+  TORCH_WARN(*complaint);
+  return std::nullopt;
+}
+
+// A hook of the trainer's must see each bucket once, and may mean the ranks to differ.
+void Replica::followUp(const Channel& channel, const Report& merged) {
+  if (options_.deferredCommHook)
+    return;
+  reducer_.finish(channel, merged);
+  for (ParameterId id = 0; id < model_.size(); ++id)
+    reducer_.gradient(id).settle();
 }
 
 TimedStep Replica::timedStep() const {

@@ -1,9 +1,8 @@
 #include "runtime/torch/session.h"
 
 #include "planner/ir/error.h"
+#include "runtime/torch/coordinator.h"
 #include "runtime/torch/failure.h"
-#include "runtime/torch/interleaving.h"
-#include "runtime/torch/meeting.h"
 
 #include <llvm/ADT/ScopeExit.h>
 
@@ -95,6 +94,7 @@ void Session::pin(std::vector<Replica*>& replicas) {
 void Session::unpin() {
   for (Member& member : members_)
     member.pinned.reset();
+  stage_ = Stage::Pending;
 }
 
 bool Session::hasRole(Replica::Role role) const {
@@ -103,25 +103,24 @@ bool Session::hasRole(Replica::Role role) const {
   });
 }
 
-void Session::begin(const engine::GraphTask& task) {
+void Session::begin(bool createsGraph) {
+  createsGraph_ = createsGraph;
   if (!hasRole(Replica::Role::Synced))
     return;
   requireInStep();
   rounds_ += 1;
-  guarded([&] { open(Presence::Wrapped, &task); });
+  guarded([&] { open(Presence::Wrapped); });
 }
 
-void Session::open(Presence presence, const engine::GraphTask* task) {
+void Session::open(Presence presence) {
+  Coordinator::get().passCollectiveOn(*channel_.group());
+  meetings_.beginRound(rounds_);
   Opening opening;
   attendance_ = Attendance::announce(pinnedReplicas(), presence);
   if (attendance_) {
     opening.presences.resize(channel_.size());
     opening.presences[channel_.rank()] = presence;
-  } else if (presence == Presence::Unwrapped) {
-    meetOtherRanks(channel_, rounds_);
   }
-
-  Interleaving interleaving;
   if (members_.size() > 1) {
     llvm::SmallVector<RollCall::Entry> entries;
     for (const Member& member : members_) {
@@ -130,12 +129,6 @@ void Session::open(Presence presence, const engine::GraphTask* task) {
           {!replica, replica && replica->syncs(), replica ? replica->lastForward() : 0});
     }
     opening.rollCall.emplace(entries);
-  } else if (const Replica& replica = *members_.front().pinned; replica.interleaves()) {
-    // Ranks that ran their chains in different orders could issue the model's collectives so,
-    // should it begin to have any.
-    if (task && rounds_ > 1 && !modelHasCollectives_)
-      interleaving = Interleaving(*task, replica.forwardNodes());
-    opening.order = interleaving.fingerprint();
   }
 
   Channel::Merge merge = channel_.merge(opening.encode(), Combine::Max);
@@ -143,8 +136,6 @@ void Session::open(Presence presence, const engine::GraphTask* task) {
   // Only a roll call can come in while backward runs. When it does decides what is late.
   if (attendance_ || !round.opening.rollCall || at::globalContext().deterministicAlgorithms())
     awaitLaunchOrder(round);
-  if (round.opening.order)
-    interleaving.apply();
   if (attendance_)
     attendance_->count(round.opening.presences);
   channel_.divideBy(attendance_ ? std::optional(attendance_->divisor()) : std::nullopt);
@@ -188,11 +179,10 @@ void Session::advance() {
 void Session::yieldToModel() {
   if (!round_)
     return;
-  modelHasCollectives_ = true;
   guarded([&] { launch(&Round::yieldToModel, Moment::InBackward); });
 }
 
-Session::SentStatus Session::close(bool threw) {
+Session::SentStatus Session::close(bool threw, bool callbacksFollow) {
   launch(&Round::finish, threw ? Moment::AfterThrow : Moment::AfterBackward);
   round_.reset();
 
@@ -203,11 +193,12 @@ Session::SentStatus Session::close(bool threw) {
   // After a throw, the trainer's thread may be at the gradients already.
   for (size_t i = 0; i < members_.size() && !threw; ++i) {
     const Replica* replica = members_[i].pinned.get();
-    const Report report = replica ? replica->report() : Report{.wrapper = kDropped};
+    Report report = replica ? replica->report() : Report{.wrapper = kDropped};
+    report.wrapper |= callbacksFollow ? kCallbacksFollow : 0;
     status.write(i, report);
     if (replica && replica->syncs() && replica->violation(report.gradients))
       status.add(RankFact::LeftPlan, channel_.rank());
-    if (replica && replica->leftovers().count > 0 && !attendance_)
+    if (replica && replica->hasLeftForward() && !attendance_)
       status.add(RankFact::LeftForward, channel_.rank());
   }
   if (threw)
@@ -227,7 +218,7 @@ void Session::receive(SentStatus& sent, bool threw) {
     throw std::runtime_error(compose("backward threw on {0}, but not on all", nameRanks(failed)));
 }
 
-std::optional<std::string> Session::reduce(const Status& status, const BackwardTracer* tracer) {
+llvm::SmallVector<std::pair<Replica*, Report>, 1> Session::readSyncing(const Status& status) const {
   llvm::SmallVector<std::pair<Replica*, Report>, 1> syncing;
   for (size_t i = 0; i < members_.size(); ++i) {
     Report report = status.read(i);
@@ -236,6 +227,16 @@ std::optional<std::string> Session::reduce(const Status& status, const BackwardT
     if (report.wrapper & kDropped)
       throw std::runtime_error("some ranks train a wrapper that others have dropped");
     syncing.emplace_back(members_[i].pinned.get(), std::move(report));
+  }
+  return syncing;
+}
+
+std::optional<std::string> Session::reduce(const Status& status, const BackwardTracer* tracer) {
+  auto syncing = readSyncing(status);
+  // Before any is reduced, as replicas can share parameters.
+  for (auto& [replica, report] : syncing) {
+    if (allHaveInputs())
+      replica->findUnseenWrites(channel_, report);
   }
 
   std::vector<const Gradient*> gradients;
@@ -249,13 +250,18 @@ std::optional<std::string> Session::reduce(const Status& status, const BackwardT
     if (!violation)
       violation = replica->violation(report.gradients);
   }
+  std::optional<std::string> drift;
   for (const auto& [replica, report] : syncing) {
     replica->conclude(channel_, report, tracer);
+    if (auto complaint = replica->compareWeights(channel_, report, allHaveInputs()))
+      drift = std::move(complaint);
+    if ((report.wrapper & kCallbacksFollow) && allHaveInputs())
+      stage_ = Stage::AwaitsFollowUp;
     if (attendance_)
       attendance_->conclude(*replica);
   }
-  if (!violation)
-    return std::nullopt;
+  if (drift || !violation)
+    return drift;
   const auto ranks = status.ranksThat(RankFact::LeftPlan);
   return compose("gradplan: round {0} left the plan on {1}: {2}. The gradients are correct; "
                  "without strict=True, training would go on.",
@@ -263,11 +269,60 @@ std::optional<std::string> Session::reduce(const Status& status, const BackwardT
                  *violation);
 }
 
+void Session::refuseIfUnsupported() const {
+  for (const Replica* replica : pinnedReplicas()) {
+    if (!replica->syncs())
+      continue;
+    TORCH_CHECK(!createsGraph_,
+                "gradplan: backward(create_graph=True) is not supported, because the average over "
+                "ranks would not be part of the graph. Use torch.autograd.grad, or no_sync().");
+    if (const auto refusal = replica->refusal())
+      throw std::runtime_error("gradplan: " + *refusal);
+  }
+}
+
+void Session::average(const BackwardTracer* tracer, bool callbacksFollow) {
+  if (stage_ == Stage::Pending && (round_ || hasRole(Replica::Role::Synced)))
+    complete(Presence::Wrapped, tracer, callbacksFollow);
+}
+
 void Session::finish(const BackwardTracer* tracer) {
-  if (round_ || hasRole(Replica::Role::Synced))
-    complete(Presence::Wrapped, tracer);
-  else if (hasRole(Replica::Role::Unwrapped))
+  average(tracer, /*callbacksFollow=*/false);
+  if (stage_ == Stage::Pending && hasRole(Replica::Role::Unwrapped) && meet())
     complete(Presence::Unwrapped, tracer);
+  if (stage_ == Stage::AwaitsFollowUp)
+    followUp();
+}
+
+bool Session::meet() {
+  if (!Attendance::allowsMeetings(pinnedReplicas(), channel_))
+    return true;
+  requireInStep();
+  bool haveMet = false;
+  rounds_ += 1; // An error names the round that this would be.
+  guarded([&] { haveMet = meetings_.meet(); });
+  rounds_ -= 1;
+  if (haveMet)
+    return true;
+  llvm::for_each(pinnedReplicas(), std::mem_fn(&Replica::stayLocal));
+  if (!std::exchange(hasWarnedOfLocalPass_, true)) {
+    TORCH_WARN(
+        "gradplan: rank ", channel_.rank(),
+        " ran a backward pass that no forward of the wrapper feeds, and another rank did "
+        "not, so its gradients were not averaged. If that is meant, run it under no_sync().");
+  }
+  return false;
+}
+
+void Session::followUp() {
+  stage_ = Stage::Done;
+  guarded([&] {
+    llvm::for_each(pinnedReplicas(), std::mem_fn(&Replica::beginFollowUp));
+    SentStatus sent = close(/*threw=*/false);
+    receive(sent, /*threw=*/false);
+    for (const auto& [replica, report] : readSyncing(sent.status))
+      replica->followUp(channel_, report);
+  });
 }
 
 void Session::shadow() {
@@ -278,44 +333,52 @@ void Session::shadow() {
     unpin();
   });
   llvm::for_each(replicas, std::mem_fn(&Replica::beginShadow));
-  complete(Presence::OutOfInputs, nullptr);
+  try {
+    complete(Presence::OutOfInputs, nullptr);
+  } catch (const std::exception&) {
+    abandon();
+    throw;
+  }
 }
 
-void Session::complete(Presence presence, const BackwardTracer* tracer) {
+void Session::complete(Presence presence, const BackwardTracer* tracer, bool callbacksFollow) {
+  refuseIfUnsupported();
+  stage_ = Stage::Done;
   if (!round_) {
     requireInStep();
     rounds_ += 1;
   }
   std::optional<std::string> violation;
-  try {
-    guarded([&] {
-      if (!round_)
-        open(presence, nullptr);
-      SentStatus sent = close(/*threw=*/false);
-      receive(sent, /*threw=*/false);
-      if (presence == Presence::Unwrapped)
-        clearMeeting(channel_, rounds_);
-      skips_.observe(channel_, sent.status, rounds_, pinnedReplicas());
-      violation = reduce(sent.status, tracer);
-    });
-  } catch (const c10::OutOfMemoryError&) {
-    if (round_)
-      abandon();
-    throw;
-  }
-  if (violation)
+  guarded([&] {
+    if (!round_)
+      open(presence);
+    SentStatus sent = close(/*threw=*/false, callbacksFollow);
+    receive(sent, /*threw=*/false);
+    meetings_.endRound(rounds_);
+    skips_.observe(sent.status, channel_.size(), rounds_);
+    violation = reduce(sent.status, tracer);
+  });
+  if (violation) {
+    stage_ = Stage::Done; // All ranks throw, so none runs its callbacks.
     throw std::runtime_error(*violation);
+  }
 }
 
 // Waiting here would hold the exception back, perhaps until the timeout. The next forward waits.
 void Session::abandon() noexcept {
-  if (!round_) {
+  if (!round_ && stage_ != Stage::AwaitsFollowUp) {
     // Nothing was sent. The count shows at the next round if other ranks did not fail as well.
-    rounds_ += hasRole(Replica::Role::Synced) || hasRole(Replica::Role::Unwrapped) ? 1 : 0;
+    const bool wasRound = hasRole(Replica::Role::Synced) || hasRole(Replica::Role::Unwrapped);
+    rounds_ += wasRound && stage_ == Stage::Pending ? 1 : 0;
+    stage_ = Stage::Done;
     return;
   }
+  stage_ = Stage::Done;
   try {
-    guarded([&] { abandoned_ = close(/*threw=*/true); });
+    guarded([&] {
+      abandoned_ = close(/*threw=*/true);
+      meetings_.endRound(rounds_);
+    });
   } catch (const std::exception& error) {
     if (failure_.empty())
       fail(compose(": {0}", messageOf(error)));

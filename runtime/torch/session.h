@@ -3,6 +3,7 @@
 #include "runtime/protocol/round.h"
 #include "runtime/protocol/status.h"
 #include "runtime/torch/attendance.h"
+#include "runtime/torch/meeting.h"
 #include "runtime/torch/skip_watch.h"
 
 namespace gradplan {
@@ -10,13 +11,16 @@ namespace gradplan {
 /// The rounds of one process group, which all of its wrappers share.
 ///
 /// A round's collectives are, in order: an opening if it needs one, the buckets, the status, and
-/// whatever the status calls for. Its replicas own it, and the coordinator's lock guards it.
+/// whatever the status calls for. If final callbacks run after that on any rank, a follow-up ends
+/// the round: another status, and a repair of what they wrote. Its replicas own it, and the
+/// coordinator's lock guards it.
 class Session : public std::enable_shared_from_this<Session> {
 public:
   Session(const Group& group, const SideBackendFactory& makeSideBackend, c10::Device device)
       : channel_(group, makeSideBackend, device) {}
 
   const Channel& channel() const { return channel_; }
+  Meetings& meetings() { return meetings_; }
 
   /// A collective. Starts with `newcomer`, and with the wrappers of the group's previous session
   /// that every rank still has. That one may have ended on some ranks, or be out of step.
@@ -30,9 +34,12 @@ public:
   void unpin();
 
   /// These follow the events of a backward pass, and do nothing unless it is a round here.
-  void begin(const engine::GraphTask& task);
+  void begin(bool createsGraph);
   void advance();
   void yieldToModel();
+  /// Averages, if the pass is known to be a round. Call it after the last contribution.
+  void average(const BackwardTracer* tracer, bool callbacksFollow);
+  /// Does whatever is left. Call it after the last final callback.
   void finish(const BackwardTracer* tracer);
   /// Issues the rest of the round's collectives without waiting, and tells the other ranks why.
   void abandon() noexcept;
@@ -58,6 +65,9 @@ private:
     std::optional<Round> launches;
   };
 
+  /// How far the current pass has come here.
+  enum class Stage : uint8_t { Pending, AwaitsFollowUp, Done };
+
   struct SentStatus {
     Status status;
     Channel::Merge merge;
@@ -65,18 +75,24 @@ private:
 
   llvm::SmallVector<Replica*> pinnedReplicas() const;
   bool hasRole(Replica::Role role) const;
-  /// `task` is null if backward is over.
-  void open(Presence presence, const engine::GraphTask* task);
+  bool allHaveInputs() const { return !attendance_ || attendance_->isFull(); }
+  /// Whether all ranks run the unwrapped pass. If not, it stays local.
+  bool meet();
+  void refuseIfUnsupported() const;
+  void open(Presence presence);
   Round& awaitLaunchOrder(OpenRound& round);
   void launch(void (Round::*step)(Round::Launch), Moment moment);
-  SentStatus close(bool threw);
+  SentStatus close(bool threw, bool callbacksFollow = false);
   /// Waits for the status, and throws unless the round ended the same way on all ranks.
   void receive(SentStatus& sent, bool threw);
+  /// The wrappers that any rank syncs, with all ranks' facts.
+  llvm::SmallVector<std::pair<Replica*, Report>, 1> readSyncing(const Status& status) const;
   /// Returns the complaint of a strict wrapper, if one has any.
   std::optional<std::string> reduce(const Status& status, const BackwardTracer* tracer);
 
   /// Opens the round if need be, and ends it.
-  void complete(Presence presence, const BackwardTracer* tracer);
+  void complete(Presence presence, const BackwardTracer* tracer, bool callbacksFollow = false);
+  void followUp();
 
   /// Runs `step`. If that throws, the ranks can no longer be trusted to be in step. The
   /// exception is a lack of memory in an open round, which can be abandoned like any other.
@@ -84,10 +100,13 @@ private:
   void fail(llvm::StringRef cause);
 
   Channel channel_;
+  Meetings meetings_{channel_};
   std::vector<Member> members_;
   /// Counts abandoned rounds too.
   uint64_t rounds_ = 0;
-  bool modelHasCollectives_ = false;
+  Stage stage_ = Stage::Pending;
+  bool createsGraph_ = false;
+  bool hasWarnedOfLocalPass_ = false;
   std::optional<Attendance> attendance_;
   std::optional<OpenRound> round_;
   std::optional<SentStatus> abandoned_;

@@ -6,6 +6,10 @@
 namespace gradplan {
 namespace {
 
+constexpr int kAlarmTag = 0;
+constexpr int kRendezvousTag = 1;
+constexpr int kFirstMessageTag = 2;
+
 std::vector<int> peersOf(llvm::ArrayRef<Hop> hops) {
   llvm::SetVector<int, std::vector<int>> peers;
   for (const Hop& hop : hops)
@@ -21,7 +25,8 @@ std::vector<at::Tensor> over(Words& words) {
 
 SideChannel::Shared::Shared(c10::intrusive_ptr<c10d::Backend> connected)
     : backend(std::move(connected)), hops(hopsOf(backend->getRank(), backend->getSize())),
-      peers(backend, peersOf(hops)) {}
+      peers(backend, peersOf(hops), kAlarmTag),
+      rendezvous(backend, hops, peersOf(hops), kRendezvousTag) {}
 
 SideChannel::SideChannel(c10::intrusive_ptr<c10d::Backend> backend)
     : shared_(std::make_shared<Shared>(std::move(backend))),
@@ -29,6 +34,7 @@ SideChannel::SideChannel(c10::intrusive_ptr<c10d::Backend> backend)
 
 // A rank that has failed must be free to exit, or its launcher would not learn of it.
 SideChannel::~SideChannel() {
+  rendezvous().leave();
   std::unique_lock lock(shared_->mutex);
   shared_->isClosing = true;
   const bool isBusy = !shared_->jobs.empty();
@@ -37,12 +43,12 @@ SideChannel::~SideChannel() {
   isBusy ? thread_.detach() : thread_.join();
 }
 
-std::future<Words> SideChannel::merge(Words words, Combine combine, Kind kind) {
+std::future<Words> SideChannel::merge(Words words, Combine combine) {
   std::promise<Words> promise;
   std::future<Words> result = promise.get_future();
   {
     const std::scoped_lock lock(shared_->mutex);
-    shared_->jobs.push_back({std::move(words), combine, kind, std::move(promise)});
+    shared_->jobs.push_back({std::move(words), combine, std::move(promise)});
   }
   shared_->changed.notify_one();
   return result;
@@ -70,8 +76,7 @@ void SideChannel::Shared::serve() {
 
 void SideChannel::Shared::exchange(Job& job) const {
   // Gloo ends the process if a message is longer than the buffer that awaits it.
-  const size_t shape = (2 * job.words.size()) + static_cast<size_t>(job.kind);
-  const int tag = PeerWatch::kTag + 1 + static_cast<int>(shape % (INT32_MAX / 2));
+  const int tag = kFirstMessageTag + static_cast<int>(job.words.size() % (INT32_MAX / 2));
   Words theirs(job.words.size());
   std::vector outbox = over(job.words);
   std::vector inbox = over(theirs);

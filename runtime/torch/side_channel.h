@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/protocol/hops.h"
+#include "runtime/torch/peer_rendezvous.h"
 #include "runtime/torch/peer_watch.h"
 
 #include <deque>
@@ -15,9 +15,6 @@ namespace gradplan {
 /// need not wait. Neither it nor any lock here needs the GIL.
 class SideChannel {
 public:
-  /// Messages pair up only with those of the same kind and length.
-  enum class Kind : uint8_t { Round, Meeting };
-
   /// Connects to this rank's peers, and throws if it cannot.
   explicit SideChannel(c10::intrusive_ptr<c10d::Backend> backend);
   /// Never waits for another rank. Messages under way are still delivered.
@@ -25,16 +22,17 @@ public:
   SideChannel(const SideChannel&) = delete;
   SideChannel& operator=(const SideChannel&) = delete;
 
+  /// Messages pair up only with those of the same length.
   /// The result may never come, so wait for it with a limit. A lost peer gives a LostContact.
-  std::future<Words> merge(Words words, Combine combine, Kind kind);
+  std::future<Words> merge(Words words, Combine combine);
 
   PeerWatch& peers() const { return shared_->peers; }
+  PeerRendezvous& rendezvous() const { return shared_->rendezvous; }
 
 private:
   struct Job {
     Words words;
     Combine combine;
-    Kind kind;
     std::promise<Words> result;
   };
 
@@ -47,6 +45,7 @@ private:
     c10::intrusive_ptr<c10d::Backend> backend;
     llvm::SmallVector<Hop> hops;
     PeerWatch peers;
+    PeerRendezvous rendezvous;
 
     std::mutex mutex;
     std::condition_variable changed;

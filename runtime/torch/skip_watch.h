@@ -1,19 +1,18 @@
 #pragma once
 
 #include "runtime/protocol/status.h"
-#include "runtime/torch/replica.h"
+
+#include <string>
 
 namespace gradplan {
 
-/// Notices ranks that have skipped a backward pass which the others ran.
+/// Notices ranks that may have skipped a backward pass which the others ran.
 ///
-/// Such a rank has a forward left over. So has one that only evaluated with gradients on, which is
-/// harmless. Only a result that is not a number tells the two apart.
+/// Such a rank has a forward left over. So has one that evaluated with gradients on, or took
+/// another batch after a bad one, which is harmless. That is why this only warns, once.
 class SkipWatch {
 public:
-  /// A collective if the status shows a leftover on only some ranks. Warns once, or throws.
-  void observe(const Channel& channel, const Status& status, uint64_t round,
-               llvm::ArrayRef<Replica*> replicas);
+  void observe(const Status& status, int ranks, uint64_t round);
 
   /// The latest suspicion, which may explain a later failure.
   const std::string& suspicion() const { return suspicion_; }

@@ -54,6 +54,15 @@ void Slab::reserve() {
   }
 }
 
+void Slab::release() {
+  if (!isFree(0))
+    return;
+  flat_.reset();
+  wire_.reset();
+  views_.clear();
+  pieces_.clear();
+}
+
 // Nothing changes unless there is memory for all of it.
 void Slab::allocate() {
   const c10::InferenceMode writable(false);

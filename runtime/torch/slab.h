@@ -32,6 +32,8 @@ public:
 
   /// Takes all the memory that a launch needs. Otherwise the first launch does.
   void reserve();
+  /// Gives that memory back, unless gradients live in it.
+  void release();
 
   /// Copies the gradients in, with zeros for those that are missing, and returns the memory.
   const at::Tensor& pack(double scale);

@@ -6,6 +6,7 @@ add_executable(unit_tests
   passes_test.cpp
   random_job.cpp
   record_test.cpp
+  rendezvous_test.cpp
   report_test.cpp
   round_test.cpp
   schedule_test.cpp

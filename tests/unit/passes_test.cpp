@@ -405,21 +405,6 @@ TEST(CostModel, TheStatusMessageSlowsWithItsHops) {
   EXPECT_EQ(scaleToRanks(pair, 8).memoryBandwidth, pair.memoryBandwidth);
 }
 
-TEST(Interleave, IsChosenOnlyWhereTheLinkCannotKeepUp) {
-  Schedule schedule = valueOf(scheduleOf(R"(
-    parameter upper f32[1000]
-    parameter lower f32[10]
-    backward duration=4000
-    complete at=3000 contributions=2 @upper
-    complete at=4000 contributions=2 @lower
-    chains count=2 first-at=0 last-at=2000)"));
-  for (const int64_t bandwidth : {2000, 8000}) {
-    schedule.link = Link{.latency = 1, .bandwidth = bandwidth};
-    interleaveChains({}, schedule);
-    EXPECT_EQ(denseLoads(schedule).front().readyAt, bandwidth == 2000 ? 2000 : 3000);
-  }
-}
-
 TEST(Merge, KeepsAFastRanksBranchInItsPlace) {
   const auto rank = [](const std::string& completions) {
     return valueOf(scheduleOf(

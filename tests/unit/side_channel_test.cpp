@@ -82,13 +82,6 @@ TEST(Opening, IsEmptyForOneWrapperOutsideJoin) {
   EXPECT_THAT(Opening().encode(), testing::IsEmpty());
 }
 
-TEST(Opening, KeepsAnOrderOnlyIfAllRanksGaveIt) {
-  for (const uint64_t order : {uint64_t{0}, uint64_t{7}, UINT64_MAX}) {
-    EXPECT_EQ(merged({.order = order}, {.order = order}).order, order);
-    EXPECT_EQ(merged({.order = order}, {.order = 8}).order, std::nullopt);
-  }
-}
-
 TEST(Opening, CarriesAllItsPartsAtOnce) {
   const RollCall::Entry idle;
   const RollCall::Entry syncs{.syncs = true, .lastForward = 1};

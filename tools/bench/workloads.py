@@ -25,7 +25,7 @@ class Workload:
     swept_caps_mb: tuple[float, ...] = (0.25, 1, 4)
     races_views: bool = False
     """Whether gradplan is also timed with views. A second wrapper adds a roll call to each round,
-    and rules interleaving out, so that suits only long steps with one forward."""
+    so that suits only long steps."""
 
 
 def _qwen2(vocabulary: int, tied: bool, reentrant: bool = True) -> Any:

@@ -39,6 +39,11 @@ using HostBackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
 /// Returns what a bucket of local gradients is to become, once its collectives are done.
 using CommHook = std::function<at::Tensor(std::shared_ptr<c10d::GradBucket>)>;
 
+/// The same for a hook whose answer may wait for a later bucket. What it returns is called once
+/// the hook has seen them all.
+using DeferredCommHook =
+    std::function<std::function<at::Tensor()>(std::shared_ptr<c10d::GradBucket>)>;
+
 /// How a wrapper goes on when some ranks have run out of inputs, and call `shadowRound`.
 struct UnevenInputs {
   /// Whether the mean counts those ranks, as zeros.
@@ -47,6 +52,9 @@ struct UnevenInputs {
   std::function<void()> announceRound;
   /// Called on all ranks when a round ends, with the lowest that still has inputs.
   std::function<void(int rank)> afterRound;
+  /// Whether each rank will call `runOutOfInputs`. Without that, a pass that no `Forward` feeds
+  /// must run on all ranks that have inputs.
+  bool saysWhenOutOfInputs = false;
 };
 
 struct Options {
@@ -54,9 +62,10 @@ struct Options {
   std::optional<int64_t> bucketCapBytes;
   /// The text of a schedule. Without one, the first round is traced and planned from.
   std::optional<std::string> plan;
-  /// Throw on all ranks, once the gradients are right, if a round left the plan. Never plan again.
+  /// Throw on all ranks, once the gradients are right, if a round left the plan or the ranks have
+  /// drifted apart. Never plan again.
   bool strict = false;
-  /// Whether a backward pass that no `Forward` feeds is a round.
+  /// Whether a backward pass that no `Forward` feeds is a round, if all ranks run one.
   bool syncUnwrapped = true;
   /// Halves the memory of gradients. A `.grad` is then undefined from when its bucket goes until
   /// the round ends, and stays so if backward throws.
@@ -65,6 +74,10 @@ struct Options {
   std::optional<at::ScalarType> wireType;
   /// Takes the place of the all-reduce of dense gradients. It runs after backward has ended.
   CommHook commHook;
+  /// The same, if `commHook` is empty.
+  DeferredCommHook deferredCommHook;
+  /// Buckets take their memory as they go, and give it back when the round ends.
+  bool lazyBuckets = false;
 };
 
 /// Totals on this rank.
@@ -117,6 +130,9 @@ public:
   /// messages go over the group.
   void connectWith(const SideBackendFactory& makeSideBackend, const NamedTensors& buffers = {});
   void connect(const HostBackendFactory& makeHostBackend, const NamedTensors& buffers = {});
+  /// Puts that off until the end of the first round, so that a rank may run forwards alone.
+  void connectInFirstRound(SideBackendFactory makeSideBackend, NamedTensors buffers = {});
+  bool isConnected() const;
 
   bool syncsGradients() const;
   void setSyncsGradients(bool on);
@@ -127,10 +143,20 @@ public:
   /// Call these between rounds, on all ranks alike.
   void compressTo(at::ScalarType wireType);
   void setCommHook(CommHook hook);
+  void setDeferredCommHook(DeferredCommHook hook);
   void expectUnevenInputs(std::optional<UnevenInputs> policy);
 
-  /// Takes part in a round of other ranks, with no gradients of its own. `.grad` gets the mean.
+  /// Says that this rank will run only `shadowRound` until uneven inputs are no longer expected.
+  void runOutOfInputs();
+  /// Takes part in a round of other ranks, with no gradients of its own. `.grad` is the mean until
+  /// uneven inputs are no longer expected, and is then this rank's own again.
   void shadowRound();
+
+  /// Call after each step of any optimizer, with a number that tells it from others. If it has
+  /// stepped our parameters twice with no round between, this returns a warning, once, or throws it
+  /// if `strict`.
+  std::optional<std::string>
+  afterOptimizerStep(int64_t optimizer, const std::function<std::vector<at::Tensor>()>& parameters);
 
   Counts counts() const;
   /// These are empty until there is a plan or a trace. A loaded plan comes with no trace.
@@ -149,6 +175,10 @@ private:
 
 /// A wait for other ranks calls this a few times a second, and ends with whatever it throws.
 GRADPLAN_API void setInterruptCheck(void (*check)());
+
+/// Call when the process is about to end, if wrappers may outlast that. Other ranks can then tell
+/// that this one has finished, and has not died.
+GRADPLAN_API void sayGoodbye();
 
 /// Copies one rank's tensors to the other ranks. Graphs that have saved them stay valid.
 GRADPLAN_API void copyFromRank(const Group& group, at::TensorList tensors, int source = 0);

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "runtime/torch/channel.h"
+
+namespace gradplan {
+
+/// A scalar on `device` that is the same for tensors with the same bits, and almost never for
+/// others. It leaves out those that are undefined, not dense, or of a Python subclass. The host
+/// does not wait for it.
+at::Tensor checksum(at::TensorList tensors, c10::Device device);
+
+/// A collective, for which the host waits. Returns the indices of the tensors that are not the same
+/// on all ranks.
+llvm::SmallVector<size_t> findDiffering(const Channel& channel, at::TensorList tensors,
+                                        c10::Device device);
+
+} // namespace gradplan
