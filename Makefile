@@ -12,6 +12,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell awk -v cores=$$(nproc) \
 
 BUILD := build/cmake
 READY := .venv/.ready
+LIBRARIES := build/libraries
 CXX_FILES = $(shell find planner passes runtime python tools tests examples -name '*.h' -o -name '*.cpp')
 CONFIGURE := cmake -S . -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
   -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
@@ -23,7 +24,7 @@ ALSO_ON_EMULATOR := comm_hooks gradients join order tables views
 export MODEL
 
 .PHONY: demo test build bench goldens lint format clean
-.PHONY: simulate soak sanitize sanitize-threads fuzz plant-bugs test-install
+.PHONY: simulate soak sanitize sanitize-threads fuzz plant-bugs test-install test-libraries
 
 demo: build
 	python examples/demo.py $${MODEL:+--model="$$MODEL"}
@@ -79,6 +80,9 @@ test-install: $(READY)
 	tools/check_install.sh wheel 2.11.0 $(patsubst %,tests/test_%.py,$(ON_OLDEST_TORCH))
 	tools/check_install.sh git 2.16.0
 
+test-libraries: build $(LIBRARIES)/.ready
+	PYTHONPATH=$(abspath $(LIBRARIES)) pytest tests/libraries/compare_launchers.py
+
 .PHONY: gpu-stage gpu-check
 gpu-stage: $(READY)
 	python -m tools.gpu.stage $(ARGS)
@@ -107,4 +111,10 @@ clean:
 
 $(READY): requirements-dev.txt tools/setup.sh
 	tools/setup.sh
+	touch $@
+
+# Outside .venv, because transformers and peft act differently once they can import these.
+$(LIBRARIES)/.ready: requirements-libraries.txt | $(READY)
+	rm -rf $(LIBRARIES)
+	pip install --quiet --no-compile --no-deps --target $(LIBRARIES) --requirement $<
 	touch $@
