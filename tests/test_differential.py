@@ -4,6 +4,7 @@ SEED is the first draw, and DRAWS is their number.
 """
 
 import functools
+import gc
 import os
 import tempfile
 import warnings
@@ -15,19 +16,18 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import gradplan
-from support.idioms import BUCKET_VIEW, FIND_UNUSED, IDIOMS
+from support.idioms import BUCKET_VIEW, FIND_UNUSED, IDIOMS, STATIC_GRAPH
 from support.loop_trainer import LoopModel, Trainer
 from support.loops import EVERYTHING, draw_loop
 from support.oracle import play_alone
-from support.ranks import assert_same_on_all_ranks, on_ranks, preload
+from support.ranks import assert_same_on_all_ranks, on_ranks
 from support.reference import TINY_MB
 from support.tables import plan_to_split
 
 SEED = int(os.environ.get("SEED") or 0)
 DRAWS = int(os.environ.get("DRAWS") or len(IDIOMS))
+CONTENDERS = ("ddp", "own_plan", "forced_plan")
 LIMITS = {"timeout": 20, "deadline": 90, "device": "cpu"}
-
-preload("support.oracle", "support.loops", "support.tables")
 
 
 def answer_at_the_last_bucket(held, bucket):
@@ -50,7 +50,7 @@ def forced_plan(loop, folder):
 
 
 def wrap(loop, rank, contender, folder):
-    options = {name: name in loop.features for name in (BUCKET_VIEW, FIND_UNUSED)}
+    options = {name: name in loop.features for name in (BUCKET_VIEW, FIND_UNUSED, STATIC_GRAPH)}
     if "tiny_buckets" in loop.features and contender != "forced_plan":
         options["bucket_cap_mb"] = TINY_MB
     if contender != "ddp":
@@ -87,46 +87,56 @@ def play(rank, loop, contender, folder):
         assert loop.may_warn() or not alarms, f"false alarms: {alarms}"
 
 
+def play_in_turn(rank, loop, folder):
+    gc.freeze()  # Collecting what the fork inherited would copy its pages.
+    for contender in CONTENDERS:
+        play(rank, loop, contender, folder)
+        gc.collect()
+        (folder / f"{contender} passed on {rank}").touch()
+        dist.barrier()
+
+
 @on_ranks(2, **LIMITS)
 def play_on_two(rank, **job):
-    play(rank, **job)
+    play_in_turn(rank, **job)
 
 
 @on_ranks(3, **LIMITS)
 def play_on_three(rank, **job):
-    play(rank, **job)
-
-
-observed_alone = functools.cache(play_alone)
+    play_in_turn(rank, **job)
 
 
 @functools.cache
-def failure(loop, contender):
-    """None if it matches the oracle. Each run has new processes, so none can spoil the next."""
+def first_failure(loop):
+    """Who failed and why, or two Nones. Each loop has new processes, so none spoils the next."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        torch.save(observed_alone(loop), folder / "expected")
-        launch = play_on_two if loop.ranks == 2 else play_on_three
+        torch.save(play_alone(loop), folder / "expected")
         try:
-            launch(loop=loop, contender=contender, folder=folder)
+            (play_on_two if loop.ranks == 2 else play_on_three)(loop=loop, folder=folder)
         except pytest.fail.Exception as error:
-            return str(error)
-    return None
+            passed = len(list(folder.glob("* passed on *"))) // loop.ranks
+            return CONTENDERS[min(passed, len(CONTENDERS) - 1)], str(error)
+    return None, None
 
 
-@pytest.mark.parametrize("contender", ["own_plan", "forced_plan"])
+def report(loop):
+    contender, why = first_failure(loop)
+    replay = f"SEED={loop.seed} DRAWS=1 pytest tests/test_differential.py -k wherever"
+    return f"{loop}\nReplay with {replay}\n\nUnder {contender}, {why}"
+
+
 @pytest.mark.parametrize("seed", range(SEED, SEED + DRAWS))
-def test_gradplan_matches_wherever_ddp_does(seed, contender):
+def test_gradplan_matches_wherever_ddp_does(seed):
     loop = draw_loop(seed)
-    if not failure(loop, "ddp") and (why := failure(loop, contender)):
-        replay = f"SEED={seed} DRAWS=1 pytest tests/test_differential.py -k {contender}"
-        pytest.fail(f"{loop}\nReplay with {replay}\n\n{why}", pytrace=False)
+    if first_failure(loop)[0] not in (None, "ddp"):
+        pytest.fail(report(loop), pytrace=False)
 
 
 def test_ddp_matches_most_draws_and_every_idiom():
     loops = [draw_loop(seed) for seed in range(SEED, SEED + max(DRAWS, len(IDIOMS)))]
-    matched = [loop for loop in loops if not failure(loop, "ddp")]
-    others = "\n".join(f"{loop}\n{why}" for loop in loops if (why := failure(loop, "ddp")))
+    matched = [loop for loop in loops if first_failure(loop)[0] != "ddp"]
+    others = "\n".join(report(loop) for loop in loops if loop not in matched)
     assert len(matched) >= 0.8 * len(loops), others
     untested = EVERYTHING.difference(*(loop.ingredients() for loop in matched))
     assert not untested, f"no matching draw has {sorted(untested)}\n{others}"

@@ -14,6 +14,7 @@ import torch
 
 BUCKET_VIEW = "gradient_as_bucket_view"
 FIND_UNUSED = "find_unused_parameters"
+STATIC_GRAPH = "static_graph"
 BUFFERS = "buffers"
 
 
@@ -35,7 +36,7 @@ class Idiom:
 
 
 IDIOMS = {}
-# DDP raises if two backward passes of one round reach a parameter.
+# DDP lets one pass of a round reach a parameter, and a nested pass runs its own callbacks.
 NOT_REENTRANT = (None, "non_reentrant")
 
 
@@ -244,14 +245,14 @@ def weight_penalty(t):
     yield Expect.MEAN_GRADIENTS
 
 
-@idiom(needs=(FIND_UNUSED,))
+@idiom(needs=(FIND_UNUSED,), not_with=(STATIC_GRAPH,))
 def freezing_for_a_step(t):
     layer = t.shared.choice(t.model.layers[1:]).requires_grad_(False)
     yield from ordinary(t)
     layer.requires_grad_(True)
 
 
-@idiom(needs=(FIND_UNUSED,))
+@idiom(needs=(FIND_UNUSED,), not_with=(STATIC_GRAPH,))
 def dropped_layer(t):
     t.loss(without=t.for_this_rank(range(len(t.model.layers)))).backward()
     yield Expect.MEAN_GRADIENTS

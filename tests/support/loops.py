@@ -4,11 +4,12 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from support.idioms import BUCKET_VIEW, BUFFERS, FIND_UNUSED, IDIOMS
+from support.idioms import BUCKET_VIEW, BUFFERS, FIND_UNUSED, IDIOMS, STATIC_GRAPH
 
 FEATURES = (
     BUCKET_VIEW,
     FIND_UNUSED,
+    STATIC_GRAPH,
     BUFFERS,
     "tiny_buckets",
     "tied_weights",
@@ -63,8 +64,10 @@ def draw_loop(seed):
     ]
     # With few kinds, steps repeat, so that a plan is both followed and left.
     kinds = [certain, "ordinary", *chance.sample(possible, chance.randint(1, 4))]
-    names = [certain, *chance.choices(kinds, k=chance.randint(7, 11))]
+    names = [certain, *chance.choices(kinds, k=chance.randint(7, 10))]
     chance.shuffle(names)
+    if STATIC_GRAPH in features:  # DDP then learns the graph from the first step.
+        names.insert(0, "ordinary")
 
     usual_checkpoint = chance.choice([None, "non_reentrant", "reentrant"])
     usual_clearing = chance.choice(CLEARINGS)
