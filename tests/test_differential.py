@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,7 +28,7 @@ from support.tables import plan_to_split
 SEED = int(os.environ.get("SEED") or 0)
 DRAWS = int(os.environ.get("DRAWS") or len(IDIOMS))
 CONTENDERS = ("ddp", "own_plan", "forced_plan")
-LIMITS = {"timeout": 20, "deadline": 90, "device": "cpu"}
+LIMITS = {"timeout": 20, "deadline": 60, "device": "cpu"}
 
 
 def answer_at_the_last_bucket(held, bucket):
@@ -64,12 +65,11 @@ def wrap(loop, rank, contender, folder):
 def assert_observed(actual, expected):
     for (label, value), (wanted_label, wanted) in zip(actual, expected, strict=True):
         assert label == wanted_label
-        torch.testing.assert_close(
-            value, wanted, rtol=1e-4, atol=2e-5, msg=lambda m, at=label: f"{at}: {m}"
-        )
+        error = np.abs(value - wanted)
+        assert (error <= 2e-5 + 1e-4 * np.abs(wanted)).all(), f"{label}: off by {error.max():.3g}"
 
 
-def play(rank, loop, contender, folder):
+def play(rank, loop, contender, expected, folder):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer = Trainer(loop, rank, wrap(loop, rank, contender, folder))
@@ -79,7 +79,7 @@ def play(rank, loop, contender, folder):
         except Exception as error:
             error.add_note(f"in step {trainer.index} ({trainer.step.idiom})")
             raise
-    assert_observed(trainer.observed, torch.load(folder / "expected")[rank])
+    assert_observed(trainer.observed, expected[rank])
     assert_same_on_all_ranks(trainer.net.parameters())
     if contender != "ddp":
         assert trainer.net.counts().rounds >= len(loop.steps)
@@ -87,10 +87,10 @@ def play(rank, loop, contender, folder):
         assert loop.may_warn() or not alarms, f"false alarms: {alarms}"
 
 
-def play_in_turn(rank, loop, folder):
+def play_in_turn(rank, loop, expected, folder):
     gc.freeze()  # Collecting what the fork inherited would copy its pages.
     for contender in CONTENDERS:
-        play(rank, loop, contender, folder)
+        play(rank, loop, contender, expected, folder)
         gc.collect()
         (folder / f"{contender} passed on {rank}").touch()
         dist.barrier()
@@ -111,9 +111,9 @@ def first_failure(loop):
     """Who failed and why, or two Nones. Each loop has new processes, so none spoils the next."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        torch.save(play_alone(loop), folder / "expected")
+        launch = play_on_two if loop.ranks == 2 else play_on_three
         try:
-            (play_on_two if loop.ranks == 2 else play_on_three)(loop=loop, folder=folder)
+            launch(loop=loop, expected=play_alone(loop), folder=folder)
         except pytest.fail.Exception as error:
             passed = len(list(folder.glob("* passed on *"))) // loop.ranks
             return CONTENDERS[min(passed, len(CONTENDERS) - 1)], str(error)
@@ -134,7 +134,8 @@ def test_gradplan_matches_wherever_ddp_does(seed):
 
 
 def test_ddp_matches_most_draws_and_every_idiom():
-    loops = [draw_loop(seed) for seed in range(SEED, SEED + max(DRAWS, len(IDIOMS)))]
+    # The default draws always count, so that no choice of seeds is too few.
+    loops = [draw_loop(seed) for seed in {*range(len(IDIOMS)), *range(SEED, SEED + DRAWS)}]
     matched = [loop for loop in loops if first_failure(loop)[0] != "ddp"]
     others = "\n".join(report(loop) for loop in loops if loop not in matched)
     assert len(matched) >= 0.8 * len(loops), others

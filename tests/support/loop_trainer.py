@@ -101,7 +101,7 @@ class Trainer:
 
     def observe(self, what, value):
         label = f"step {self.index} ({self.step.idiom}): {what}"
-        self.observed.append((label, torch.as_tensor(value).detach().float().clone()))
+        self.observed.append((label, torch.as_tensor(value).detach().double().numpy()))
 
     def gradients(self):
         parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.trainable]
