@@ -78,7 +78,8 @@ def test_large_gradients_are_packed_in_one_pass_and_copied_back_in_another(rank)
         wide_step(net, rank, 0)
         return sum(moved for _, moved in emulator.take_kernels().values())
 
-    net = check_training(wide_layers(), wide_step, WARM_STEPS + 1, bucket_cap_mb=None)
+    # Round 8 also takes a checksum of the weights.
+    net = check_training(wide_layers(), wide_step, 8, bucket_cap_mb=None)
     gradient_bytes = sum(parameter.nbytes for parameter in net.parameters())
     # A pass reads and writes.
     assert traffic(net) - traffic(copy.deepcopy(net.module)) == 2 * 2 * gradient_bytes

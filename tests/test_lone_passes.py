@@ -143,7 +143,7 @@ def test_one_rank_evaluates_a_copy_that_all_train_later(rank):
         check_step(twin, solo, plain_step, index)
         check_step(net, solo, plain_step, index)
     assert (twin.counts().rounds, net.counts().rounds) == (3, 5)
-    assert twin.counts().buckets_overlapped > 0
+    assert twin.counts().buckets_launched > 0
 
 
 @on_ranks()

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from support.collectives import all_collectives
+from support.collectives import all_collectives, logged_collectives
 from support.models import Chain, Parts, cost, data, in_backward, plain_step
 from support.ranks import on_ranks
 from support.reference import check_step, check_training, wrap_with_twin
@@ -81,6 +81,18 @@ def test_a_branch_of_earlier_micro_batches_is_planned_too(rank):
 def test_nothing_is_sent_for_a_parameter_that_no_rank_uses(rank):
     net = check_training(Chain(), lambda net, *_: cost(net(data(), [1, 2])).backward(), steps=2)
     assert net.counts().bytes == 2 * 2 * LAYER_BYTES
+
+
+@on_ranks(device="cpu")
+def test_a_tiny_cap_does_not_cut_a_gradient_into_thousands_of_pieces(rank):
+    def step(net, rank, index):
+        cost(net(torch.randn(2, 256))).backward()
+
+    model = torch.nn.Linear(256, 256, bias=False)
+    net = check_training(model, step, steps=2, bucket_cap_mb=64 / 2**20)
+    with logged_collectives() as log:
+        step(net, rank, 0)
+    assert [sizes for name, sizes, _ in log if "all_reduce" in name] == [[[512]]] * 128
 
 
 @on_ranks(device="cpu")

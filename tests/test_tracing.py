@@ -138,4 +138,4 @@ def test_a_long_chain_of_forwards_is_traced_as_a_short_one_is(rank, tmp_path):
     cost(x).backward()
     net.save_trace(tmp_path / "trace")
     reaches = [line for line in (tmp_path / "trace").read_text().splitlines() if "reaches" in line]
-    assert len(reaches) == 40 and set(reaches[1:]) == {reaches[1]} and "layers.0" in reaches[-1]
+    assert len(reaches) == 40 and set(reaches[1:]) == {reaches[1]} != {reaches[0]}

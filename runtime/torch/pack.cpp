@@ -18,6 +18,11 @@ namespace {
 constexpr size_t kSmallOnCpu = 16 << 10;
 constexpr size_t kSmallOnDevice = 64 << 10;
 
+/// DDP never cuts a gradient, so scripts give tiny caps to get small buckets. Thousands of
+/// collectives for one gradient would make them many times slower.
+constexpr int64_t kMostTinyPieces = 128;
+constexpr int64_t kTinyPieceBytes = 64 << 10;
+
 /// A device copies a whole list in a few kernels.
 void copyAll(at::TensorList targets, at::TensorList sources) {
   std::vector<at::Tensor> to;
@@ -50,7 +55,10 @@ int64_t pieceLength(int64_t elements, int64_t elementBytes, std::optional<int64_
   if (pieces == 1 && all <= withinCap)
     return all;
   const uint64_t longest = withinCap < step ? withinCap : llvm::alignDown(withinCap, step);
-  return std::min(llvm::alignTo(llvm::divideCeil(all, pieces), step), longest);
+  const uint64_t shortest =
+      std::min<uint64_t>(all / kMostTinyPieces, kTinyPieceBytes / elementBytes);
+  return std::max(std::min(llvm::alignTo(llvm::divideCeil(all, pieces), step), longest),
+                  llvm::alignDown(shortest, step));
 }
 
 // No multi-tensor operator scales as it copies. So each large tensor gets a kernel that does, and
