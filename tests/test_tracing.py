@@ -137,5 +137,5 @@ def test_a_long_chain_of_forwards_is_traced_as_a_short_one_is(rank, tmp_path):
         x = net(x, [1] if call else [0])
     cost(x).backward()
     net.save_trace(tmp_path / "trace")
-    reaches = [line for line in (tmp_path / "trace").read_text().splitlines() if "reaches" in line]
-    assert len(reaches) == 40 and set(reaches[1:]) == {reaches[1]} != {reaches[0]}
+    trace = (tmp_path / "trace").read_text()
+    assert [trace.count(f"reach @layers.{layer}.weight") for layer in range(2)] == [40, 39]
