@@ -82,7 +82,6 @@ void bindDataParallel(py::module_& module) {
       .def("set_comm_hook", &DataParallel::setDeferredCommHook, WithoutGil())
       .def("expect_uneven_inputs", &DataParallel::expectUnevenInputs, WithoutGil())
       .def("run_out_of_inputs", &DataParallel::runOutOfInputs, WithoutGil())
-      .def("after_optimizer_step", &DataParallel::afterOptimizerStep, WithoutGil())
       .def("shadow_round", &DataParallel::shadowRound, WithoutGil())
       .def("counts", &DataParallel::counts, WithoutGil())
       .def("plan", &DataParallel::plan, WithoutGil())
@@ -161,6 +160,7 @@ PYBIND11_MODULE(_native, module) {
   gradplan::bindDataParallel(module);
   gradplan::bindTracing(module);
   gradplan::setInterruptCheck(gradplan::runSignalHandlers);
+  module.def("after_optimizer_step", gradplan::afterOptimizerStep, gradplan::WithoutGil());
   module.def("say_goodbye", gradplan::sayGoodbye, gradplan::WithoutGil());
   module.def(
       "copy_from_rank",

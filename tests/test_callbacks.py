@@ -1,6 +1,7 @@
 """What the trainer runs inside backward: final callbacks, and forwards in hooks."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -53,7 +54,8 @@ def test_callbacks_see_the_mean_where_they_do_under_ddp(rank, as_view):
 def test_what_a_callback_adds_on_one_rank_is_averaged(rank, generations, as_view):
     def step(net, rank, index):
         def add():
-            net.module.layers[0].bias.grad += 1
+            if generations == 1:  # A later one writes to the mean.
+                net.module.layers[0].bias.grad += 1
             with torch.enable_grad():
                 cost(net.module(torch.ones(2, 8), [3])).backward()
 
@@ -63,24 +65,59 @@ def test_what_a_callback_adds_on_one_rank_is_averaged(rank, generations, as_view
     assert check_training(Chain(), step, gradient_as_bucket_view=as_view).counts().rounds == 4
 
 
-@on_ranks()
-def test_a_late_callback_may_step_the_optimizer(rank):
-    def step_and_clear():
-        optimizer.step()
-        optimizer.zero_grad()
-
-    def step(net, rank, index):
-        cost(net(data(), None, in_backward(lambda: later(2, step_and_clear), at={3}))).backward()
-
+def under_both(train):
+    """Asserts that `train(wrapper)` ends with the same weights under DDP and gradplan."""
     weights = []
     for wrapper in DistributedDataParallel, PlannedDataParallel:
         torch.manual_seed(0)
+        weights.append(list(train(wrapper).parameters()))
+    torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("write", ["clip", "free", "scale by rank"])
+@on_ranks()
+def test_what_a_late_callback_does_to_the_mean_stays(rank, write, copied):
+    def train(wrapper):
+        def rewrite():
+            if write == "clip":
+                torch.nn.utils.clip_grad_norm_(net.parameters(), 0.01)
+            for parameter in net.module.layers[rank::2].parameters():
+                if write != "clip":
+                    parameter.grad = None if write == "free" else parameter.grad * (rank + 2)
+
+        def step(net, rank, index):
+            cost(net(data(), None, in_backward(lambda: later(2, rewrite), at={3}))).backward()
+
+        net = copy.deepcopy(wrapper(Chain())) if copied else wrapper(Chain())
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for index in range(3):
+            optimizer.zero_grad()
+            run_step(step, net, rank, index)
+            optimizer.step()
+        return net
+
+    under_both(train)
+
+
+@on_ranks()
+def test_a_late_callback_may_step_the_optimizer(rank):
+    def train(wrapper):
+        def step_and_clear():
+            optimizer.step()
+            optimizer.zero_grad()
+
+        def step(net, rank, index):
+            hook = in_backward(lambda: later(2, step_and_clear), at={3})
+            cost(net(data(), None, hook)).backward()
+
         net = wrapper(Chain())
         optimizer = torch.optim.SGD(net.parameters(), 0.1)
         for index in range(3):
             run_step(step, net, rank, index)
-        weights.append(list(net.parameters()))
-    torch.testing.assert_close(*weights)
+        return net
+
+    under_both(train)
 
 
 @on_ranks()

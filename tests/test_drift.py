@@ -101,6 +101,24 @@ def test_sound_training_gets_no_complaint(rank):
     assert not said
 
 
+@on_ranks()
+def test_one_optimizer_may_span_wrappers_and_call_its_base(rank):
+    class Derived(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    torch.optim.SGD(Chain(1).parameters())  # This gives the base class its hooks.
+    nets = [PlannedDataParallel(Chain(), strict=True) for _ in range(2)]
+    nets.append(PlannedDataParallel(nets[0].module, strict=True))
+    optimizer = Derived([*nets[0].parameters(), *nets[1].parameters()], 0.01)
+    for index in range(6):
+        optimizer.zero_grad(set_to_none=False)
+        run_step(plain_step, nets[1 + index % 2], rank, index)
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
+        optimizer.step()
+    assert_same_on_all_ranks(optimizer.param_groups[0]["params"])
+
+
 @pytest.mark.parametrize("how", ["no_sync", "hook"])
 @on_ranks(device="cpu")
 def test_local_sgd_goes_on(rank, how):

@@ -76,7 +76,16 @@ def test_an_unwrapped_backward_that_fails_on_one_rank_is_noticed(rank):
     if rank == 0:
         fail_at(net.module, layer=2)
     with pytest.raises(RuntimeError, match="different numbers of rounds"):
-        plain_step(net, rank, 0)
+        plain_step(net.module, rank, 0)
+
+
+@on_ranks()
+def test_a_lone_pass_that_fails_leaves_no_mark(rank):
+    net, solo = wrap_with_twin(Chain())
+    if rank == 0:
+        fail_at(net.module, layer=2)
+    for index in range(2):
+        check_step(net, solo, plain_step, index)
 
 
 @on_ranks()

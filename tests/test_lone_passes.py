@@ -8,6 +8,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from gradplan import PlannedDataParallel, _native
 from support.models import Chain, cost, data, plain_step
@@ -108,6 +110,57 @@ def test_inside_join(rank):
             plain_step(net, rank, index)
     assert net.counts().rounds == 3
     check_step(net, solo, inner_step, 0)
+
+
+@on_ranks()
+def test_right_after_join(rank):
+    model = Chain()
+    # Copying it keeps a rank inside the context while another has left.
+    model.ballast = torch.nn.Parameter(torch.zeros(4_000_000), requires_grad=False)
+    net, solo = wrap_with_twin(model)
+    for index in range(8):
+        with net.join():
+            for _ in range(2 - rank):
+                plain_step(net, rank, index)
+        if rank == 0:
+            check_stays_local(net, solo, rank, index)
+        dist.barrier()
+
+
+@on_ranks(device="cpu")
+def test_inside_a_join_with_a_sharded_optimizer(rank):
+    net, solo = wrap_with_twin(Chain())
+    optimizer = ZeroRedundancyOptimizer(net.parameters(), torch.optim.SGD, lr=0.0)
+    with Join([net, optimizer]):
+        for index in range(4 - 2 * rank):
+            plain_step(net, rank, index)
+            optimizer.step()
+            if rank == 0:
+                check_stays_local(net, solo, rank, index)
+    assert net.counts().rounds == 4
+
+
+@on_ranks(4)
+def test_one_rank_that_has_gone_past_is_enough(rank):
+    pair, _ = dist.new_subgroups(2, backend="gloo")
+    net, solo = wrap_with_twin(Chain())
+    for index in range(2):
+        if rank == 0:
+            check_stays_local(net, solo, rank, index)
+        dist.barrier(pair)
+        check_step(net, solo, plain_step, index)
+
+
+@on_ranks()
+def test_one_rank_freezes_the_model_to_differentiate_by_its_input(rank):
+    net, solo = wrap_with_twin(Chain())
+    for index in range(3):
+        check_step(net, solo, plain_step, index)
+        if rank == 0:
+            net.requires_grad_(False)
+            cost(net(data().requires_grad_())).backward()
+            net.requires_grad_(True)
+    assert net.counts().rounds == 3
 
 
 @on_ranks()

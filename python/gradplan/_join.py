@@ -57,6 +57,8 @@ class ShadowHook(JoinHook):
             self._native.shadow_round()
 
     def post_hook(self, is_last_joiner: bool) -> None:
+        # A rank that has left may start a pass before this one leaves, and must not be told no.
+        self._native.expect_uneven_inputs(None)
         wrapper = self._wrapper
         source = wrapper._find_common_rank(wrapper.process_group.rank(), is_last_joiner)
         _native.copy_from_rank(wrapper.process_group, wrapper._own_parameters(), source)
@@ -80,8 +82,10 @@ def _watch_contexts() -> None:
 
     def leave(context: Join, *error: Any) -> Any:
         try:
-            for hook in _our_hooks(context):
-                hook.run_out_of_inputs()
+            # Other joinables' collectives would block a rank that has promised to attend.
+            if len(ours := _our_hooks(context)) == len(context._join_hooks):
+                for hook in ours:
+                    hook.run_out_of_inputs()
             return stock_exit(context, *error)
         finally:
             for hook in _our_hooks(context):

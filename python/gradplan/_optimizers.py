@@ -2,33 +2,38 @@
 
 import functools
 import warnings
-import weakref
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from gradplan import _native
 
-_listeners: weakref.WeakSet[_native.DataParallel] = weakref.WeakSet()
+# torch runs the hooks again for `super().step()`, which is still the same step.
+_stepping: set[int] = set()
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling():  # A call into C++ would break a compiled step's graph.
+        _stepping.add(id(optimizer))
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling():  # A call into C++ would break a compiled step's graph.
+    if torch.compiler.is_compiling() or id(optimizer) not in _stepping:
         return
+    _stepping.remove(id(optimizer))
 
     def parameters() -> list[torch.Tensor]:
         return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
-    for native in _listeners:
-        if complaint := native.after_optimizer_step(id(optimizer), parameters):
-            warnings.warn(complaint, stacklevel=3)
+    if complaint := _native.after_optimizer_step(id(optimizer), parameters):
+        warnings.warn(complaint, stacklevel=3)
 
 
 @functools.cache
-def _watch_optimizers() -> None:
+def watch_steps() -> None:
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-
-
-def report_steps_to(native: _native.DataParallel) -> None:
-    _watch_optimizers()
-    _listeners.add(native)

@@ -79,7 +79,7 @@ class Runtime:
         connect(side, inventory.buffers() if with_buffers else [])
         if self.native is None:
             self.native = native
-            _optimizers.report_steps_to(native)
+            _optimizers.watch_steps()
             if self.comm_hook:
                 _comm_hooks.install(native, self.group, *self.comm_hook)
         return native

@@ -1,6 +1,7 @@
 #include "runtime/protocol/rendezvous.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace gradplan {
 
@@ -76,17 +77,24 @@ std::optional<Rendezvous::Outcome> Rendezvous::takeHops(Attempt& attempt) {
   const Position position = attempt.position;
   if (position < earliest_)
     return Outcome::Missed;
+  // The first hop's peer may be blocked on this rank, so all are asked, and any can say no.
+  if (attempt.hop == 0 && !attempt.hasSent) {
+    for (const auto& [rank, peer] : peers_)
+      send_(rank, {Notice::Kind::Waiting, position});
+  }
+  for (const auto& [rank, peer] : peers_) {
+    if (peer.earliest > position && peer.arrivedAt != position)
+      return Outcome::Missed;
+  }
   for (; attempt.hop < hops_.size(); ++attempt.hop, attempt.hasSent = false) {
     const Hop& hop = hops_[attempt.hop];
     Peer& peer = peers_[hop.peer];
-    if (!attempt.hasSent) {
-      send_(hop.peer, {hop.sends ? Notice::Kind::Arrived : Notice::Kind::Waiting, position});
-      attempt.hasSent = true;
-    }
-    if (hop.sends)
+    if (!std::exchange(attempt.hasSent, true) && hop.sends) {
+      send_(hop.peer, {Notice::Kind::Arrived, position});
       peer.toldOfArrivalAt = position;
+    }
     if (hop.receives && peer.arrivedAt != position)
-      return peer.earliest > position ? std::optional(Outcome::Missed) : std::nullopt;
+      return std::nullopt;
   }
   return Outcome::Met;
 }

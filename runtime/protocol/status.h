@@ -33,7 +33,7 @@ enum WrapperFact : uint8_t {
   kDeterministic = 1 << 4,
   /// The device has yet to finish the checksum of the weights.
   kAwaitsChecksum = 1 << 5,
-  /// Final callbacks are still to run, and may write to gradients.
+  /// Final callbacks are still to run, and may run backward passes of their own.
   kCallbacksFollow = 1 << 6,
 };
 

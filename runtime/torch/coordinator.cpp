@@ -103,6 +103,37 @@ void Coordinator::passCollectiveOn(const c10d::ProcessGroup& group) {
   }
 }
 
+// An optimizer can span wrappers that take turns, or one that has been replaced. A round of any
+// of them counts.
+std::optional<std::string>
+Coordinator::afterOptimizerStep(int64_t optimizer,
+                                llvm::function_ref<std::vector<at::Tensor>()> parameters) {
+  std::vector<std::shared_ptr<Replica>> replicas;
+  for (const std::weak_ptr<Session>& entry : sessions_) {
+    if (const auto session = entry.lock())
+      session->collectReplicas(replicas);
+  }
+  llvm::SmallVector<Replica*> suspects;
+  llvm::SmallVector<Replica*> others;
+  for (const auto& replica : replicas)
+    (replica->noteOptimizerStep(optimizer) ? suspects : others).push_back(replica.get());
+  if (suspects.empty())
+    return std::nullopt;
+
+  const std::vector<at::Tensor> stepped = parameters();
+  for (const Replica* other : others) {
+    if (llvm::any_of(stepped, [&](const at::Tensor& parameter) {
+          return other->model().find(parameter.unsafeGetTensorImpl()).has_value();
+        }))
+      return std::nullopt;
+  }
+  for (Replica* suspect : suspects) {
+    if (auto complaint = suspect->complainOfStep(stepped))
+      return complaint;
+  }
+  return std::nullopt;
+}
+
 void Coordinator::sayGoodbye() {
   const std::unique_lock held(mutex_, std::try_to_lock);
   if (!held)
@@ -338,18 +369,23 @@ void Coordinator::onFinalCallback(Pass& pass, int patience) {
   if (pass.callbacksUpToOurs > pass.ownCallbacks)
     llvm::for_each(pass.replicas, std::mem_fn(&Replica::noteOtherFinalCallback));
 
-  const bool isRound = llvm::any_of(pass.replicas, std::mem_fn(&Replica::syncs));
-  if (isRound || !othersFollow) {
+  const bool hasGradients = llvm::any_of(pass.replicas, [](const Replica* replica) {
+    return replica->syncs() && replica->hasContribution();
+  });
+  if (hasGradients || !othersFollow) {
+    const auto average = [&](Session& session) {
+      session.average(pass.tracer.get(), othersFollow);
+    };
     endBackward(pass);
-    forEachSession(pass,
-                   [&](Session& session) { session.average(pass.tracer.get(), othersFollow); });
+    forEachSession(pass, average);
+    if (admitNewcomers(pass))
+      forEachSession(pass, average);
   }
   if (othersFollow) {
     queueLast(pass, patience - 1);
     return;
   }
   forEachSession(pass, [&](Session& session) { session.finish(pass.tracer.get()); });
-  admitNewcomers(pass);
   release();
 }
 
@@ -380,10 +416,13 @@ void Coordinator::forEachSession(Pass& pass, llvm::function_ref<void(Session&)> 
 }
 
 // Their group gets a new session, in which the other wrappers have no part in this pass.
-void Coordinator::admitNewcomers(Pass& pass) {
-  const auto isFirstRound = [](const auto& replica) { return replica->syncs(); };
+bool Coordinator::admitNewcomers(Pass& pass) {
+  const auto isFirstRound = [](const auto& replica) {
+    return replica->syncs() && !replica->isConnected();
+  };
   if (llvm::none_of(pass.newcomers, isFirstRound))
-    return;
+    return false;
+  forEachSession(pass, [&](Session& session) { session.finish(pass.tracer.get()); });
   for (Replica* replica : pass.replicas) {
     if (replica->isConnected())
       replica->endPass();
@@ -402,10 +441,8 @@ void Coordinator::admitNewcomers(Pass& pass) {
     if (replica->session && !llvm::is_contained(pass.sessions, replica->session))
       pass.sessions.emplace_back(replica->session)->pin(pass.replicas);
   }
-  forEachSession(pass, [&](Session& session) {
-    session.begin(pass.createsGraph);
-    session.finish(pass.tracer.get());
-  });
+  forEachSession(pass, [&](Session& session) { session.begin(pass.createsGraph); });
+  return true;
 }
 
 // The failed task calls this, but the trainer's thread wakes first and may get here sooner.

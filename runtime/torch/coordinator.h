@@ -31,6 +31,8 @@ public:
   void admitLater(const std::shared_ptr<Replica>& replica, Connection connection);
   /// This rank goes on to a collective, so it is past any meeting of those who take part in it.
   void passCollectiveOn(const c10d::ProcessGroup& group);
+  std::optional<std::string>
+  afterOptimizerStep(int64_t optimizer, llvm::function_ref<std::vector<at::Tensor>()> parameters);
   /// Takes the lock itself, unless a round holds it.
   void sayGoodbye();
 
@@ -85,7 +87,8 @@ private:
   static void endBackward(Pass& pass);
   /// Gives each session its turn, even if one throws. It then throws the first error.
   static void forEachSession(Pass& pass, llvm::function_ref<void(Session&)> step);
-  void admitNewcomers(Pass& pass);
+  /// Returns whether this is the first round of any.
+  bool admitNewcomers(Pass& pass);
   void advance();
   void abandonIfFailed();
   void release();

@@ -139,15 +139,6 @@ void DataParallel::runOutOfInputs() {
     replica_->session->meetings().attendAll(true);
 }
 
-std::optional<std::string>
-DataParallel::afterOptimizerStep(int64_t optimizer,
-                                 const std::function<std::vector<at::Tensor>()>& parameters) {
-  if (Coordinator::isInherited(*replica_))
-    return std::nullopt;
-  const auto lock = Coordinator::get().lock();
-  return replica_->afterOptimizerStep(optimizer, parameters);
-}
-
 void DataParallel::shadowRound() {
   const auto lock = Coordinator::get().lock();
   TORCH_CHECK(replica_->isConnected(), "gradplan: call connect() before shadowRound()");
@@ -189,6 +180,12 @@ std::string DataParallel::takeTimeline() {
   const auto lock = Coordinator::get().lock();
   TORCH_CHECK(replica_->timeline, "gradplan: call startTimeline() first");
   return std::exchange(replica_->timeline, nullptr)->toJson(replica_->group()->getRank());
+}
+
+std::optional<std::string>
+afterOptimizerStep(int64_t optimizer, const std::function<std::vector<at::Tensor>()>& parameters) {
+  const auto lock = Coordinator::get().lock();
+  return Coordinator::get().afterOptimizerStep(optimizer, parameters);
 }
 
 void sayGoodbye() {

@@ -56,19 +56,12 @@ std::optional<std::string> DriftWatch::afterRound(const Channel& channel, const 
   return std::nullopt;
 }
 
-std::optional<std::string>
-DriftWatch::afterStep(int64_t optimizer,
-                      llvm::function_ref<std::optional<ParameterId>()> findUnaveraged) {
-  if (hasReportedSteps_ || steppedOptimizers_.insert(optimizer).second)
-    return std::nullopt;
-  const std::optional<ParameterId> id = findUnaveraged();
-  if (!id)
-    return std::nullopt;
+std::string DriftWatch::reportUnaveragedStep(ParameterId id) {
   hasReportedSteps_ = true;
   return compose("gradplan: an optimizer has stepped '{0}' twice with no averaging in between. "
                  "Unless you average its gradient yourself, the ranks drift apart. Only backward() "
                  "averages, so gradients from autograd.grad stay local.",
-                 model_.name(*id));
+                 model_.name(id));
 }
 
 } // namespace gradplan

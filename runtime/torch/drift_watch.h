@@ -25,9 +25,11 @@ public:
 
   /// Call for a round, and for a pass that the trainer has asked to stay local.
   void forgetSteps() { steppedOptimizers_.clear(); }
-  /// `findUnaveraged` gives a parameter of the optimizer whose gradient is not the latest mean.
-  std::optional<std::string>
-  afterStep(int64_t optimizer, llvm::function_ref<std::optional<ParameterId>()> findUnaveraged);
+  /// Returns whether the optimizer has stepped before since then, and that is yet to be reported.
+  bool noteStep(int64_t optimizer) {
+    return !hasReportedSteps_ && !steppedOptimizers_.insert(optimizer).second;
+  }
+  std::string reportUnaveragedStep(ParameterId id);
 
 private:
   struct Checksum {

@@ -44,6 +44,7 @@ public:
   /// Call before `packing` reads it. Returns another stream that this one must wait for, if any.
   std::optional<c10::Stream> handTo(c10::Stream packing);
 
+  bool hasContribution() const { return contributed_; }
   /// Whether autograd or the trainer has touched it since `settle`. A write through `.data`, or by
   /// a kernel, does not show.
   bool hasChanged() const { return contributed_ || !settled_.matches(value()); }

@@ -74,22 +74,21 @@ void Replica::expectUnevenInputs(std::optional<UnevenInputs> policy) {
   ownGradients_.clear();
 }
 
-std::optional<std::string>
-Replica::afterOptimizerStep(int64_t optimizer,
-                            llvm::function_ref<std::vector<at::Tensor>()> parameters) {
-  if (!syncFlag || !session || group_->getSize() == 1)
-    return std::nullopt;
-  auto complaint = drift_.afterStep(optimizer, [&]() -> std::optional<ParameterId> {
-    for (const at::Tensor& parameter : parameters()) {
-      const std::optional<ParameterId> id = model_.find(parameter.unsafeGetTensorImpl());
-      if (id && reducer_.gradient(*id).value().defined() && reducer_.gradient(*id).hasChanged())
-        return id;
-    }
-    return std::nullopt;
-  });
-  if (complaint && options_.strict)
-    throw std::runtime_error(*complaint);
-  return complaint;
+bool Replica::noteOptimizerStep(int64_t optimizer) {
+  return syncFlag && group_->getSize() > 1 && drift_.noteStep(optimizer);
+}
+
+std::optional<std::string> Replica::complainOfStep(at::TensorList parameters) {
+  for (const at::Tensor& parameter : parameters) {
+    const std::optional<ParameterId> id = model_.find(parameter.unsafeGetTensorImpl());
+    if (!id || !reducer_.gradient(*id).value().defined() || !reducer_.gradient(*id).hasChanged())
+      continue;
+    std::string complaint = drift_.reportUnaveragedStep(*id);
+    if (options_.strict)
+      throw std::runtime_error(complaint);
+    return complaint;
+  }
+  return std::nullopt;
 }
 
 std::optional<Stopwatch> Replica::startTiming() const {
@@ -101,7 +100,10 @@ void Replica::logForward(LoggedForward forward) {
   lastForward_ = ++forwardsInProcess;
   if (forward.syncs && armed_ == Armed::No)
     armed_ = Armed::ByForward;
-  forwards_.add(std::move(forward));
+  // One rank alone may differentiate a frozen model by its input, for which DDP sends nothing.
+  const auto isTrainable = [](const Gradient& entry) { return entry.parameter().requires_grad(); };
+  if (!forward.syncs || llvm::any_of(gradients(), isTrainable))
+    forwards_.add(std::move(forward));
 }
 
 void Replica::noteForwardInBackward() {
@@ -300,6 +302,9 @@ Report Replica::report() const {
                     (at::globalContext().deterministicAlgorithms() ? kDeterministic : 0);
   for (const ParameterId id : reached_)
     report.contributions += digest(id);
+  // A kernel may have written to it. Ranks that are out of inputs have nothing to compare it with.
+  for (ParameterId id = 0; unevenInputs_ && id < model_.size(); ++id)
+    report.gradients[id] |= reducer_.progress().contributions(id) > 0 ? kChanged : 0;
   for (uint8_t& facts : report.gradients) {
     facts |= sawOtherCallback_ ? kPinned : 0;
     facts &= role_ == Role::Shadow ? ~kOffPlan : ~0;
@@ -352,10 +357,16 @@ std::optional<std::string> Replica::compareWeights(const Channel& channel, const
   return std::nullopt;
 }
 
-// A hook of the trainer's must see each bucket once, and may mean the ranks to differ.
+// What a callback itself wrote, such as a clipped mean, stays as under DDP.
+void Replica::beginFollowUp() {
+  progress().beginRound();
+  for (ParameterId id = 0; id < model_.size(); ++id) {
+    if (!reducer_.gradient(id).hasContribution())
+      reducer_.gradient(id).settle();
+  }
+}
+
 void Replica::followUp(const Channel& channel, const Report& merged) {
-  if (options_.deferredCommHook)
-    return;
   reducer_.finish(channel, merged);
   for (ParameterId id = 0; id < model_.size(); ++id)
     reducer_.gradient(id).settle();

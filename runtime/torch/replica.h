@@ -73,8 +73,10 @@ public:
 
   const std::optional<UnevenInputs>& unevenInputs() const { return unevenInputs_; }
   void expectUnevenInputs(std::optional<UnevenInputs> policy);
-  std::optional<std::string>
-  afterOptimizerStep(int64_t optimizer, llvm::function_ref<std::vector<at::Tensor>()> parameters);
+  /// Returns whether it has stepped before with no round since, though syncing is on.
+  bool noteOptimizerStep(int64_t optimizer);
+  /// Names one of them whose gradient is not the latest mean. Under `strict`, it throws that.
+  std::optional<std::string> complainOfStep(at::TensorList parameters);
 
   // Forwards.
 
@@ -100,6 +102,7 @@ public:
   void claimForwards(const engine::GraphTask& task);
   Role role() const { return role_; }
   bool syncs() const { return role_ == Role::Synced || role_ == Role::Unwrapped; }
+  bool hasContribution() const { return !reached_.empty(); }
   bool isInvolved() const {
     return syncs() || role_ == Role::Local || revisited_ || !targets_.empty() || !reached_.empty();
   }
@@ -142,8 +145,8 @@ public:
   /// Warns if the weights differ between ranks. Under `strict`, it returns that instead.
   std::optional<std::string> compareWeights(const Channel& channel, const Report& merged,
                                             bool allHaveInputs);
-  /// Averages what final callbacks have written since the round. The first forgets its buckets.
-  void beginFollowUp() { progress().beginRound(); }
+  /// These average what backward passes in final callbacks have added since the round.
+  void beginFollowUp();
   void followUp(const Channel& channel, const Report& merged);
   /// Under `strict`, how the round left the plan, if it did.
   std::optional<std::string> violation(llvm::ArrayRef<uint8_t> facts) const;

@@ -83,6 +83,13 @@ void Session::requireInStep() {
   });
 }
 
+void Session::collectReplicas(std::vector<std::shared_ptr<Replica>>& replicas) const {
+  for (const Member& member : members_) {
+    if (auto replica = member.replica.lock())
+      replicas.push_back(std::move(replica));
+  }
+}
+
 void Session::pin(std::vector<Replica*>& replicas) {
   for (Member& member : members_) {
     member.pinned = member.replica.lock();
@@ -117,6 +124,8 @@ void Session::open(Presence presence) {
   meetings_.beginRound(rounds_);
   Opening opening;
   attendance_ = Attendance::announce(pinnedReplicas(), presence);
+  if (presence != Presence::Unwrapped || attendance_)
+    failedUnwrapped_ = 0;
   if (attendance_) {
     opening.presences.resize(channel_.size());
     opening.presences[channel_.rank()] = presence;
@@ -189,7 +198,7 @@ Session::SentStatus Session::close(bool threw, bool callbacksFollow) {
   llvm::SmallVector<size_t> sizes;
   for (const Member& member : members_)
     sizes.push_back(member.parameters);
-  Status status(rounds_, channel_.size(), sizes);
+  Status status(rounds_ + std::exchange(failedUnwrapped_, 0), channel_.size(), sizes);
   // After a throw, the trainer's thread may be at the gradients already.
   for (size_t i = 0; i < members_.size() && !threw; ++i) {
     const Replica* replica = members_[i].pinned.get();
@@ -368,8 +377,10 @@ void Session::complete(Presence presence, const BackwardTracer* tracer, bool cal
 void Session::abandon() noexcept {
   if (!round_ && stage_ != Stage::AwaitsFollowUp) {
     // Nothing was sent. The count shows at the next round if other ranks did not fail as well.
-    const bool wasRound = hasRole(Replica::Role::Synced) || hasRole(Replica::Role::Unwrapped);
-    rounds_ += wasRound && stage_ == Stage::Pending ? 1 : 0;
+    if (stage_ == Stage::Pending && hasRole(Replica::Role::Synced))
+      rounds_ += 1;
+    else if (stage_ == Stage::Pending && hasRole(Replica::Role::Unwrapped))
+      failedUnwrapped_ += 1;
     stage_ = Stage::Done;
     return;
   }

@@ -12,8 +12,8 @@ namespace gradplan {
 ///
 /// A round's collectives are, in order: an opening if it needs one, the buckets, the status, and
 /// whatever the status calls for. If final callbacks run after that on any rank, a follow-up ends
-/// the round: another status, and a repair of what they wrote. Its replicas own it, and the
-/// coordinator's lock guards it.
+/// the round: another status, and a repair of what backward passes in them added. Its replicas own
+/// it, and the coordinator's lock guards it.
 class Session : public std::enable_shared_from_this<Session> {
 public:
   Session(const Group& group, const SideBackendFactory& makeSideBackend, c10::Device device)
@@ -29,6 +29,7 @@ public:
   /// Throws if an earlier round left the ranks out of step.
   void requireInStep();
 
+  void collectReplicas(std::vector<std::shared_ptr<Replica>>& replicas) const;
   /// Keeps the live replicas alive until `unpin`, and appends them.
   void pin(std::vector<Replica*>& replicas);
   void unpin();
@@ -104,6 +105,8 @@ private:
   std::vector<Member> members_;
   /// Counts abandoned rounds too.
   uint64_t rounds_ = 0;
+  /// Unwrapped passes that threw since the last round. Only another such round must agree on it.
+  uint64_t failedUnwrapped_ = 0;
   Stage stage_ = Stage::Pending;
   bool createsGraph_ = false;
   bool hasWarnedOfLocalPass_ = false;

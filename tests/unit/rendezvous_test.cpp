@@ -109,9 +109,17 @@ TEST(Rendezvous, SendsNothingUnlessSomeRankComes) {
   network.run([&](int rank) { network.ranks[rank].moveTo(5); });
   EXPECT_EQ(network.sent, 0);
   network.run([&](int rank) { network.ranks[rank].arrive(5); });
-  EXPECT_EQ(network.sent, 8 * 3);
+  EXPECT_EQ(network.sent, 8 * 3 * 2);
   network.run([&](int rank) { network.ranks[rank].moveTo(9); });
-  EXPECT_EQ(network.sent, 8 * 3);
+  EXPECT_EQ(network.sent, 8 * 3 * 2);
+}
+
+TEST(Rendezvous, AnyPeerCanSayNo) {
+  Network network(8, 0);
+  network.run([&](int rank) {
+    rank == 0 ? network.ranks[rank].arrive(5) : network.ranks[rank].moveTo(rank == 4 ? 6 : 5);
+  });
+  EXPECT_EQ(network.outcomeOf(0), Outcome::Missed);
 }
 
 TEST(Rendezvous, ARankThatLeavesSaysSoUnasked) {

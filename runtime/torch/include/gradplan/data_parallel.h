@@ -152,12 +152,6 @@ public:
   /// uneven inputs are no longer expected, and is then this rank's own again.
   void shadowRound();
 
-  /// Call after each step of any optimizer, with a number that tells it from others. If it has
-  /// stepped our parameters twice with no round between, this returns a warning, once, or throws it
-  /// if `strict`.
-  std::optional<std::string>
-  afterOptimizerStep(int64_t optimizer, const std::function<std::vector<at::Tensor>()>& parameters);
-
   Counts counts() const;
   /// These are empty until there is a plan or a trace. A loaded plan comes with no trace.
   std::optional<std::string> plan() const;
@@ -175,6 +169,12 @@ private:
 
 /// A wait for other ranks calls this a few times a second, and ends with whatever it throws.
 GRADPLAN_API void setInterruptCheck(void (*check)());
+
+/// Call after each step of any optimizer, with a number that tells it from others. If it has
+/// stepped a wrapper's parameters twice with no round between, this returns a warning, once, or
+/// throws it if that wrapper is `strict`.
+GRADPLAN_API std::optional<std::string>
+afterOptimizerStep(int64_t optimizer, const std::function<std::vector<at::Tensor>()>& parameters);
 
 /// Call when the process is about to end, if wrappers may outlast that. Other ranks can then tell
 /// that this one has finished, and has not died.
