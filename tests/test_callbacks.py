@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from gradplan import PlannedDataParallel
@@ -98,6 +99,18 @@ def test_what_a_late_callback_does_to_the_mean_stays(rank, write, copied):
         return net
 
     under_both(train)
+
+
+@on_ranks()
+def test_what_a_late_callback_unscales_is_not_compressed_again(rank):
+    def unscale():
+        for parameter in net.parameters():
+            parameter.grad /= 2**30
+
+    net = PlannedDataParallel(Chain())
+    net.register_comm_hook(None, fp16_compress_hook)
+    cost(net(data(), None, in_backward(lambda: later(2, unscale), at={3}))).backward()
+    assert all(p.grad.any() and not p.grad.half().any() for p in net.parameters())
 
 
 @on_ranks()

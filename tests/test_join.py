@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
 
 from gradplan import PlannedDataParallel
 from support.collectives import all_collectives
@@ -178,3 +179,31 @@ def test_a_buffer_that_the_module_assigns_anew_is_synced(rank):
         train(net, torch.optim.SGD(net.parameters(), lr=0.05), plain_step, [2, 4])
     assert model.total != 0
     assert_same_on_all_ranks([model.total])
+
+
+@on_ranks()
+def test_what_a_kernel_adds_to_a_gradient_is_averaged_with_an_idle_rank(rank):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.x, ctx.weight = x, weight
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.weight.grad.data.add_((gradient * ctx.x).sum(0))
+            return None, None
+
+    def trained_under(wrapper):
+        model = Parts(lambda m, x: Scale.apply(x, m.weight))
+        weight = model.weight = nn.Parameter(torch.ones(WIDTH))
+        weight.grad = torch.zeros(WIDTH)
+        net, optimizer = wrapper(model), torch.optim.SGD([weight], lr=0.05)
+        with net.join():
+            for index in range(3 + 2 * rank):
+                weight.grad.data.zero_()
+                run_step(plain_step, net, rank, index)
+                optimizer.step()
+        return weight
+
+    torch.testing.assert_close(*map(trained_under, [PlannedDataParallel, DistributedDataParallel]))
