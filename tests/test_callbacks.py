@@ -45,7 +45,8 @@ def test_callbacks_see_the_mean_where_they_do_under_ddp(rank, as_view):
 
     for case in [(1, False), (2, False), (3, False), (1, True)]:
         wanted = [case != (1, False)] * 3
-        assert sees_the_mean(DistributedDataParallel, *case) == wanted, case
+        if all(wanted) or not as_view:  # An early callback races with DDP's all-reduce of a view.
+            assert sees_the_mean(DistributedDataParallel, *case) == wanted, case
         assert sees_the_mean(PlannedDataParallel, *case) == wanted, case
 
 

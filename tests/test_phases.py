@@ -62,6 +62,7 @@ def test_a_cycle_that_breaks_falls_back_on_the_general_plan(rank, tmp_path):
 @on_ranks()
 def test_a_cast_of_an_idle_phases_layer_on_one_rank_raises_on_all(rank):
     net, _ = train(lambda _, index: [0, 4 + index % 2], 20)
+    net.zero_grad()  # A gradient that the cast rewrote would have to be averaged at once.
     if rank:
         net.module.layers[5].double()
     cost(net(data(), [0, 4])).backward()

@@ -163,7 +163,7 @@ def test_without_a_side_channel_every_kind_of_round_is_right(rank, obstacle):
 
     if rank == 2:
         net(data() * torch.nan)
-    with pytest.raises(RuntimeError, match="rank 2 skipped a backward pass after"):
+    with pytest.warns(UserWarning, match="only rank 2 ran a forward"):
         plain_step(net, rank, 0)
 
 

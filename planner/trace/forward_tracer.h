@@ -4,6 +4,8 @@
 #include "planner/trace/clock.h"
 #include "planner/trace/model.h"
 
+#include <ATen/SequenceNumber.h>
+
 namespace gradplan {
 
 /// Records how one forward pass reads the trainable parameters. It watches the thread that

@@ -27,8 +27,9 @@ at::Tensor asIntegers(const at::Tensor& tensor) {
   const at::Tensor flat = plain.is_non_overlapping_and_dense()
                               ? plain.as_strided({plain.numel()}, {1})
                               : plain.contiguous().view(-1);
-  const int64_t size = flat.element_size();
-  return flat.view(size == 1 ? at::kByte : size == 2 ? at::kShort : at::kInt);
+  if (flat.element_size() == 1)
+    return flat.view(at::kByte);
+  return flat.view(flat.element_size() == 2 ? at::kShort : at::kInt);
 }
 
 // Sums of rows and of columns show a value that has moved, and take no copy. Changed signs cancel

@@ -95,7 +95,7 @@ void Meetings::attendAll(bool on) {
 
 void Meetings::leave() {
   if (SideChannel* side = channel_.side())
-    side->rendezvous().leave();
+    side->sayGoodbye();
 }
 
 std::optional<bool> Meetings::meetOnSideChannel(PeerRendezvous& rendezvous) {

@@ -34,13 +34,18 @@ SideChannel::SideChannel(c10::intrusive_ptr<c10d::Backend> backend)
 
 // A rank that has failed must be free to exit, or its launcher would not learn of it.
 SideChannel::~SideChannel() {
-  rendezvous().leave();
+  sayGoodbye();
   std::unique_lock lock(shared_->mutex);
   shared_->isClosing = true;
   const bool isBusy = !shared_->jobs.empty();
   lock.unlock();
   shared_->changed.notify_one();
   isBusy ? thread_.detach() : thread_.join();
+}
+
+void SideChannel::sayGoodbye() const {
+  if (!peers().hasHeardOfFailure())
+    rendezvous().leave();
 }
 
 std::future<Words> SideChannel::merge(Words words, Combine combine) {

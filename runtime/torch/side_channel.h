@@ -26,6 +26,9 @@ public:
   /// The result may never come, so wait for it with a limit. A lost peer gives a LostContact.
   std::future<Words> merge(Words words, Combine combine);
 
+  /// Tells the peers that this rank has finished, unless it leaves because of a failure.
+  void sayGoodbye() const;
+
   PeerWatch& peers() const { return shared_->peers; }
   PeerRendezvous& rendezvous() const { return shared_->rendezvous; }
 

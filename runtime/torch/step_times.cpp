@@ -17,14 +17,14 @@ std::optional<Microseconds> forwardTime(const TimedStep& step, const Stopwatch& 
   return total;
 }
 
-Microseconds median(llvm::ArrayRef<const TimedStep*> steps, Reading read) {
+Microseconds quantile(llvm::ArrayRef<const TimedStep*> steps, size_t percent, Reading read) {
   std::vector<Microseconds> times;
   for (const TimedStep* step : steps) {
     if (const auto time = step->backward ? read(*step, *step->backward) : std::nullopt)
       times.push_back(*time);
   }
   std::ranges::sort(times);
-  return times.empty() ? kNoReading : times[(times.size() - 1) / 2];
+  return times.empty() ? kNoReading : times[(times.size() - 1) * percent / 100];
 }
 
 } // namespace
@@ -38,10 +38,13 @@ StepTimes agreeOnTimes(const Channel& channel, llvm::ArrayRef<TimedStep> steps,
     if (backward && (i + kStepsLeftToRun < steps.size() || backward->isReady()))
       counted.push_back(&steps[i]);
   }
-  Words times{median(counted, [](auto&, const Stopwatch& backward) { return backward.read(); }),
-              median(counted, forwardTime)};
+  // Planning and checksums hold the host back before most of the first steps. A device then waits
+  // for the launches of their forwards, so those are often slower than a steady one.
+  Words times{quantile(counted, 50, [](auto&, auto& backward) { return backward.read(); }),
+              quantile(counted, 25, forwardTime)};
   for (const ParameterId id : completions)
-    times.push_back(median(counted, [&](auto&, auto& backward) { return backward.readLap(id); }));
+    times.push_back(
+        quantile(counted, 50, [&](auto&, auto& backward) { return backward.readLap(id); }));
 
   times = channel.maxOverRanks(std::move(times));
   StepTimes slowest{.forward = std::max<Microseconds>(times[1], 0),

@@ -14,7 +14,7 @@ struct TimedStep {
   std::optional<Stopwatch> backward;
 };
 
-/// A collective. The slowest rank's medians, which are zero if no rank has a reading.
+/// A collective. The slowest rank's usual times, which are zero if no rank has a reading.
 ///
 /// A device can lag its host by several steps. The latest two count only if it has finished them,
 /// so that waiting for the others never leaves it without work.

@@ -14,6 +14,7 @@
 namespace gradplan {
 namespace {
 
+using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
@@ -139,15 +140,23 @@ TEST(DataParallel, ConnectsThroughAnyFactoryOrNone) {
   }
 }
 
-TEST(Wrapper, NoticesABackwardSkippedAfterATupleOfNan) {
+struct Warnings : c10::WarningHandler {
+  void process(const c10::Warning& warning) override { texts.push_back(warning.msg()); }
+  std::vector<std::string> texts;
+};
+
+TEST(Wrapper, WarnsOfATupleThatOneRankLeavesUnused) {
   PlannedDataParallel net(torch::nn::Linear(kWidth, 1), world().group);
   const auto forward = [&](const at::Tensor& x) {
     return std::get<1>(net.run([&] { return std::tuple(7, net.module()(x).sum()); }));
   };
   if (world().rank() == 1)
     forward(batch() * NAN);
-  EXPECT_THAT([&] { forward(batch()).backward(); },
-              ThrowsMessage<std::exception>(HasSubstr("rank 1 skipped a backward")));
+  Warnings warnings;
+  const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
+  forward(batch()).backward();
+  EXPECT_THAT(warnings.texts, ElementsAre(HasSubstr("only rank 1 ran a forward")));
+  EXPECT_TRUE(net.module()->weight.grad().isfinite().all().item<bool>());
 }
 
 TEST(Wrapper, KeepsBuffersAsOnRankZero) {
