@@ -9,6 +9,10 @@ option(GRADPLAN_EMULATOR "Build the emulated accelerator, even without the unit 
 option(GRADPLAN_WERROR "Treat warnings as errors" OFF)
 set(GRADPLAN_SANITIZE "" CACHE STRING "What to give -fsanitize=")
 
+# Most of a file's time goes into LLVM's and torch's headers, so each target is compiled as one.
+option(CMAKE_UNITY_BUILD "Compile each target as one file" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -44,67 +48,31 @@ endfunction()
 
 # The layers, lowest first. Those above the line know nothing of LibTorch.
 
-add_library(gradplan_ir STATIC
-  planner/ir/graph.cpp
-  planner/ir/graph_text.cpp
-  planner/ir/parameter.cpp
-  planner/ir/record.cpp
-  planner/ir/record_reader.cpp
-  planner/report/diagnostics.cpp
-  planner/report/diff.cpp
-  planner/report/explain.cpp
-  planner/report/explain_html.cpp
-  planner/report/explain_json.cpp
-  planner/report/figures.cpp
-  planner/report/json.cpp
-  planner/report/names.cpp
-  planner/report/timeline.cpp
-  planner/report/words.cpp
-  planner/schedule/cost_model.cpp
-  planner/schedule/links.cpp
-  planner/schedule/schedule.cpp
-  planner/schedule/schedule_text.cpp)
+# A layer is the sources of one folder. tests/test_layers.py says which it may include.
+function(add_layer name folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${folder}/*.cpp")
+  add_library(gradplan_${name} STATIC ${sources})
+  target_link_libraries(gradplan_${name} PUBLIC ${ARGN})
+endfunction()
+
+add_layer(ir planner/ir LLVMSupport)
 target_include_directories(gradplan_ir PUBLIC "${PROJECT_SOURCE_DIR}")
 target_include_directories(gradplan_ir SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS})
-target_link_libraries(gradplan_ir PUBLIC LLVMSupport)
-
-add_library(gradplan_passes STATIC
-  passes/buckets.cpp
-  passes/chains.cpp
-  passes/completion.cpp
-  passes/ddp.cpp
-  passes/driver.cpp
-  passes/merge.cpp
-  passes/pipeline.cpp
-  passes/retime.cpp
-  passes/rows.cpp
-  passes/segments.cpp
-  passes/sharing.cpp
-  passes/tables.cpp
-  passes/unused.cpp)
-target_link_libraries(gradplan_passes PUBLIC gradplan_ir)
-
-add_library(gradplan_protocol STATIC
-  runtime/protocol/hops.cpp
-  runtime/protocol/idle_watch.cpp
-  runtime/protocol/interfaces.cpp
-  runtime/protocol/opening.cpp
-  runtime/protocol/phases.cpp
-  runtime/protocol/progress.cpp
-  runtime/protocol/rendezvous.cpp
-  runtime/protocol/replanner.cpp
-  runtime/protocol/roll_call.cpp
-  runtime/protocol/round.cpp
-  runtime/protocol/status.cpp)
-target_link_libraries(gradplan_protocol PUBLIC gradplan_ir)
+add_layer(cost planner/cost gradplan_ir)
+add_layer(report planner/report gradplan_cost)
+add_layer(passes passes gradplan_cost)
+add_layer(protocol runtime/protocol gradplan_passes gradplan_report)
 
 add_executable(gradplan-opt tools/gradplan_opt.cpp)
 target_compile_definitions(gradplan-opt PRIVATE GRADPLAN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(gradplan-opt PRIVATE gradplan_passes)
+target_link_libraries(gradplan-opt PRIVATE gradplan_passes gradplan_report)
 install_program(gradplan-opt)
 
 if(GRADPLAN_TESTS)
   enable_testing()
+  find_package(GTest REQUIRED)
+  include(GoogleTest)
+  add_subdirectory(tests/simulation)
   add_subdirectory(tests/unit)
   add_subdirectory(tests/fuzz)
 endif()
@@ -117,68 +85,23 @@ endif()
 
 find_package(LibTorch 2.11 REQUIRED)
 
-add_library(gradplan_torch OBJECT
-  planner/trace/activations.cpp
-  planner/trace/archive.cpp
-  planner/trace/backward_tracer.cpp
-  planner/trace/clock.cpp
-  planner/trace/forward_tracer.cpp
-  planner/trace/model.cpp
-  planner/trace/script_graph.cpp
-  planner/trace/step_tracer.cpp
-  planner/trace/values.cpp
-  runtime/torch/agreement.cpp
-  runtime/torch/attendance.cpp
-  runtime/torch/channel.cpp
-  runtime/torch/checkpoint.cpp
-  runtime/torch/checksum.cpp
-  runtime/torch/collective_tap.cpp
-  runtime/torch/comm_hook.cpp
-  runtime/torch/connect.cpp
-  runtime/torch/coordinator.cpp
-  runtime/torch/data_parallel.cpp
-  runtime/torch/drift_watch.cpp
-  runtime/torch/failure.cpp
-  runtime/torch/fence.cpp
-  runtime/torch/forward_log.cpp
-  runtime/torch/gradient.cpp
-  runtime/torch/group_message.cpp
-  runtime/torch/hooks.cpp
-  runtime/torch/link_probe.cpp
-  runtime/torch/mailbox.cpp
-  runtime/torch/meeting.cpp
-  runtime/torch/pack.cpp
-  runtime/torch/peer_rendezvous.cpp
-  runtime/torch/peer_watch.cpp
-  runtime/torch/plan_keeper.cpp
-  runtime/torch/reducer.cpp
-  runtime/torch/replica.cpp
-  runtime/torch/rows.cpp
-  runtime/torch/script.cpp
-  runtime/torch/session.cpp
-  runtime/torch/side_channel.cpp
-  runtime/torch/skip_watch.cpp
-  runtime/torch/slab.cpp
-  runtime/torch/sparse.cpp
-  runtime/torch/step_times.cpp
-  runtime/torch/stopwatch.cpp
-  runtime/torch/tracing.cpp
-  runtime/torch/waiting.cpp
-  runtime/torch/weight_watch.cpp)
-target_include_directories(gradplan_torch PUBLIC runtime/torch/include)
+add_layer(trace planner/trace gradplan_ir LibTorch::core)
 # NDEBUG changes the layout of at::RecordFunction, and released torch is built with it.
-target_compile_definitions(gradplan_torch PUBLIC NDEBUG)
-target_link_libraries(gradplan_torch PUBLIC gradplan_passes gradplan_protocol LibTorch::core)
-target_precompile_headers(gradplan_torch PRIVATE
-  <torch/csrc/autograd/engine.h>
-  <torch/csrc/autograd/functions/accumulate_grad.h>
-  <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-  <llvm/Support/Error.h>
-  <llvm/Support/FormatVariadic.h>)
+target_compile_definitions(gradplan_trace PUBLIC NDEBUG)
+add_layer(device runtime/device gradplan_protocol gradplan_trace)
+add_layer(c10d runtime/c10d gradplan_device)
+add_layer(buffers runtime/buffers gradplan_c10d)
+add_layer(autograd runtime/autograd gradplan_device)
+
+# Objects, since a shared library exports nothing from an archive.
+file(GLOB api_sources CONFIGURE_DEPENDS runtime/api/*.cpp)
+add_library(gradplan_api OBJECT ${api_sources})
+target_include_directories(gradplan_api PUBLIC runtime/api/include)
+target_link_libraries(gradplan_api PUBLIC gradplan_autograd gradplan_buffers)
 
 add_executable(gradplan-archive tools/gradplan_archive.cpp)
 target_compile_definitions(gradplan-archive PRIVATE GRADPLAN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(gradplan-archive PRIVATE gradplan_torch)
+target_link_libraries(gradplan-archive PRIVATE gradplan_api)
 # From a wheel, it looks first in the environment that it is installed into.
 find_package(Python QUIET COMPONENTS Interpreter)
 set(beside "$ORIGIN/../lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages")

@@ -10,16 +10,14 @@ if(NOT GLOO_INCLUDE_DIR)
                       "C++ library out with -DGRADPLAN_LIBRARY=OFF.")
 endif()
 
-add_library(gradplan SHARED
-  runtime/torch/nccl_backend.cpp
-  runtime/torch/world.cpp
-  runtime/torch/wrapper.cpp)
-file(GLOB public_headers runtime/torch/include/gradplan/*.h)
-target_sources(gradplan PUBLIC FILE_SET HEADERS BASE_DIRS runtime/torch/include FILES ${public_headers})
+file(GLOB library_sources CONFIGURE_DEPENDS runtime/api/trainer/*.cpp)
+add_library(gradplan SHARED ${library_sources})
+file(GLOB public_headers runtime/api/include/gradplan/*.h)
+target_sources(gradplan PUBLIC FILE_SET HEADERS BASE_DIRS runtime/api/include FILES ${public_headers})
 target_include_directories(gradplan SYSTEM PRIVATE "${GLOO_INCLUDE_DIR}")
 target_compile_definitions(gradplan PRIVATE USE_C10D_GLOO)
 target_compile_features(gradplan PUBLIC cxx_std_20)
-target_link_libraries(gradplan PUBLIC LibTorch::all PRIVATE gradplan_torch)
+target_link_libraries(gradplan PUBLIC LibTorch::all PRIVATE gradplan_api)
 target_link_options(gradplan PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 set_target_properties(gradplan PROPERTIES INSTALL_RPATH "${LibTorch_ROOT}/lib")
 

@@ -4,7 +4,7 @@
 // needs the fewest buckets. So the search is over one number: the delay that buys fewer launches.
 
 #include "passes/passes.h"
-#include "planner/schedule/cost_model.h"
+#include "planner/cost/cost_model.h"
 
 #include <llvm/ADT/Sequence.h>
 
@@ -157,6 +157,15 @@ void formBuckets(const PlanOptions& options, Schedule& schedule) {
     appendBuckets(llvm::ArrayRef<Load>(loads).slice(cuts[i].begin, end - cuts[i].begin),
                   cuts[i].reason, options, schedule);
   }
+}
+
+std::vector<Bucket> bucketsOfReady(llvm::ArrayRef<Parameter> parameters, const ParameterIds& ready,
+                                   std::optional<int64_t> capBytes) {
+  Schedule schedule{.parameters = parameters};
+  for (const ParameterId id : ready)
+    schedule.completions.push_back({.parameter = id});
+  formBuckets({capBytes}, schedule);
+  return std::move(schedule.buckets);
 }
 
 } // namespace gradplan

@@ -1,10 +1,10 @@
 #include "passes/driver.h"
 
+#include "planner/cost/cost_model.h"
+#include "planner/cost/links.h"
 #include "planner/ir/error.h"
 #include "planner/ir/graph_text.h"
-#include "planner/schedule/cost_model.h"
-#include "planner/schedule/links.h"
-#include "planner/schedule/schedule_text.h"
+#include "planner/ir/schedule_text.h"
 
 namespace gradplan {
 namespace {

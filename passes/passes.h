@@ -1,7 +1,7 @@
 #pragma once
 
 #include "planner/ir/graph.h"
-#include "planner/schedule/schedule.h"
+#include "planner/ir/schedule.h"
 
 #include <optional>
 
@@ -71,5 +71,9 @@ void splitTables(const PlanOptions& options, Schedule& schedule);
 
 /// Groups dense gradients into buckets and puts those in launch order.
 void formBuckets(const PlanOptions& options, Schedule& schedule);
+
+/// The fewest buckets for gradients that are all ready, as in a repair.
+std::vector<Bucket> bucketsOfReady(llvm::ArrayRef<Parameter> parameters, const ParameterIds& ready,
+                                   std::optional<int64_t> capBytes);
 
 } // namespace gradplan

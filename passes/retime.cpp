@@ -2,7 +2,7 @@
 // is wrong. Later rounds are timed at some completions, and all other times are interpolated.
 
 #include "passes/passes.h"
-#include "planner/schedule/cost_model.h"
+#include "planner/cost/cost_model.h"
 
 #include <llvm/ADT/DenseMap.h>
 

@@ -2,7 +2,7 @@
 // early, if it has one, and only the touched rows late.
 
 #include "passes/passes.h"
-#include "planner/schedule/cost_model.h"
+#include "planner/cost/cost_model.h"
 
 namespace gradplan {
 namespace {

@@ -7,11 +7,11 @@ endif()
 add_link_options(LINKER:--exclude-libs,ALL)
 
 Python_add_library(_native MODULE WITH_SOABI bindings.cpp)
-target_link_libraries(_native PRIVATE gradplan_torch LibTorch::python)
+target_link_libraries(_native PRIVATE gradplan_api LibTorch::python)
 
 Python_add_library(_planner MODULE WITH_SOABI planner_bindings.cpp)
 target_include_directories(_planner SYSTEM PRIVATE "${LibTorch_ROOT}/include") # For pybind11.
-target_link_libraries(_planner PRIVATE gradplan_passes)
+target_link_libraries(_planner PRIVATE gradplan_passes gradplan_report)
 
 configure_file(_build.py.in _build.py @ONLY)
 install(TARGETS _native _planner DESTINATION gradplan COMPONENT python)

@@ -1,11 +1,11 @@
 // The planner alone. It loads no torch, so commands that only read a file start at once.
 
 #include "passes/driver.h"
+#include "planner/cost/links.h"
+#include "planner/ir/schedule_text.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
 #include "planner/report/words.h"
-#include "planner/schedule/links.h"
-#include "planner/schedule/schedule_text.h"
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>

@@ -3,9 +3,9 @@
 #include "gradplan/tracing.h"
 #include "passes/driver.h"
 #include "planner/ir/error.h"
+#include "planner/ir/schedule_text.h"
 #include "planner/ir/text_file.h"
 #include "planner/report/explain.h"
-#include "planner/schedule/schedule_text.h"
 #include "tools/program.h"
 
 #include <llvm/Support/CommandLine.h>

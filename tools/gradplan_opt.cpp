@@ -1,12 +1,12 @@
 // gradplan-opt: runs named passes on text.
 
 #include "passes/driver.h"
+#include "planner/cost/cost_model.h"
 #include "planner/ir/error.h"
 #include "planner/ir/graph_text.h"
+#include "planner/ir/schedule_text.h"
 #include "planner/ir/text_file.h"
 #include "planner/report/explain.h"
-#include "planner/schedule/cost_model.h"
-#include "planner/schedule/schedule_text.h"
 #include "tools/program.h"
 
 #include <llvm/Support/CommandLine.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/schedule/schedule.h"
+#include "planner/ir/schedule.h"
 
 // These put a schedule's records before a reader, with the cost model's predictions. They find
 // nothing of their own.

@@ -1,10 +1,10 @@
+#include "planner/cost/cost_model.h"
 #include "planner/ir/error.h"
 #include "planner/report/diagnostics.h"
 #include "planner/report/explain.h"
 #include "planner/report/figures.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
-#include "planner/schedule/cost_model.h"
 
 #include <llvm/ADT/StringExtras.h>
 

@@ -1,9 +1,9 @@
+#include "planner/cost/cost_model.h"
 #include "planner/report/diagnostics.h"
 #include "planner/report/explain.h"
 #include "planner/report/json.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
-#include "planner/schedule/cost_model.h"
 
 namespace gradplan {
 namespace {

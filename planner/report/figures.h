@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/schedule/schedule.h"
+#include "planner/ir/schedule.h"
 
 // SVG for the page, whose style sheet gives the colours.
 

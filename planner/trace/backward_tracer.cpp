@@ -133,22 +133,22 @@ void BackwardTracer::withCurrentNode(llvm::function_ref<void(BackwardTracer&, Tr
     tracedTask->nodes.push_back(traced);
   }
   std::vector<TracedNode*>& latest = recording->latestAtDepth_;
-  const size_t depth = task->reentrant_depth_;
+  const size_t depth = engine::depthOf(*task);
   latest.resize(std::max(latest.size(), depth + 1));
   latest[depth] = traced;
   use(*recording, *traced);
 }
 
 BackwardTracer::TracedTask* BackwardTracer::enterTask(const engine::GraphTask& task) {
-  if (const auto known = tasks_.find(task.id_); known != tasks_.end())
+  if (const auto known = tasks_.find(engine::idOf(task)); known != tasks_.end())
     return &known->second;
-  const size_t depth = task.reentrant_depth_;
-  const bool isUnrelated = depth == 0
-                               ? !tasks_.empty()
-                               : depth > latestAtDepth_.size() || task.id_ < tasks_.begin()->first;
+  const size_t depth = engine::depthOf(task);
+  const bool isUnrelated =
+      depth == 0 ? !tasks_.empty()
+                 : depth > latestAtDepth_.size() || engine::idOf(task) < tasks_.begin()->first;
   if (isUnrelated)
     return nullptr;
-  TracedTask& traced = tasks_[task.id_];
+  TracedTask& traced = tasks_[engine::idOf(task)];
   traced.start = now();
   if (depth > 0) {
     latestAtDepth_[depth - 1]->tasks.push_back(&traced);

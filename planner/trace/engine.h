@@ -47,13 +47,52 @@ inline GraphTask* currentTask() {
   return task;
 }
 
+/// Higher for a task that was made later.
+inline uint64_t idOf(const GraphTask& task) {
+  return task.id_;
+}
+
+/// How many tasks are around it.
+inline size_t depthOf(const GraphTask& task) {
+  return task.reentrant_depth_;
+}
+
 inline bool isOutermost(const GraphTask& task) {
-  return task.reentrant_depth_ == 0;
+  return depthOf(task) == 0;
+}
+
+inline bool retainsGraph(const GraphTask& task) {
+  return task.keep_graph_;
+}
+
+inline c10::ArrayRef<Node*> rootsOf(const GraphTask& task) {
+  return task.graph_roots_;
+}
+
+/// The modes that its nodes run under.
+inline const at::ThreadLocalState& threadLocalsOf(const GraphTask& task) {
+  return task.thread_locals_;
+}
+
+/// Keeps warnings for the thread that called backward.
+inline c10::WarningHandler& warningHandlerOf(GraphTask& task) {
+  return task.warning_handler_;
 }
 
 /// Whether it has finished or failed. Its final callbacks run after this turns true.
 inline bool isOver(const GraphTask& task) {
   return task.future_completed_ || task.has_error_;
+}
+
+/// Whether it has failed, or has run its final callbacks too.
+inline bool hasFailedOrReturned(const GraphTask& task) {
+  return task.has_error_ || task.future_result_->completed();
+}
+
+/// Runs `callback` when that turns true. The thread that called backward may wake first.
+inline void whenOver(GraphTask& task, std::function<void()> callback) {
+  task.future_result_->addCallback(
+      [callback = std::move(callback)](c10::ivalue::Future& /*result*/) { callback(); });
 }
 
 inline size_t finalCallbacks(GraphTask& task) {

@@ -63,13 +63,13 @@ std::unique_ptr<at::ObserverContext>
 StepTracer::onBackwardNode(const at::RecordFunction& /*call*/) {
   const engine::GraphTask* task = engine::currentTask();
   const std::scoped_lock lock(tracingMutex);
-  if (tracing && task && engine::isOutermost(*task) && tracing->pass_ != task->id_)
+  if (tracing && task && engine::isOutermost(*task) && tracing->pass_ != engine::idOf(*task))
     tracing->beginPass(*task);
   return nullptr;
 }
 
 void StepTracer::beginPass(const engine::GraphTask& task) {
-  pass_ = task.id_;
+  pass_ = engine::idOf(task);
   Graph graph;
   for (ParameterId id = 0; id < model_.size(); ++id) {
     if (const at::Tensor& gradient = model_.tensor(id).grad(); gradient.defined())

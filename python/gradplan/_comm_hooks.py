@@ -34,6 +34,8 @@ def install(native: _native.DataParallel, group: dist.ProcessGroup, state: Any, 
 
     def hand_over(bucket: dist.GradBucket) -> Callable[[], torch.Tensor]:
         future, shape = hook(state, bucket), bucket.buffer().shape
+        if future.done():  # Its callbacks' streams may still read memory that they have freed.
+            future.wait()
 
         def answer() -> torch.Tensor:
             result = future.wait()

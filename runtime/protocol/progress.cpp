@@ -8,13 +8,14 @@ namespace gradplan {
 
 void Progress::follow(const Schedule& schedule) {
   assert(schedule.parameters.size() == gradients_.size());
-  for (GradientState& gradient : gradients_)
+  for (Count& gradient : gradients_)
     gradient = {.received = gradient.received, .completedAt = gradient.completedAt};
   for (const Completion& completion : schedule.completions) {
     gradients_[completion.parameter].planned = true;
     gradients_[completion.parameter].expected = completion.contributions;
   }
   for (const Table& table : schedule.tables) {
+    gradients_[table.parameter].split = table.split;
     if (table.split)
       gradients_[table.parameter].expected = table.denseUses;
   }
@@ -29,9 +30,9 @@ void Progress::follow(const Schedule& schedule) {
 
 void Progress::beginRound() {
   noteStragglers();
-  for (BucketState& bucket : buckets_)
+  for (BucketCount& bucket : buckets_)
     bucket.missing = bucket.missingStragglers = 0;
-  for (GradientState& gradient : gradients_) {
+  for (Count& gradient : gradients_) {
     gradient.received = 0;
     gradient.completedAt = 0;
     gradient.late = false;
@@ -44,21 +45,21 @@ void Progress::beginRound() {
 }
 
 void Progress::contribute(ParameterId id) {
-  GradientState& gradient = gradients_[id];
+  Count& gradient = gradients_[id];
   gradient.late |= wasLaunched(id);
   ++gradient.received;
   if (gradient.received <= gradient.expected || !gradient.planned)
     gradient.completedAt = ++clock_;
   if (gradient.received != gradient.expected || gradient.bucket == kNoBucket)
     return;
-  BucketState& bucket = buckets_[gradient.bucket];
+  BucketCount& bucket = buckets_[gradient.bucket];
   bucket.missingStragglers -= gradient.straggles ? 1 : 0;
   if (--bucket.missing == 0)
     lastComplete_ = std::max(lastComplete_, gradient.bucket);
 }
 
 bool Progress::isDue(size_t bucket) const {
-  const BucketState& state = buckets_[bucket];
+  const BucketCount& state = buckets_[bucket];
   return state.missing == 0 || (bucket < lastComplete_ && state.missingStragglers == 0);
 }
 
@@ -66,11 +67,11 @@ bool Progress::isDue(size_t bucket) const {
 // differs from the plan would launch too early, and need a repair, in every round.
 void Progress::noteStragglers() {
   uint64_t firstOvertake = std::numeric_limits<uint64_t>::max();
-  for (const BucketState& bucket : llvm::reverse(buckets_)) {
+  for (const BucketCount& bucket : llvm::reverse(buckets_)) {
     bool completed = true;
     uint64_t completedAt = 0;
     for (const ParameterId id : bucket.members) {
-      GradientState& gradient = gradients_[id];
+      Count& gradient = gradients_[id];
       gradient.straggles |= gradient.completedAt > firstOvertake;
       completed &= gradient.received >= gradient.expected;
       completedAt = std::max(completedAt, gradient.completedAt);

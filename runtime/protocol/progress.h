@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/schedule/schedule.h"
+#include "planner/ir/schedule.h"
 
 #include <limits>
 #include <vector>
@@ -24,6 +24,7 @@ public:
 
   size_t buckets() const { return buckets_.size(); }
   uint32_t collectivesBefore(size_t bucket) const { return buckets_[bucket].after; }
+  const ParameterIds& membersOf(size_t bucket) const { return buckets_[bucket].members; }
   /// Whether the bucket is complete, or a later one is and so its missing parts were skipped.
   bool isDue(size_t bucket) const;
 
@@ -31,6 +32,7 @@ public:
   void markNextLaunched() { ++launched_; }
 
   bool isPlanned(ParameterId id) const { return gradients_[id].planned; }
+  bool isSplit(ParameterId id) const { return gradients_[id].split; }
   bool wasLaunched(ParameterId id) const { return gradients_[id].bucket < launched_; }
   /// Whether it got a contribution after its bucket had gone.
   bool isLate(ParameterId id) const { return gradients_[id].late; }
@@ -40,8 +42,9 @@ public:
 private:
   static constexpr size_t kNoBucket = std::numeric_limits<size_t>::max();
 
-  struct GradientState {
+  struct Count {
     bool planned = false;
+    bool split = false;
     size_t bucket = kNoBucket;
     uint32_t expected = 0;
     /// On this rank it has completed after a later bucket, so that is no sign of a skip.
@@ -52,7 +55,7 @@ private:
     bool late = false;
   };
 
-  struct BucketState {
+  struct BucketCount {
     uint32_t after = 0;
     ParameterIds members;
     uint32_t missing = 0;
@@ -61,8 +64,8 @@ private:
 
   void noteStragglers();
 
-  std::vector<GradientState> gradients_;
-  std::vector<BucketState> buckets_;
+  std::vector<Count> gradients_;
+  std::vector<BucketCount> buckets_;
   uint64_t clock_ = 0;
   size_t launched_ = 0;
   size_t lastComplete_ = 0;

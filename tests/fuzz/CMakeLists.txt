@@ -4,4 +4,4 @@ if(GRADPLAN_SANITIZE MATCHES fuzzer)
 else()
   add_library(fuzz_files OBJECT EXCLUDE_FROM_ALL read_files.cpp) # For clang-tidy.
 endif()
-target_link_libraries(fuzz_files PRIVATE gradplan_passes)
+target_link_libraries(fuzz_files PRIVATE gradplan_passes gradplan_report)

@@ -3,9 +3,9 @@
 
 #include "passes/driver.h"
 #include "planner/ir/graph_text.h"
+#include "planner/ir/schedule_text.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
-#include "planner/schedule/schedule_text.h"
 
 namespace gradplan {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "passes/pipeline.h"
 
-#include "planner/schedule/cost_model.h"
-#include "planner/schedule/links.h"
+#include "planner/cost/cost_model.h"
+#include "planner/cost/links.h"
 #include "tests/unit/support.h"
 
 #include <cmath>

@@ -68,7 +68,8 @@ Graph randomGraph(Dice& dice, size_t parameters, uint32_t collectives) {
 
 Schedule randomPlan(Dice& dice, const Graph& graph, uint32_t collectives) {
   const Pipeline pipeline = Pipeline::standard();
-  const auto planFrom = [&](const Graph& trace) {
+  const auto planFrom = [&](Graph trace) {
+    trace.parameters = graph.parameters;
     return valueOf(pipeline.decide(valueOf(pipeline.analyze(trace)), {1000 + dice.below(30'000)}));
   };
   switch (dice.below(8)) {

@@ -1,17 +1,18 @@
 #pragma once
 
 #include "planner/ir/graph.h"
-#include "planner/schedule/schedule.h"
-#include "runtime/protocol/status.h"
+#include "planner/ir/schedule.h"
+
+#include <random>
 
 namespace gradplan {
 
 /// The standard library's distributions differ between versions, and a seed must replay anywhere.
 class Dice {
 public:
-  explicit Dice(uint64_t seed) : state_(digest(seed)) {}
+  explicit Dice(uint64_t seed) : engine_(seed) {}
 
-  uint32_t below(size_t bound) { return digest(state_++) % bound; }
+  uint32_t below(size_t bound) { return engine_() % bound; }
   bool oneIn(size_t odds) { return below(odds) == 0; }
 
   template <typename T>
@@ -21,7 +22,7 @@ public:
   }
 
 private:
-  uint64_t state_;
+  std::mt19937_64 engine_;
 };
 
 /// An iteration with nested segments, shared and unused parameters, and this many collectives.

@@ -1,4 +1,4 @@
-#include "runtime/protocol/rendezvous.h"
+#include "runtime/protocol/messages/rendezvous.h"
 #include "tests/unit/support.h"
 
 #include <deque>

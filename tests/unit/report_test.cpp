@@ -1,9 +1,9 @@
+#include "planner/cost/cost_model.h"
+#include "planner/cost/links.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
-#include "planner/schedule/cost_model.h"
-#include "planner/schedule/links.h"
 #include "tests/unit/support.h"
 
 namespace gradplan {

@@ -1,4 +1,4 @@
-#include "runtime/protocol/round.h"
+#include "runtime/protocol/launch_queue.h"
 
 #include "tests/unit/support.h"
 
@@ -25,7 +25,7 @@ std::string play(Progress& progress, llvm::StringRef events) {
   std::string log;
   const auto launch = [&](size_t, size_t bucket) { log += static_cast<char>('A' + bucket); };
   progress.beginRound();
-  Round round({&progress});
+  LaunchQueue round({&progress});
   round.advance(launch);
   for (const char event : events) {
     if (event == '*')
@@ -46,13 +46,13 @@ Progress following(const Schedule& schedule) {
   return progress;
 }
 
-TEST(Round, LaunchesABucketAtItsLastContribution) {
+TEST(LaunchQueue, LaunchesABucketAtItsLastContribution) {
   Progress progress = following(oneBucketEach({0, 2, 1}));
   EXPECT_EQ(play(progress, "112"), "A11B2C|");
   EXPECT_FALSE(progress.isLate(1));
 }
 
-TEST(Round, MarksAnExtraContributionLate) {
+TEST(LaunchQueue, MarksAnExtraContributionLate) {
   Progress progress = following(oneBucketEach({1, 1}));
   EXPECT_EQ(play(progress, "001"), "0A01B|");
   EXPECT_TRUE(progress.isLate(0));
@@ -61,12 +61,12 @@ TEST(Round, MarksAnExtraContributionLate) {
   EXPECT_FALSE(progress.isLate(0));
 }
 
-TEST(Round, GoesPastASkippedBucket) {
+TEST(LaunchQueue, GoesPastASkippedBucket) {
   Progress progress = following(oneBucketEach({1, 1, 1, 1}));
   EXPECT_EQ(play(progress, "02"), "0A2BC|D");
 }
 
-TEST(Round, LearnsToWaitForAStraggler) {
+TEST(LaunchQueue, LearnsToWaitForAStraggler) {
   Progress progress = following(oneBucketEach({1, 1, 1}));
   EXPECT_EQ(play(progress, "102"), "1AB02C|");
   EXPECT_TRUE(progress.isLate(0));
@@ -74,14 +74,14 @@ TEST(Round, LearnsToWaitForAStraggler) {
   EXPECT_FALSE(progress.isLate(0));
 }
 
-TEST(Round, LearnsStragglersFromTheTracedRound) {
+TEST(LaunchQueue, LearnsStragglersFromTheTracedRound) {
   Progress progress(3);
   EXPECT_EQ(play(progress, "102"), "102|");
   progress.follow(oneBucketEach({1, 1, 1}));
   EXPECT_EQ(play(progress, "102"), "10AB2C|");
 }
 
-TEST(Round, KeepsBucketsInTheirPlaceAmongCollectives) {
+TEST(LaunchQueue, KeepsBucketsInTheirPlaceAmongCollectives) {
   Progress progress = following(oneBucketEach({1, 1, 1}, {0, 1, 1}));
   EXPECT_EQ(play(progress, "0*12"), "0A*1B2C|");
   EXPECT_EQ(play(progress, "012*"), "0A12*BC|");
@@ -89,14 +89,14 @@ TEST(Round, KeepsBucketsInTheirPlaceAmongCollectives) {
   EXPECT_EQ(play(progress, "012"), "0A12|BC");
 }
 
-TEST(Round, WrappersLaunchOneAfterAnother) {
+TEST(LaunchQueue, WrappersLaunchOneAfterAnother) {
   Progress first = following(oneBucketEach({1}));
   Progress second = following(oneBucketEach({1}));
   first.beginRound();
   second.beginRound();
   std::vector<size_t> launched;
   const auto launch = [&](size_t wrapper, size_t) { launched.push_back(wrapper); };
-  Round round({&first, &second});
+  LaunchQueue round({&first, &second});
   second.contribute(0);
   round.advance(launch);
   EXPECT_THAT(launched, ElementsAre());
@@ -105,7 +105,7 @@ TEST(Round, WrappersLaunchOneAfterAnother) {
   EXPECT_THAT(launched, ElementsAre(0, 1));
 }
 
-TEST(Round, AnyContributionsGiveTheSameCollectivesAndNoneIsLost) {
+TEST(LaunchQueue, AnyContributionsGiveTheSameCollectivesAndNoneIsLost) {
   constexpr uint32_t kParameters = 6;
   for (unsigned seed = 0; seed < 500; ++seed) {
     SCOPED_TRACE(seed);

@@ -3,7 +3,7 @@
 namespace gradplan {
 namespace {
 
-constexpr const char* kEveryConstruct = R"(gradplan schedule 2
+constexpr const char* kFullSchedule = R"(gradplan schedule 2
 
 parameter a f32[10]
 parameter b f32[5]
@@ -38,8 +38,8 @@ end
 )";
 
 TEST(Schedule, RoundTrips) {
-  const Schedule schedule = valueOf(parseSchedule(kEveryConstruct));
-  EXPECT_EQ(print(schedule), kEveryConstruct);
+  const Schedule schedule = valueOf(parseSchedule(kFullSchedule));
+  EXPECT_EQ(print(schedule), kFullSchedule);
   EXPECT_EQ(schedule.bytes(schedule.buckets[0]), 60);
   // Padding takes `a` from 10 elements to 12.
   EXPECT_EQ(schedule.pieceBytes(schedule.buckets[0]), 36);

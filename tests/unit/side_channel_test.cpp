@@ -1,6 +1,6 @@
-#include "runtime/protocol/hops.h"
-#include "runtime/protocol/interfaces.h"
-#include "runtime/protocol/opening.h"
+#include "runtime/protocol/messages/hops.h"
+#include "runtime/protocol/messages/network_interfaces.h"
+#include "runtime/protocol/messages/opening.h"
 #include "tests/unit/support.h"
 
 #include <bit>
@@ -83,14 +83,14 @@ TEST(Opening, IsEmptyForOneWrapperOutsideJoin) {
 }
 
 TEST(Opening, CarriesAllItsPartsAtOnce) {
-  const RollCall::Entry idle;
-  const RollCall::Entry syncs{.syncs = true, .lastForward = 1};
-  const Opening all = merged(
-      {.rollCall = RollCall({idle, syncs}), .presences = {Presence::Unwrapped, Presence::Wrapped}},
-      {.rollCall = RollCall({idle, idle}),
-       .presences = {Presence::Wrapped, Presence::OutOfInputs}});
+  const WrapperOrder::Entry idle;
+  const WrapperOrder::Entry syncs{.syncs = true, .lastForward = 1};
+  const Opening all = merged({.wrapperOrder = WrapperOrder({idle, syncs}),
+                              .presences = {Presence::Unwrapped, Presence::Wrapped}},
+                             {.wrapperOrder = WrapperOrder({idle, idle}),
+                              .presences = {Presence::Wrapped, Presence::OutOfInputs}});
   EXPECT_THAT(all.presences, ElementsAre(Presence::Unwrapped, Presence::OutOfInputs));
-  EXPECT_THAT(all.rollCall.value_or(RollCall({})).launchOrder(), ElementsAre(1));
+  EXPECT_THAT(all.wrapperOrder.value_or(WrapperOrder({})).launchOrder(), ElementsAre(1));
 }
 
 TEST(Interfaces, FollowNcclsDefault) {

@@ -1,9 +1,9 @@
-#include "runtime/protocol/status.h"
+#include "runtime/protocol/messages/status.h"
 
-#include "runtime/protocol/idle_watch.h"
-#include "runtime/protocol/phases.h"
-#include "runtime/protocol/replanner.h"
-#include "runtime/protocol/roll_call.h"
+#include "runtime/protocol/checks/idle_watch.h"
+#include "runtime/protocol/messages/wrapper_order.h"
+#include "runtime/protocol/planning/phases.h"
+#include "runtime/protocol/planning/replanner.h"
 #include "tests/unit/support.h"
 
 namespace gradplan {
@@ -66,13 +66,14 @@ TEST(Route, FollowsFromTheMergedFacts) {
   EXPECT_EQ(chooseRoute(kDense | kSparse | kChanged, false), Route::Repair);
 }
 
-TEST(RollCall, OrdersWhatAnyRankSyncsByItsLastForward) {
-  const RollCall::Entry idle;
-  const RollCall::Entry dropped{.dropped = true};
-  const auto ranAt = [](uint64_t time) { return RollCall::Entry{false, true, time}; };
-  const RollCall all = merged(RollCall({ranAt(90), ranAt(20), idle, idle, dropped, dropped}),
-                              RollCall({ranAt(5), idle, ranAt(4), idle, ranAt(1), dropped}),
-                              [](uint8_t a, uint8_t b) { return std::max(a, b); });
+TEST(WrapperOrder, OrdersWhatAnyRankSyncsByItsLastForward) {
+  const WrapperOrder::Entry idle;
+  const WrapperOrder::Entry dropped{.dropped = true};
+  const auto ranAt = [](uint64_t time) { return WrapperOrder::Entry{false, true, time}; };
+  const WrapperOrder all =
+      merged(WrapperOrder({ranAt(90), ranAt(20), idle, idle, dropped, dropped}),
+             WrapperOrder({ranAt(5), idle, ranAt(4), idle, ranAt(1), dropped}),
+             [](uint8_t a, uint8_t b) { return std::max(a, b); });
   EXPECT_THAT(all.launchOrder(), ElementsAre(0, 2, 1));
   EXPECT_FALSE(all.isDroppedEverywhere(4));
   EXPECT_TRUE(all.isDroppedEverywhere(5));

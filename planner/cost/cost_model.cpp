@@ -1,0 +1,168 @@
+#include "planner/cost/cost_model.h"
+
+#include <llvm/ADT/DenseMap.h>
+#include <llvm/ADT/STLExtras.h>
+
+#include <bit>
+#include <cmath>
+#include <map>
+
+namespace gradplan {
+namespace {
+
+/// Recursive doubling among a power of two. Each other rank sends to one of those, and hears back.
+int statusHops(uint32_t ranks) {
+  return ranks < 2 ? 0
+                   : std::countr_zero(std::bit_floor(ranks)) + (std::has_single_bit(ranks) ? 0 : 2);
+}
+
+/// The passes over a table that splitting it adds. An untied one is read once to find its rows,
+/// which takes less than the packing and copying back that it is spared.
+Microseconds extraPassTime(const Link& link, const Parameter& parameter, uint32_t denseUses) {
+  if (link.memoryBandwidth == 0 || denseUses == 0)
+    return 0;
+  // Each dense part is read and written to a copy. At the end, the gradient and the copy are read,
+  // and a mask of a byte for each element is written and read.
+  const double bytes = (2 * (denseUses + 1.0) * static_cast<double>(parameter.bytes())) +
+                       (2 * static_cast<double>(parameter.elements()));
+  return std::llround(
+      std::min(1000 * bytes / static_cast<double>(link.memoryBandwidth), double{kMaxTime}));
+}
+
+} // namespace
+
+std::vector<Load> denseLoads(const Schedule& schedule) {
+  llvm::DenseMap<ParameterId, const Table*> split;
+  for (const Table& table : schedule.tables)
+    split[table.parameter] = table.split ? &table : nullptr;
+
+  std::vector<Load> loads;
+  for (const Completion& completion : schedule.completions) {
+    const Table* table = split.lookup(completion.parameter);
+    if (completion.sparse || (table && table->denseUses == 0))
+      continue;
+    loads.push_back({.parameter = completion.parameter,
+                     .readyAt = table ? table->denseAt : completion.at,
+                     .after = table ? table->denseAfter : completion.after,
+                     .bytes = schedule.parameters[completion.parameter].bytes()});
+  }
+  llvm::stable_sort(loads, [](const Load& a, const Load& b) {
+    return std::tie(a.after, a.readyAt) < std::tie(b.after, b.readyAt);
+  });
+  // What waits for one of the model's collectives also waits for all that comes before it.
+  for (size_t i = 1; i < loads.size(); ++i)
+    loads[i].readyAt = std::max(loads[i].readyAt, loads[i - 1].readyAt);
+  return loads;
+}
+
+Microseconds rowExchangeTime(const Schedule& schedule, const Table& table) {
+  const Link link = schedule.link.value_or(Link());
+  const Parameter& parameter = schedule.parameters[table.parameter];
+  const int64_t rows = std::max<int64_t>(parameter.shape.front(), 1);
+  const int64_t touched = std::min(rows, int64_t{table.lookups} * link.ranks);
+  const int64_t maskBytes = rows;
+  return (2 * link.latency) + link.transferTime(maskBytes + (parameter.bytes() / rows * touched)) +
+         link.sync + extraPassTime(link, parameter, table.denseUses);
+}
+
+Microseconds unavoidableTime(const Schedule& schedule, int64_t slowerPercent) {
+  const Link link = schedule.link.value_or(Link());
+  const std::vector<Load> loads = denseLoads(schedule);
+  Microseconds exposed = link.status;
+  int64_t laterBytes = 0;
+  for (const Load& load : llvm::reverse(loads)) {
+    laterBytes += load.bytes;
+    const Microseconds window = (schedule.duration - load.readyAt) * (100 + slowerPercent) / 100;
+    exposed = std::max(exposed, link.transferTime(laterBytes) - window);
+  }
+  return exposed;
+}
+
+// A ring takes 2(n - 1) steps, in each of which a rank sends one nth of the bytes.
+Link scaleToRanks(const Link& link, uint32_t ranks) {
+  const double from = std::max(link.ranks, 2U);
+  const double to = std::max(ranks, 2U);
+  const double steps = (to - 1) / (from - 1);
+  const auto scaled = [](int64_t value, double factor, double limit) {
+    return static_cast<int64_t>(std::clamp(static_cast<double>(value) * factor, 1.0, limit));
+  };
+  Link result = link;
+  result.ranks = ranks;
+  result.latency = scaled(link.latency, steps, INT32_MAX);
+  result.bandwidth = scaled(link.bandwidth, to / from / steps, kMaxBandwidth);
+  result.status =
+      std::min(link.status * statusHops(ranks) / std::max(statusHops(link.ranks), 1), kMaxTime);
+  return result;
+}
+
+std::vector<Transfer> predictTransfers(const Schedule& schedule) {
+  const Link link = schedule.link.value_or(Link());
+  std::vector<Microseconds> readyAt(schedule.parameters.size());
+  for (const Load& load : denseLoads(schedule))
+    readyAt[load.parameter] = load.readyAt;
+
+  // Bytes add up while the link stays busy, so that time is rounded once.
+  std::vector<Transfer> transfers;
+  Microseconds busyUntil = 0;
+  Microseconds fixed = 0;
+  int64_t bytes = 0;
+  for (const Bucket& bucket : schedule.buckets) {
+    Transfer transfer{.bytes = schedule.bytes(bucket)};
+    for (const ParameterId id : bucket.parameters)
+      transfer.readyAt = std::max(transfer.readyAt, readyAt[id]);
+    if (transfer.readyAt >= busyUntil)
+      std::tie(fixed, bytes) = std::pair(transfer.readyAt, 0);
+    transfer.start = std::max(transfer.readyAt, busyUntil);
+    fixed = std::min(fixed + (link.latency * bucket.pieces), 2 * kMaxTime);
+    bytes += transfer.bytes;
+    transfer.end = busyUntil = fixed + link.transferTime(bytes);
+    transfers.push_back(transfer);
+  }
+  return transfers;
+}
+
+Microseconds predictSlowdown(const Schedule& schedule) {
+  const Link link = schedule.link.value_or(Link());
+  Microseconds launches = 0;
+  for (const Bucket& bucket : schedule.buckets)
+    launches = std::min(launches + (link.latency * bucket.pieces), kMaxTime);
+  return launches;
+}
+
+Microseconds predictExposedTime(const Schedule& schedule) {
+  const std::vector<Transfer> transfers = predictTransfers(schedule);
+  const Microseconds finish = transfers.empty() ? 0 : transfers.back().end;
+  const Microseconds status = schedule.link.value_or(Link()).status;
+  Microseconds exposed = std::max(finish - schedule.duration, status) + predictSlowdown(schedule);
+  for (const Table& table : schedule.tables)
+    exposed += table.split ? rowExchangeTime(schedule, table) : 0;
+  return exposed;
+}
+
+// DDP closes a bucket once it has reached the cap, and keeps its first one small.
+Schedule withDdpBuckets(Schedule schedule) {
+  constexpr int64_t kFirstBucketBytes = int64_t{1} << 20;
+  if (schedule.link)
+    schedule.link->status = 0;
+  schedule.tables.clear();
+  schedule.buckets.clear();
+  struct Lane {
+    Bucket open;
+    int64_t room = kFirstBucketBytes;
+  };
+  std::map<std::pair<uint32_t, DType>, Lane> lanes;
+  for (const Load& load : denseLoads(schedule)) {
+    Lane& lane = lanes[schedule.parameters[load.parameter].lane()];
+    lane.open.parameters.push_back(load.parameter);
+    lane.room -= load.bytes;
+    if (lane.room <= 0)
+      schedule.buckets.push_back(std::exchange(lane, {.room = kDdpBucketBytes}).open);
+  }
+  for (const auto& [key, lane] : lanes) {
+    if (!lane.open.parameters.empty())
+      schedule.buckets.push_back(lane.open);
+  }
+  return schedule;
+}
+
+} // namespace gradplan

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "planner/ir/record.h"
+#include "planner/ir/schedule.h"
+
+namespace gradplan {
+
+inline constexpr FileFormat kScheduleFormat{"schedule", 2};
+
+std::string print(const Schedule& schedule);
+
+/// Parses and verifies.
+llvm::Expected<Schedule> parseSchedule(llvm::StringRef text);
+
+} // namespace gradplan

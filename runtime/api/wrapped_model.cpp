@@ -1,0 +1,142 @@
+#include "runtime/api/wrapped_model.h"
+
+#include "planner/cost/cost_model.h"
+#include "planner/ir/error.h"
+#include "planner/ir/schedule_text.h"
+#include "runtime/api/torch_host.h"
+
+namespace gradplan {
+namespace {
+
+Model makeModel(const NamedTensors& parameters) {
+  for (const auto& [name, tensor] : parameters) {
+    TORCH_CHECK_VALUE(tensor.is_leaf(), "gradplan: parameter '", name, "' is not a leaf tensor");
+    TORCH_CHECK_VALUE(!tensor.is_meta(), "gradplan: parameter '", name,
+                      "' is on the meta device; load the weights before wrapping");
+    TORCH_CHECK_VALUE(!tensor.requires_grad() || dtypeOf(tensor) != DType::Opaque,
+                      "gradplan: cannot average the gradient of '", name, "', a ", tensor.layout(),
+                      " tensor of ", tensor.scalar_type(), "; freeze it or have it ignored");
+  }
+  return Model(parameters);
+}
+
+/// Gradients wait outside their bucket until it is full, so views save nothing in a huge one.
+std::optional<int64_t> bucketCapOf(const Options& options) {
+  TORCH_CHECK_VALUE(options.bucketCapBytes.value_or(1) > 0,
+                    "gradplan: the bucket cap must be positive");
+  return options.gradientsAsViews && !options.bucketCapBytes ? kDdpBucketBytes
+                                                             : options.bucketCapBytes;
+}
+
+BufferSettings bufferSettingsOf(const Options& options) {
+  return {.capBytes = bucketCapOf(options),
+          .gradientsAsViews = options.gradientsAsViews,
+          .lazyBuckets = options.lazyBuckets,
+          .wireType = options.wireType,
+          .commHook = options.commHook ? defer(options.commHook) : options.deferredCommHook};
+}
+
+std::string describeOptions(const Options& options) {
+  const std::optional<int64_t> cap = bucketCapOf(options);
+  return compose("{0}\nstrict={1}\nsync_unwrapped={2}\ngradient_as_bucket_view={3}\n",
+                 cap ? compose("a bucket cap of {0} bytes", *cap) : "no bucket cap", options.strict,
+                 options.syncUnwrapped, options.gradientsAsViews);
+}
+
+} // namespace
+
+DeferredCommHook defer(CommHook hook) {
+  if (!hook)
+    return nullptr;
+  return [hook = std::move(hook)](std::shared_ptr<c10d::GradBucket> bucket) {
+    return [answer = hook(std::move(bucket))] { return answer; };
+  };
+}
+
+WrappedModel::WrappedModel(const NamedTensors& parameters, Group group, const Options& options,
+                           const std::weak_ptr<ContributionListener>& listener)
+    : group(std::move(group)), model(makeModel(parameters)), weights(model),
+      buffers(model, weights, bufferSettingsOf(options)),
+      replica(weights, buffers, torchHost(), {bucketCapOf(options), options.plan, options.strict}),
+      watcher(model, replica, listener, options.syncUnwrapped), options_(describeOptions(options)) {
+}
+
+std::string WrappedModel::describe(const NamedTensors& moduleBuffers) const {
+  std::string text;
+  for (ParameterId id = 0; id < model.size(); ++id)
+    text += weights.describeLayout(id) + '\n';
+  text += options_ + buffers.describeCompression();
+  const std::optional<Schedule>& given = replica.plans.schedule();
+  text += given ? "a plan\n" + print(*given) : "no plan\n";
+  for (const auto& [name, buffer] : moduleBuffers)
+    text +=
+        c10::str("buffer '", name, "' (", buffer.scalar_type(), ", shape ", buffer.sizes(), ")\n");
+  return text;
+}
+
+void WrappedModel::join(std::shared_ptr<Session> joined, const Channel& channel) {
+  session = std::move(joined);
+  weights.use(channel);
+  buffers.use(channel);
+}
+
+void WrappedModel::reconfigure(llvm::function_ref<void(BufferSettings&)> change) {
+  TORCH_CHECK(!engine::currentTask(), "gradplan: cannot change an option during a backward pass");
+  change(buffers.settings);
+  replica.plans.followAfresh();
+}
+
+void WrappedModel::beginPass(const engine::GraphTask& task, bool createsGraph) {
+  lapStart_ = Timeline::now();
+  watcher.beginPass(task, createsGraph);
+}
+
+void WrappedModel::beforeContribution(ParameterId id) {
+  buffers.gradient(id).beforeContribution();
+  watcher.beforeContribution(id);
+}
+
+void WrappedModel::afterContribution(ParameterId id, bool isDefined) {
+  const bool adds = isDefined && model.tensor(id).requires_grad();
+  watcher.afterContribution(id, adds, buffers.gradient(id).afterContribution(adds));
+}
+
+void WrappedModel::afterDenseUse(ParameterId table, const at::Tensor& part) {
+  if (auto& split = buffers.gradient(table).table)
+    split->addDensePart(part);
+  replica.reducer.progress().contribute(table);
+}
+
+void WrappedModel::endBackward() {
+  lap("backward");
+  watcher.endBackward();
+}
+
+void WrappedModel::endPass() {
+  if (replica.participant.syncs())
+    lap("finishing the round");
+  replica.endPass();
+  watcher.endPass();
+}
+
+void WrappedModel::startTimeline() {
+  TORCH_CHECK(!timeline_, "gradplan: a timeline is being recorded already");
+  timeline_ = std::make_shared<Timeline>();
+  buffers.watchLaunch = [this](size_t bucket) {
+    return [timeline = timeline_, name = replica.reducer.nameBucket(bucket),
+            start = Timeline::now()] { timeline->add("link", name, start); };
+  };
+}
+
+std::shared_ptr<Timeline> WrappedModel::takeTimeline() {
+  TORCH_CHECK(timeline_, "gradplan: call startTimeline() first");
+  buffers.watchLaunch = nullptr;
+  return std::exchange(timeline_, nullptr);
+}
+
+void WrappedModel::lap(const char* name) {
+  if (timeline_ && watcher.isInvolved())
+    timeline_->add("step", name, std::exchange(lapStart_, Timeline::now()));
+}
+
+} // namespace gradplan

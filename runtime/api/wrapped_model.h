@@ -1,0 +1,67 @@
+#pragma once
+
+#include "gradplan/data_parallel.h"
+#include "planner/report/timeline.h"
+#include "runtime/autograd/model_watcher.h"
+#include "runtime/buffers/gradient_buffers.h"
+#include "runtime/buffers/model_weights.h"
+#include "runtime/protocol/session.h"
+
+namespace gradplan {
+
+/// What a wrapper needs to join the other ranks.
+struct Connection {
+  SideBackendFactory makeSideBackend;
+  NamedTensors buffers;
+};
+
+/// The parts of one wrapper, tied together. The coordinator's lock guards it.
+class WrappedModel {
+public:
+  /// Throws a `Mismatch` for a given plan that does not fit.
+  WrappedModel(const NamedTensors& parameters, Group group, const Options& options,
+               const std::weak_ptr<ContributionListener>& listener);
+
+  const Group group;
+  /// Null before it connects, and once other ranks are known to have dropped it.
+  std::shared_ptr<Session> session;
+  /// Set while it waits for its first round to connect.
+  std::optional<Connection> pendingConnection;
+
+  const Model model;
+  ModelWeights weights;
+  GradientBuffers buffers;
+  Replica replica;
+  ModelWatcher watcher;
+
+  /// What must be the same on all ranks, a line each.
+  std::string describe(const NamedTensors& moduleBuffers) const;
+  void join(std::shared_ptr<Session> joined, const Channel& channel);
+  void reconfigure(llvm::function_ref<void(BufferSettings&)> change);
+
+  void beginPass(const engine::GraphTask& task, bool createsGraph);
+  void beforeContribution(ParameterId id);
+  void afterContribution(ParameterId id, bool isDefined);
+  void afterDenseUse(ParameterId table, const at::Tensor& part);
+  void endBackward();
+  void endPass();
+
+  /// Null unless one is being recorded.
+  Timeline* timeline() const { return timeline_.get(); }
+  void startTimeline();
+  std::shared_ptr<Timeline> takeTimeline();
+
+private:
+  /// Ends a span of the timeline, and begins the next.
+  void lap(const char* name);
+
+  /// The lines of `describe` for the options that never change.
+  std::string options_;
+  std::shared_ptr<Timeline> timeline_;
+  Microseconds lapStart_ = 0;
+};
+
+/// Empty for an empty hook.
+DeferredCommHook defer(CommHook hook);
+
+} // namespace gradplan

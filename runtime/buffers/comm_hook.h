@@ -1,0 +1,28 @@
+#pragma once
+
+#include "planner/trace/model.h"
+#include "runtime/buffers/bucket_buffer.h"
+#include "runtime/buffers/settings.h"
+
+namespace gradplan {
+
+/// Hands gradients to the trainer's communication hook, once backward has ended.
+///
+/// A hook may keep state for each bucket and issue collectives from any thread, as PowerSGD does.
+/// So a bucket never changes, goes exactly once in each round, and its collectives are done before
+/// the next goes. Its answer may still wait for a later bucket.
+class HookedBuckets {
+public:
+  /// Call first, in each round.
+  void addBucketsForNewcomers(llvm::ArrayRef<Parameter> parameters, ParameterIds wanted,
+                              std::optional<int64_t> capBytes);
+  /// Replaces the `wanted` gradients with what the hook makes of them. Returns how many bytes it
+  /// was given.
+  int64_t average(const Channel& channel, const DeferredCommHook& hook, const ParameterIds& wanted,
+                  llvm::MutableArrayRef<Gradient> gradients);
+
+private:
+  std::vector<ParameterIds> buckets_;
+};
+
+} // namespace gradplan

@@ -1,0 +1,223 @@
+#include "runtime/buffers/gradient_buffers.h"
+
+#include "runtime/buffers/checksum.h"
+#include "runtime/buffers/sparse.h"
+#include "runtime/c10d/link_probe.h"
+
+#include <llvm/ADT/Sequence.h>
+
+namespace gradplan {
+
+GradientBuffers::GradientBuffers(const Model& model, const Weights& weights,
+                                 BufferSettings settings)
+    : settings(std::move(settings)), model_(model), weights_(weights) {
+  gradients_.reserve(model.size());
+  for (ParameterId id = 0; id < model.size(); ++id)
+    gradients_.emplace_back(model.tensor(id), sharedVersions_);
+}
+
+void GradientBuffers::follow(const Schedule& schedule) {
+  buckets_.clear();
+  for (const Bucket& bucket : schedule.buckets)
+    buckets_.push_back({bucket.parameters, layOut(bucket, settings.gradientsAsViews)});
+  for (const TableLayout& split : std::exchange(splitTables_, {}))
+    gradients_[split.table].table.reset();
+  for (const Table& table : schedule.tables) {
+    if (!table.split)
+      continue;
+    gradients_[table.parameter].table.emplace();
+    gradients_[table.parameter].isCopied = true;
+    splitTables_.push_back({table.parameter, weights_.describeLayout(table.parameter)});
+  }
+}
+
+BucketBuffer GradientBuffers::layOut(const Bucket& bucket, bool asViews) {
+  llvm::SmallVector<Gradient*> members;
+  for (const ParameterId id : bucket.parameters)
+    members.push_back(&gradients_[id]);
+  return {members,
+          {.asViews = asViews,
+           .pieces = bucket.pieces,
+           .capBytes = settings.capBytes,
+           .wireType = settings.wireType}};
+}
+
+void GradientBuffers::reserveMemory() {
+  if (settings.lazyBuckets) {
+    releaseLazyMemory(); // Gradients that were views may have gone since the round.
+    return;
+  }
+  for (PlannedBucket& bucket : buckets_)
+    bucket.buffer.reserve();
+}
+
+void GradientBuffers::releaseLazyMemory() {
+  for (PlannedBucket& bucket : buckets_)
+    bucket.buffer.release();
+  for (const TableLayout& split : splitTables_)
+    gradients_[split.table].table.emplace();
+}
+
+GradientState GradientBuffers::inspect(ParameterId id) const {
+  const Gradient& gradient = gradients_[id];
+  GradientState state{.isTrainable = gradient.parameter().requires_grad(),
+                      .hasContribution = gradient.hasContribution(),
+                      .hasChanged = gradient.hasChanged(),
+                      .hasChangedSinceLaunch = gradient.hasChangedSincePacked(),
+                      .needsCopy = settings.gradientsAsViews && !gradient.canMove(),
+                      .isCopied = gradient.isCopied};
+  if (gradient.isDense() || gradient.isInBucket())
+    state.layout = GradientState::Layout::Dense;
+  else if (gradient.isSparse())
+    state.layout = GradientState::Layout::Sparse;
+  else if (gradient.value().defined())
+    state.layout = GradientState::Layout::Unsupported;
+  return state;
+}
+
+bool GradientBuffers::hadMisfit(size_t launchedBuckets) const {
+  return llvm::any_of(splitTables_,
+                      [&](const TableLayout& split) {
+                        return weights_.describeLayout(split.table) != split.layout;
+                      }) ||
+         std::any_of(buckets_.data(), buckets_.data() + launchedBuckets,
+                     [](const PlannedBucket& bucket) { return bucket.buffer.hadMisfit(); });
+}
+
+std::string GradientBuffers::describeCompression() const {
+  if (settings.commHook)
+    return "a communication hook\n";
+  return settings.wireType ? c10::str("compression to ", *settings.wireType, "\n")
+                           : "no communication hook\n";
+}
+
+void GradientBuffers::launch(size_t bucket, bool blank) {
+  const at::NoGradGuard noGrad;
+  std::function<void()> whenDone = watchLaunch ? watchLaunch(bucket) : nullptr;
+  BucketBuffer& buffer = buckets_[bucket].buffer;
+  blank ? buffer.launchBlank(*channel_, spare_) : buffer.launch(*channel_);
+  bytesSent_ += buffer.wireBytes();
+  if (whenDone)
+    buffer.whenDone(std::move(whenDone));
+}
+
+void GradientBuffers::finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) {
+  auto& [parameters, buffer] = buckets_[bucket];
+  buffer.wait(*channel_);
+  llvm::SmallVector<size_t> arrived;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const ParameterId id = parameters[i];
+    if (routes[id] == Route::Bucket) {
+      if (auto& table = gradients_[id].table)
+        sendRows(id, *table, buffer.mean(i));
+      arrived.push_back(i);
+    } else if (routes[id] == Route::Untouched) {
+      gradients_[id].moveBack();
+    } else if (buffer.holdsOnlyCopy(i)) {
+      remainders_[id] = buffer.mean(i);
+    }
+  }
+  buffer.publish(arrived);
+}
+
+// A repair averages whatever `.grad` holds. That is the whole local gradient, unless the bucket
+// took its first part away.
+void GradientBuffers::repair(const Bucket& bucket) {
+  for (const ParameterId id : bucket.parameters)
+    clearTable(id); // Or the repair would carry parts that `.grad` never got.
+  BucketBuffer buffer = layOut(bucket, /*asViews=*/false);
+  buffer.launch(*channel_);
+  bytesSent_ += buffer.wireBytes();
+  buffer.wait(*channel_);
+  for (size_t i = 0; i < bucket.parameters.size(); ++i) {
+    if (const auto found = remainders_.find(bucket.parameters[i]); found != remainders_.end()) {
+      buffer.mean(i).add_(found->second);
+      remainders_.erase(found);
+    }
+  }
+  buffer.publish(llvm::to_vector(llvm::seq<size_t>(0, bucket.parameters.size())));
+}
+
+void GradientBuffers::runCommHook(const ParameterIds& ids) {
+  hooked_.addBucketsForNewcomers(model_.describe(), ids, settings.capBytes);
+  bytesSent_ += hooked_.average(*channel_, settings.commHook, ids, gradients_);
+}
+
+// Rows that no rank sends are zero on all of them, so the mean can take the gradient's own place.
+void GradientBuffers::averageRows(ParameterId table) {
+  Gradient& gradient = gradients_[table];
+  const at::Tensor& parameter = gradient.parameter();
+  const auto options = at::dtype(gradientType(parameter)).device(parameter.device());
+  const at::Tensor& local = gradient.value();
+  const bool inPlace =
+      gradient.isDense() && local.storage().use_count() == 1 && local.dtype() == options.dtype();
+  const at::Tensor mean =
+      inPlace ? local
+              : at::empty_strided(parameter.sizes(), gradientStrides(parameter), options).zero_();
+  SplitTable nothingSent;
+  sendRows(table, nothingSent, mean);
+  if (!inPlace)
+    gradient.publish(mean, /*mayBorrow=*/true);
+}
+
+void GradientBuffers::sendRows(ParameterId id, SplitTable& table, const at::Tensor& mean) {
+  const int64_t rows =
+      table.sendChangedRows(*channel_, gradients_[id].denseValue(), mean, settings.capBytes);
+  const int64_t maskBytes = mean.size(0);
+  bytesSent_ += maskBytes + (rows * mean.size(1) * mean.element_size());
+  if (2 * rows > mean.size(0))
+    crowdedTables_.push_back(id);
+}
+
+void GradientBuffers::averageSparse(const ParameterIds& ids) {
+  llvm::SmallVector<Gradient*> sparse;
+  for (const ParameterId id : ids)
+    sparse.push_back(&gradients_[id]);
+  bytesSent_ += gradplan::averageSparse(*channel_, sparse);
+}
+
+ParameterIds GradientBuffers::findDiffering(const ParameterIds& unchanged) const {
+  std::vector<at::Tensor> values(unchanged.size());
+  llvm::transform(unchanged, values.begin(),
+                  [&](ParameterId id) { return gradients_[id].unchangedValue(); });
+  return compareOverRanks(*channel_, unchanged, values, model_.device());
+}
+
+Link GradientBuffers::measureLink(int64_t gradientBytes) const {
+  return gradplan::measureLink(*channel_, model_.device(), gradientBytes, settings.capBytes);
+}
+
+void GradientBuffers::setAside() {
+  for (ParameterId id = 0; id < model_.size(); ++id) {
+    at::Tensor own = std::exchange(model_.tensor(id).mutable_grad(), {});
+    if (id == setAside_.size())
+      setAside_.push_back(std::move(own));
+    settle(id);
+  }
+}
+
+void GradientBuffers::restore() {
+  for (ParameterId id = 0; id < setAside_.size(); ++id)
+    model_.tensor(id).mutable_grad() = setAside_[id];
+  setAside_.clear();
+}
+
+void GradientBuffers::endPass() {
+  spare_.reset();
+  crowdedTables_.clear();
+  remainders_.clear();
+  if (settings.gradientsAsViews)
+    llvm::for_each(gradients_, std::mem_fn(&Gradient::dropMoved));
+  for (const TableLayout& split : splitTables_)
+    clearTable(split.table);
+  sharedVersions_.clear();
+  if (settings.lazyBuckets)
+    releaseLazyMemory();
+}
+
+void GradientBuffers::clearTable(ParameterId id) {
+  if (auto& table = gradients_[id].table)
+    table->clear();
+}
+
+} // namespace gradplan

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "planner/trace/model.h"
+#include "runtime/c10d/channel.h"
+#include "runtime/device/timestamp.h"
+#include "runtime/protocol/weights.h"
+
+namespace gradplan {
+
+/// The protocol's view of a model's parameter tensors.
+class ModelWeights final : public Weights {
+public:
+  explicit ModelWeights(const Model& model) : model_(model) {}
+
+  /// Call before the first round, and whenever the group gets another.
+  void use(const Channel& channel) { channel_ = &channel; }
+
+  size_t size() const override { return model_.size(); }
+  const std::string& name(ParameterId id) const override { return model_.name(id); }
+  std::vector<Parameter> describe() const override { return model_.describe(); }
+  bool isOnDevice() const override { return !model_.device().is_cpu(); }
+
+  std::string describeLayout(ParameterId id) const override;
+  uint64_t hashLayouts() const override;
+
+  void beginChecksum(const ParameterIds& ids) override;
+  std::optional<uint64_t> readChecksum() const override;
+  ParameterIds findDrifted(const ParameterIds& ids) const override;
+
+private:
+  struct Checksum {
+    /// On the host, once the device has come to `arrival`.
+    at::Tensor value;
+    Timestamp arrival;
+  };
+
+  std::vector<at::Tensor> tensors(const ParameterIds& ids) const;
+
+  const Model& model_;
+  const Channel* channel_ = nullptr;
+  std::optional<Checksum> checksum_;
+};
+
+} // namespace gradplan

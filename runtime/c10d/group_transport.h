@@ -1,0 +1,35 @@
+#pragma once
+
+#include "runtime/c10d/channel.h"
+#include "runtime/c10d/store_rendezvous.h"
+
+namespace gradplan {
+
+/// Completes a channel as the protocol's transport, with rendezvous and the search for lost ranks.
+class GroupTransport final : public Channel {
+public:
+  /// A collective. `device` is where backward runs, and `makeBackend` may be empty.
+  GroupTransport(const Group& group, const SideBackendFactory& makeBackend, c10::Device device);
+
+  void moveTo(Position position) override;
+  /// Warns after 30 s, and throws at the group's timeout.
+  bool meet(Position position) override;
+  bool canAttendAll() const override { return side() != nullptr; }
+  void attendAll(bool on) override;
+
+  std::optional<int> findLostRank() override;
+  void giveUp() override;
+  /// This process is ending.
+  void sayGoodbye();
+
+private:
+  using Outcome = std::optional<Rendezvous::Outcome>;
+
+  /// `poll` waits for up to the given time. Returns nothing at the group's timeout.
+  Outcome awaitOutcome(llvm::function_ref<Outcome(std::chrono::microseconds)> poll) const;
+  std::string advice() const;
+
+  std::optional<StoreRendezvous> inStore_;
+};
+
+} // namespace gradplan

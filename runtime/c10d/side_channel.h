@@ -1,0 +1,64 @@
+#pragma once
+
+#include "runtime/c10d/peer_rendezvous.h"
+#include "runtime/c10d/peer_watch.h"
+
+#include <deque>
+#include <future>
+
+namespace gradplan {
+
+/// Merges small messages among the hosts, without the device or the trainer's process group.
+///
+/// c10d's own collectives are rings over a full mesh. These go by `hopsOf`, over a backend that
+/// connects only the pairs that talk. A thread of its own runs them in order, so that the caller
+/// need not wait. Neither it nor any lock here needs the GIL.
+class SideChannel {
+public:
+  /// Connects to this rank's peers, and throws if it cannot.
+  explicit SideChannel(c10::intrusive_ptr<c10d::Backend> backend);
+  /// Never waits for another rank. Messages under way are still delivered.
+  ~SideChannel();
+  SideChannel(const SideChannel&) = delete;
+  SideChannel& operator=(const SideChannel&) = delete;
+
+  /// Messages pair up only with those of the same length.
+  /// The result may never come, so wait for it with a limit. A lost peer gives a LostContact.
+  std::future<Words> merge(Words words, Combine combine);
+
+  /// Tells the peers that this rank has finished, unless it leaves because of a failure.
+  void sayGoodbye() const;
+
+  PeerWatch& peers() const { return shared_->peers; }
+  PeerRendezvous& rendezvous() const { return shared_->rendezvous; }
+
+private:
+  struct Job {
+    Words words;
+    Combine combine;
+    std::promise<Words> result;
+  };
+
+  /// The thread can outlive the channel.
+  struct Shared {
+    explicit Shared(c10::intrusive_ptr<c10d::Backend> connected);
+    void serve();
+    void exchange(Job& job) const;
+
+    c10::intrusive_ptr<c10d::Backend> backend;
+    llvm::SmallVector<Hop> hops;
+    PeerWatch peers;
+    PeerRendezvous rendezvous;
+
+    std::mutex mutex;
+    std::condition_variable changed;
+    /// The first is the one under way.
+    std::deque<Job> jobs;
+    bool isClosing = false;
+  };
+
+  std::shared_ptr<Shared> shared_;
+  std::thread thread_;
+};
+
+} // namespace gradplan

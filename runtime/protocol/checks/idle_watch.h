@@ -1,0 +1,27 @@
+#pragma once
+
+#include "planner/ir/schedule.h"
+
+#include <string>
+#include <vector>
+
+namespace gradplan {
+
+/// Reports, once each, the trainable parameters to which no rank has ever given a gradient.
+class IdleWatch {
+public:
+  /// A branch that only some batches take gets this long to appear.
+  static constexpr uint8_t kPatienceRounds = 3;
+
+  explicit IdleWatch(size_t parameters) : idleRounds_(parameters) {}
+
+  /// Takes a round's merged facts, and returns the warnings that are now due.
+  std::vector<std::string> observe(llvm::ArrayRef<uint8_t> facts, const Schedule& schedule);
+
+private:
+  static constexpr uint8_t kSettled = UINT8_MAX;
+
+  std::vector<uint8_t> idleRounds_;
+};
+
+} // namespace gradplan

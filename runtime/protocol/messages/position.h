@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+namespace gradplan {
+
+/// How far a rank has come in the order of rounds and collectives that all ranks share. Each
+/// collective adds one.
+using Position = int64_t;
+
+/// Collectives are counted afresh from each end of a round, so a miscount does not last.
+inline constexpr int kCollectiveBits = 28;
+
+constexpr Position positionInRound(uint64_t round) {
+  return static_cast<Position>(((2 * round) - 1) << kCollectiveBits);
+}
+
+constexpr Position positionAfterRound(uint64_t round) {
+  return static_cast<Position>((2 * round) << kCollectiveBits);
+}
+
+} // namespace gradplan

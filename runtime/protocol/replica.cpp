@@ -1,0 +1,134 @@
+#include "runtime/protocol/replica.h"
+
+#include "planner/ir/error.h"
+
+namespace gradplan {
+
+Replica::Replica(Weights& weights, Gradients& gradients, const Host& host,
+                 const PlanSettings& settings)
+    : reducer(weights, gradients, settings.bucketCapBytes), plans(weights, reducer, host, settings),
+      weights_(weights), host_(host), isStrict_(settings.strict), idle_(weights.size()),
+      drift_(weights) {}
+
+void Replica::setJoinPolicy(std::optional<JoinPolicy> policy) {
+  joinPolicy_ = std::move(policy);
+  reducer.gradients().restore();
+}
+
+bool Replica::noteOptimizerStep(int64_t optimizer) {
+  return participant.syncFlag && drift_.noteStep(optimizer);
+}
+
+std::optional<std::string> Replica::complainOfStep(const ParameterIds& stepped) {
+  for (const ParameterId id : stepped) {
+    const GradientState gradient = reducer.gradients().inspect(id);
+    if (gradient.layout == GradientState::Layout::Missing || !gradient.hasChanged)
+      continue;
+    std::string complaint = drift_.reportUnaveragedStep(id);
+    if (isStrict_)
+      throw std::runtime_error(complaint);
+    return complaint;
+  }
+  return std::nullopt;
+}
+
+void Replica::beginShadow() {
+  participant.pass.role = Role::Shadow;
+  reducer.progress().beginRound();
+  if (joinPolicy_)
+    reducer.gradients().setAside();
+}
+
+void Replica::endPass() {
+  if (participant.role() == Role::Local ||
+      (!participant.syncFlag && !participant.pass.reached.empty()))
+    drift_.forgetSteps();
+  participant.endPass();
+  reducer.gradients().endPass();
+}
+
+void Replica::launch(size_t bucket, Moment moment) {
+  reducer.gradients().launch(bucket, /*blank=*/moment == Moment::AfterThrow);
+  counts_.bucketsLaunched += 1;
+  counts_.bucketsOverlapped += moment == Moment::InBackward ? 1 : 0;
+}
+
+Report Replica::report() const {
+  const Participant::Pass& pass = participant.pass;
+  const bool syncs = participant.syncs();
+  const bool isTraced = syncs && pass.record && pass.record->isTraced();
+  Report report = reducer.report();
+  report.wrapper |= (syncs ? kSyncs : 0) | (isTraced ? kTraced : 0) |
+                    (plans.wouldMisfit() ? kReshaped : 0) |
+                    (host_.isDeterministic() ? kDeterministic : 0);
+  for (const ParameterId id : pass.reached)
+    report.contributions += digest(id);
+  // A kernel may have written to it. Ranks that are out of inputs have nothing to compare it with.
+  for (ParameterId id = 0; joinPolicy_ && id < weights_.size(); ++id)
+    report.gradients[id] |= reducer.progress().contributions(id) > 0 ? kChanged : 0;
+  for (uint8_t& facts : report.gradients) {
+    facts |= pass.sawOtherCallback ? kNeedsCopy : 0;
+    facts &= pass.role == Role::Shadow ? ~kOffPlan : ~0;
+  }
+  drift_.vote(report);
+  return report;
+}
+
+void Replica::reduce(const Transport& transport, const Report& merged) {
+  const bool repaired = reducer.finish(transport, merged);
+  drift_.forgetSteps();
+  counts_.rounds += 1;
+  counts_.repairs += repaired && plans.schedule() ? 1 : 0;
+}
+
+std::optional<std::string> Replica::conclude(const Transport& transport, const Report& merged,
+                                             bool allHaveInputs) {
+  reducer.settle(merged);
+  const PassRecord* record = participant.pass.record;
+  plans.afterRound(transport, merged, record ? record->times() : TimedStep(), [&] {
+    return record && record->isTraced() ? std::optional(record->trace()) : std::nullopt;
+  });
+  if (const auto& schedule = plans.schedule()) {
+    for (const std::string& warning : idle_.observe(merged.gradients, *schedule))
+      host_.warn(warning);
+  }
+
+  if (!allHaveInputs || transport.size() == 1) {
+    drift_.skipRound();
+    return std::nullopt;
+  }
+  std::optional<std::string> complaint = drift_.afterRound(merged, counts_.rounds);
+  if (!complaint || isStrict_)
+    return complaint;
+  host_.warn(*complaint);
+  return std::nullopt;
+}
+
+// What a callback itself wrote, such as a clipped mean, stays as under DDP.
+void Replica::beginFollowUp() {
+  reducer.progress().beginRound();
+  for (ParameterId id = 0; id < weights_.size(); ++id) {
+    if (!reducer.gradients().inspect(id).hasContribution)
+      reducer.gradients().settle(id);
+  }
+}
+
+void Replica::followUp(const Transport& transport, const Report& merged) {
+  reducer.finish(transport, merged);
+  for (ParameterId id = 0; id < weights_.size(); ++id)
+    reducer.gradients().settle(id);
+}
+
+std::optional<std::string> Replica::violation(llvm::ArrayRef<uint8_t> facts) const {
+  if (!isStrict_ || !plans.schedule())
+    return std::nullopt;
+  const auto* offPlan = llvm::find_if(facts, [](uint8_t fact) { return fact & kOffPlan; });
+  if (offPlan == facts.end())
+    return std::nullopt;
+  const auto id = static_cast<ParameterId>(offPlan - facts.begin());
+  return compose("'{0}' {1} (contributions: {2} planned, {3} on this rank)", weights_.name(id),
+                 *offPlan & kLate ? "changed after its bucket had gone" : "did not go as planned",
+                 reducer.progress().plannedContributions(id), reducer.progress().contributions(id));
+}
+
+} // namespace gradplan

@@ -1,0 +1,94 @@
+#pragma once
+
+#include "runtime/protocol/gradients.h"
+#include "runtime/protocol/weights.h"
+#include "tests/simulation/network.h"
+
+namespace gradplan::simulation {
+
+/// Each gradient is one number, or missing.
+using Values = std::vector<std::optional<double>>;
+
+/// Every seventh parameter, from the fifth, has sparse gradients.
+inline bool isSparse(ParameterId id) {
+  return id % 7 == 4;
+}
+
+/// Weights that never change, and gradients that are averaged over the fake network.
+class FakeModel final : public Weights, public Gradients {
+public:
+  /// `index` names the wrapper on all ranks.
+  FakeModel(const Graph& job, size_t index, bool hasCommHook);
+
+  void use(const FakeTransport& transport) { transport_ = &transport; }
+
+  Values values() const;
+  void contribute(ParameterId id, double amount);
+  /// As through `.data`. Does nothing unless there is a dense gradient.
+  void writeUnseen(ParameterId id, double amount);
+  void zeroGrad();
+
+  size_t size() const override { return parameters_.size(); }
+  const std::string& name(ParameterId id) const override { return parameters_[id].name; }
+  std::vector<Parameter> describe() const override { return parameters_; }
+  bool isOnDevice() const override { return false; }
+  std::string describeLayout(ParameterId id) const override { return name(id); }
+  uint64_t hashLayouts() const override { return size(); }
+  void beginChecksum(const ParameterIds& ids) override { checksum_ = ids.size(); }
+  std::optional<uint64_t> readChecksum() const override { return checksum_; }
+  ParameterIds findDrifted(const ParameterIds& /*ids*/) const override { return {}; }
+
+  void follow(const Schedule& schedule) override;
+  GradientState inspect(ParameterId id) const override;
+  bool hadMisfit(size_t /*launchedBuckets*/) const override { return false; }
+  bool isStuck(size_t bucket) const override;
+  const ParameterIds& crowdedTables() const override { return noTables_; }
+  bool hasCommHook() const override { return hasCommHook_; }
+  std::string describeCompression() const override { return "none\n"; }
+
+  void launch(size_t bucket, bool blank) override;
+  void finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) override;
+  void repair(const Bucket& bucket) override { average(Exchange::Kind::Repair, bucket.parameters); }
+  void runCommHook(const ParameterIds& ids) override { average(Exchange::Kind::Hook, ids); }
+  void averageRows(ParameterId table) override { average(Exchange::Kind::Repair, {table}); }
+  void averageSparse(const ParameterIds& ids) override { average(Exchange::Kind::Sparse, ids); }
+
+  ParameterIds findDiffering(const ParameterIds& unchanged) const override;
+  Link measureLink(int64_t gradientBytes) const override;
+
+  void settle(ParameterId id) override;
+  void setCopied(ParameterId /*id*/, bool /*isCopied*/) override {}
+  void setAside() override;
+  void restore() override;
+  void endPass() override {}
+
+private:
+  struct Entry {
+    std::optional<double> value;
+    bool hasContribution = false;
+    bool hasChanged = false;
+    bool hasChangedSinceLaunch = false;
+  };
+
+  struct PlannedBucket {
+    ParameterIds parameters;
+    const Exchange* inFlight = nullptr;
+  };
+
+  void write(ParameterId id, std::optional<double> value);
+  const Exchange& send(Exchange::Kind kind, const ParameterIds& ids, bool blank) const;
+  void average(Exchange::Kind kind, const ParameterIds& ids);
+
+  std::vector<Parameter> parameters_;
+  Link link_;
+  size_t index_;
+  bool hasCommHook_;
+  const FakeTransport* transport_ = nullptr;
+  std::vector<Entry> gradients_;
+  std::vector<PlannedBucket> buckets_;
+  ParameterIds noTables_;
+  Values setAside_;
+  std::optional<uint64_t> checksum_;
+};
+
+} // namespace gradplan::simulation
