@@ -59,7 +59,7 @@ add_layer(ir planner/ir LLVMSupport)
 target_include_directories(gradplan_ir PUBLIC "${PROJECT_SOURCE_DIR}")
 target_include_directories(gradplan_ir SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS})
 add_layer(cost planner/cost gradplan_ir)
-add_layer(report planner/report gradplan_cost)
+add_layer(report planner/report gradplan_ir)
 add_layer(passes passes gradplan_cost)
 add_layer(protocol runtime/protocol gradplan_passes gradplan_report)
 

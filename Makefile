@@ -1,8 +1,7 @@
 # Every target does the set-up that it needs. docs/development.md has the details.
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-# Lets ccache reuse objects that were built on a precompiled header, and across checkouts.
-export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
+# Lets ccache reuse objects across checkouts.
 export CCACHE_BASEDIR := $(CURDIR)
 # Without cached bytecode, each test that starts Python would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,15 +15,18 @@ LIBRARIES := build/libraries
 CXX_FILES = $(shell find planner passes runtime python tools tests examples -name '*.h' -o -name '*.cpp')
 CONFIGURE := cmake -S . -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
   -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
+TIDY = xargs -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) clang-tidy --quiet
+SHALLOW := $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang mode=shallow)
 ON_OLDEST_TORCH := comm_hooks ddp_interface determinism gradient_memory gradients join \
   offline_plans order overlap patch phases plans properties retiming rounds stock_fallback tables \
   tracing views wrapper
 ALSO_ON_EMULATOR := comm_hooks gradients join order tables views
+test_files = $(wildcard $(patsubst %,tests/*/test_%.py,$1))
 # Passed through the environment, so that the shell never reads a model's name as code.
 export MODEL
 
 .PHONY: demo test build bench goldens lint format clean
-.PHONY: simulate soak sanitize sanitize-threads fuzz plant-bugs test-install test-libraries
+.PHONY: test-slow lint-deep simulate soak sanitize sanitize-threads fuzz plant-bugs test-install test-libraries
 
 demo: build
 	python examples/demo.py $${MODEL:+--model="$$MODEL"}
@@ -32,7 +34,7 @@ demo: build
 test: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	pytest
-	pytest --device=emu $(patsubst %,tests/test_%.py,$(ALSO_ON_EMULATOR))
+	pytest --device=emu $(call test_files,$(ALSO_ON_EMULATOR))
 
 build: $(READY)
 	pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -41,28 +43,33 @@ build: $(READY)
 	  -Ccmake.define.GRADPLAN_LIBRARY=ON \
 	  -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER="$$(command -v ccache)"
 
+test-slow:
+	for check in lint-deep simulate soak plant-bugs sanitize-threads fuzz test-libraries \
+	  test-install; do $(MAKE) $$check || exit; done
+
 bench: build
 	python -m tools.bench
 
 goldens: build
-	pytest tests/test_golden.py tests/test_cli.py --update-goldens
+	pytest $(call test_files,golden cli) --update-goldens
 
 simulate: build
-	SEEDS=$${SEEDS:-1000000} $(BUILD)/tests/unit/unit_tests --gtest_filter='Simulation.*'
+	SEEDS=$${SEEDS:-1000000} $(BUILD)/tests/simulation/simulation_tests
 
 soak: build
-	STEPS=$${STEPS:-10000} pytest -s tests/test_properties.py
+	STEPS=$${STEPS:-10000} pytest -s tests/rounds/test_properties.py
 
 sanitize: $(READY)
 	$(CONFIGURE) -B build/asan -DGRADPLAN_TORCH=OFF -DGRADPLAN_SANITIZE=address,undefined
-	cmake --build build/asan --target unit_tests
+	cmake --build build/asan --target unit_tests simulation_tests
 	build/asan/tests/unit/unit_tests --gtest_brief=1
+	SEEDS=300 build/asan/tests/simulation/simulation_tests --gtest_brief=1
 
 sanitize-threads: build
 	$(CONFIGURE) -B build/tsan -DGRADPLAN_SANITIZE=thread -DCMAKE_CXX_FLAGS=-O1
 	cmake --build build/tsan --target trainer_tests
 	GRADPLAN_BUILD=build/tsan TSAN_OPTIONS=suppressions=$(CURDIR)/tests/cpp/tsan.supp \
-	  pytest tests/test_cpp.py::test_the_api
+	  pytest tests/cpp/test_cpp.py::test_the_api
 
 fuzz: $(READY)
 	tools/setup.sh clang-19 libclang-rt-19-dev
@@ -77,7 +84,7 @@ plant-bugs: build
 	python tools/plant_bugs.py
 
 test-install: $(READY)
-	tools/check_install.sh wheel 2.11.0 $(patsubst %,tests/test_%.py,$(ON_OLDEST_TORCH))
+	tools/check_install.sh wheel 2.11.0 $(call test_files,$(ON_OLDEST_TORCH))
 	tools/check_install.sh git 2.16.0
 
 test-libraries: build $(LIBRARIES)/.ready
@@ -91,15 +98,20 @@ gpu-stage: $(READY)
 gpu-check:
 	python3 -m tools.gpu.check $(if $(DEVICE),--device=$(DEVICE)) $(ARGS)
 
-# clang-tidy cannot read GCC's precompiled header, so it gets a configuration without one.
+# clang-tidy reads each target as one file, and so torch's headers once. Its analyzer looks into the
+# files that such a one includes only if the path has this name, which is WebKit's for them.
 lint: $(READY)
 	clang-format --dry-run --Werror $(CXX_FILES)
-	$(CONFIGURE) -B build/tidy -DGRADPLAN_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
-	  xargs -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) clang-tidy -p build/tidy --quiet
+	$(CONFIGURE) -B build/UnifiedSource -DGRADPLAN_PYTHON=ON
+	find build/UnifiedSource -name 'unity_*.cxx' | $(TIDY) -p build/UnifiedSource $(SHALLOW)
 	ruff format --check
 	ruff check
 	mypy
+
+# File by file, which also shows a missing include, and with the analyzer at its full depth.
+lint-deep: $(READY)
+	$(CONFIGURE) -B build/tidy -DGRADPLAN_PYTHON=ON -DCMAKE_UNITY_BUILD=OFF
+	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | $(TIDY) -p build/tidy
 
 format: $(READY)
 	clang-format -i $(CXX_FILES)

@@ -23,12 +23,12 @@ struct Cut {
 /// However wrong the times are, they lose no more than the largest bucket takes on the link. With N
 /// equal buckets that take T together, the margin's share of T / N and the N launches cost least at
 /// N = sqrt(margin * T / latency).
-int64_t largestPrudentBucket(int64_t bytes, const PlanOptions& options, const Schedule& schedule) {
+int64_t largestPrudentBucket(int64_t bytes, const PlanOptions& options, const Findings& findings) {
   // Without a backward, as in a repair, all gradients are ready and no time can be wrong.
-  if (schedule.duration == 0)
+  if (findings.duration == 0)
     return bytes;
-  const Link link = schedule.link.value_or(Link());
-  const double margin = schedule.varies ? 1 : static_cast<double>(options.marginPercent) / 100;
+  const Link link = findings.link.value_or(Link());
+  const double margin = findings.varies ? 1 : static_cast<double>(options.marginPercent) / 100;
   const double launches = std::sqrt(margin * static_cast<double>(link.transferTime(bytes)) /
                                     static_cast<double>(std::max<Microseconds>(link.latency, 1)));
   return bytes / std::max<int64_t>(std::llround(launches), 1);
@@ -36,16 +36,17 @@ int64_t largestPrudentBucket(int64_t bytes, const PlanOptions& options, const Sc
 
 class Cutter {
 public:
-  Cutter(llvm::ArrayRef<Load> loads, const PlanOptions& options, const Schedule& schedule)
-      : loads_(loads), link_(schedule.link.value_or(Link())),
+  Cutter(llvm::ArrayRef<Load> loads, const PlanOptions& options, const Findings& findings,
+         const Program& program)
+      : loads_(loads), link_(findings.link.value_or(Link())),
         cap_(options.bucketCapBytes.value_or(INT64_MAX)),
-        ideal_(schedule.duration + unavoidableTime(schedule)), bytesFrom_(loads.size() + 1),
-        slotBytesFrom_(loads.size() + 1) {
+        ideal_(findings.duration + unavoidableTime(findings, program)),
+        bytesFrom_(loads.size() + 1), slotBytesFrom_(loads.size() + 1) {
     for (size_t i = loads.size(); i-- > 0;) {
       bytesFrom_[i] = bytesFrom_[i + 1] + loads[i].bytes;
       slotBytesFrom_[i] = slotBytesFrom_[i + 1] + slotBytes(loads[i].bytes);
     }
-    prudentBytes_ = largestPrudentBucket(bytesFrom_.front(), options, schedule);
+    prudentBytes_ = largestPrudentBucket(bytesFrom_.front(), options, findings);
   }
 
   /// Last bucket first.
@@ -130,42 +131,42 @@ private:
 };
 
 void appendBuckets(llvm::ArrayRef<Load> loads, BucketReason reason, const PlanOptions& options,
-                   Schedule& schedule) {
+                   const Findings& findings, Program& program) {
   std::map<std::pair<uint32_t, DType>, Bucket> lanes;
   for (const Load& load : loads) {
-    const Parameter& parameter = schedule.parameters[load.parameter];
+    const Parameter& parameter = findings.parameters[load.parameter];
     Bucket& bucket = lanes[parameter.lane()];
     bucket.reason = reason;
     bucket.after = loads.back().after;
-    bucket.parameters.push_back(load.parameter);
+    bucket.operands.push_back({load.parameter, load.contributions});
     if (options.bucketCapBytes && loads.size() == 1)
       bucket.pieces = piecesWithin(parameter.elements(), parameter.dtype, *options.bucketCapBytes);
   }
-  llvm::append_range(schedule.buckets, llvm::make_second_range(lanes));
+  llvm::append_range(program.buckets, llvm::make_second_range(lanes));
 }
 
 } // namespace
 
-void formBuckets(const PlanOptions& options, Schedule& schedule) {
-  schedule.buckets.clear();
-  const std::vector<Load> loads = denseLoads(schedule);
+void formBuckets(const Findings& findings, const PlanOptions& options, Program& program) {
+  const std::vector<Load> loads = denseLoads(findings, program);
   if (loads.empty())
     return;
-  const std::vector<Cut> cuts = Cutter(loads, options, schedule).best();
+  const std::vector<Cut> cuts = Cutter(loads, options, findings, program).best();
   for (size_t i = cuts.size(); i-- > 0;) {
     const size_t end = i == 0 ? loads.size() : cuts[i - 1].begin;
     appendBuckets(llvm::ArrayRef<Load>(loads).slice(cuts[i].begin, end - cuts[i].begin),
-                  cuts[i].reason, options, schedule);
+                  cuts[i].reason, options, findings, program);
   }
 }
 
 std::vector<Bucket> bucketsOfReady(llvm::ArrayRef<Parameter> parameters, const ParameterIds& ready,
                                    std::optional<int64_t> capBytes) {
-  Schedule schedule{.parameters = parameters};
+  Findings findings{.parameters = parameters};
   for (const ParameterId id : ready)
-    schedule.completions.push_back({.parameter = id});
-  formBuckets({capBytes}, schedule);
-  return std::move(schedule.buckets);
+    findings.completions.push_back({.parameter = id});
+  Program program;
+  formBuckets(findings, {capBytes}, program);
+  return std::move(program.buckets);
 }
 
 } // namespace gradplan

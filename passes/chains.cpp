@@ -5,8 +5,8 @@
 
 namespace gradplan {
 
-void findChains(const Graph& graph, Schedule& schedule) {
-  schedule.chains.reset();
+void findChains(const Graph& graph, Findings& findings) {
+  findings.chains.reset();
   bool mayReorder = true;
   bool isInTurn = false;
   std::vector<std::optional<Microseconds>> starts(graph.forwards.size());
@@ -23,10 +23,10 @@ void findChains(const Graph& graph, Schedule& schedule) {
     return;
   // Whether there are chains must not depend on the clock, so times that it gave as equal are
   // parted.
-  schedule.duration = std::max(graph.duration, kShortestChainedBackward);
+  findings.duration = std::max(graph.duration, kShortestChainedBackward);
   const auto lastAt =
-      std::clamp<Microseconds>(starts.front().value_or(0), 1, schedule.duration - 1);
-  schedule.chains = {static_cast<uint32_t>(starts.size()),
+      std::clamp<Microseconds>(starts.front().value_or(0), 1, findings.duration - 1);
+  findings.chains = {static_cast<uint32_t>(starts.size()),
                      std::min(starts.back().value_or(0), lastAt - 1), lastAt};
 }
 

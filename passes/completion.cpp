@@ -6,7 +6,7 @@
 
 namespace gradplan {
 
-void findCompletion(const Graph& graph, Schedule& schedule) {
+void findCompletion(const Graph& graph, Findings& findings) {
   std::vector<Completion> completions(graph.parameters.size());
   ParameterIds landings;
   for (const Accumulate& carried : graph.carried) {
@@ -31,18 +31,18 @@ void findCompletion(const Graph& graph, Schedule& schedule) {
   });
 
   // Listed by last landing, which orders even those that the clock cannot tell apart.
-  schedule.completions.clear();
+  findings.completions.clear();
   llvm::DenseSet<ParameterId> listed;
   for (const ParameterId id : llvm::reverse(landings)) {
     if (listed.insert(id).second)
-      schedule.completions.push_back(completions[id]);
+      findings.completions.push_back(completions[id]);
   }
-  std::ranges::reverse(schedule.completions);
-  schedule.duration = std::max(schedule.duration, graph.duration);
-  schedule.collectives = collectives;
-  schedule.forwardDuration = 0;
+  std::ranges::reverse(findings.completions);
+  findings.duration = std::max(findings.duration, graph.duration);
+  findings.collectives = collectives;
+  findings.forwardDuration = 0;
   for (const Forward& forward : graph.forwards)
-    schedule.forwardDuration = std::min(schedule.forwardDuration + forward.duration, kMaxTime);
+    findings.forwardDuration = std::min(findings.forwardDuration + forward.duration, kMaxTime);
 }
 
 } // namespace gradplan

@@ -115,12 +115,12 @@ Fault underStaticGraph(const Graph& graph) {
 
 } // namespace
 
-void judgeStockDdp(const Graph& graph, Schedule& schedule) {
-  schedule.verdicts.clear();
+void judgeStockDdp(const Graph& graph, Findings& findings) {
+  findings.verdicts.clear();
   const auto judge = [&](DdpSetting setting, Fault (*play)(const Graph&)) {
     const auto [fault, parameter] =
         graph.forwards.empty() ? Fault{DdpFault::Unwrapped, std::nullopt} : play(graph);
-    schedule.verdicts.push_back({setting, fault, parameter});
+    findings.verdicts.push_back({setting, fault, parameter});
   };
   judge(DdpSetting::Default, underDefault);
   judge(DdpSetting::FindUnused, underFindUnused);

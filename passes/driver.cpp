@@ -27,7 +27,10 @@ llvm::Expected<Schedule> analyzeText(const Pipeline& pipeline, llvm::StringRef t
   auto graph = parseGraph(text);
   if (!graph)
     return graph.takeError();
-  return pipeline.analyze(*graph);
+  auto findings = pipeline.analyze(*graph);
+  if (!findings)
+    return findings.takeError();
+  return Schedule{std::move(*findings)};
 }
 
 llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target) {
@@ -39,11 +42,11 @@ llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target) {
   auto analysis = analyzeText(pipeline, text);
   if (!analysis)
     return analysis;
-  auto link = linkFor(target, analysis->link);
+  auto link = linkFor(target, analysis->findings.link);
   if (!link)
     return link.takeError();
-  analysis->link = *link;
-  return pipeline.decide(*analysis, {.bucketCapBytes = target.bucketCapBytes});
+  analysis->findings.link = *link;
+  return pipeline.decide(analysis->findings, {.bucketCapBytes = target.bucketCapBytes});
 }
 
 llvm::Expected<Schedule> openText(llvm::StringRef text) {

@@ -16,7 +16,7 @@ struct Target {
   std::optional<int64_t> bucketCapBytes;
 };
 
-/// Analyses the text of a graph. That of a schedule stands for an analysis as it is.
+/// Analyses the text of a graph. That of a schedule is read as it is.
 llvm::Expected<Schedule> analyzeText(const Pipeline& pipeline, llvm::StringRef text);
 
 /// Plans from the text of either.

@@ -38,9 +38,9 @@ void absorb(Table& into, const Table& other) {
 }
 
 template <typename Entry>
-std::vector<Entry> unite(llvm::ArrayRef<Schedule> ranks, std::vector<Entry> Schedule::* list) {
+std::vector<Entry> unite(llvm::ArrayRef<Findings> ranks, std::vector<Entry> Findings::* list) {
   llvm::MapVector<ParameterId, Entry> united;
-  for (const Schedule& rank : ranks) {
+  for (const Findings& rank : ranks) {
     for (const Entry& entry : rank.*list)
       absorb(united.insert({entry.parameter, entry}).first->second, entry);
   }
@@ -48,21 +48,20 @@ std::vector<Entry> unite(llvm::ArrayRef<Schedule> ranks, std::vector<Entry> Sche
   return {entries.begin(), entries.end()};
 }
 
-std::optional<Chains> commonChains(llvm::ArrayRef<Schedule> ranks) {
+std::optional<Chains> commonChains(llvm::ArrayRef<Findings> ranks) {
   Chains common;
-  for (const Schedule& rank : ranks) {
+  for (const Findings& rank : ranks) {
     if (!rank.chains || (common.count != 0 && common.count != rank.chains->count))
       return std::nullopt;
     common = {rank.chains->count, std::max(common.firstAt, rank.chains->firstAt),
-              std::max(common.lastAt, rank.chains->lastAt),
-              common.interleaved || rank.chains->interleaved};
+              std::max(common.lastAt, rank.chains->lastAt)};
   }
   return common;
 }
 
-std::vector<DdpVerdict> worstVerdicts(llvm::ArrayRef<Schedule> ranks) {
+std::vector<DdpVerdict> worstVerdicts(llvm::ArrayRef<Findings> ranks) {
   std::map<DdpSetting, DdpVerdict> worst;
-  for (const Schedule& rank : ranks) {
+  for (const Findings& rank : ranks) {
     for (const DdpVerdict& verdict : rank.verdicts) {
       DdpVerdict& known = worst.try_emplace(verdict.setting, verdict).first->second;
       known = verdict.fault > known.fault ? verdict : known;
@@ -74,13 +73,13 @@ std::vector<DdpVerdict> worstVerdicts(llvm::ArrayRef<Schedule> ranks) {
 
 /// Ranks run at different speeds, so the latest times alone could put a fast rank's branch ahead of
 /// gradients that complete before it on every rank. This delays each past its predecessors.
-void keepEachRanksOrder(llvm::ArrayRef<Schedule> ranks, Schedule& merged) {
+void keepEachRanksOrder(llvm::ArrayRef<Findings> ranks, Findings& merged) {
   std::vector<Completion*> byParameter(merged.parameters.size());
   for (Completion& completion : merged.completions)
     byParameter[completion.parameter] = &completion;
   // One rank's delay can call for another's. Ranks with opposite orders would never settle.
   for (size_t sweep = 0; sweep < ranks.size(); ++sweep) {
-    for (const Schedule& rank : ranks) {
+    for (const Findings& rank : ranks) {
       Microseconds earliest = 0;
       for (const Completion& own : rank.completions) {
         Completion& completion = *byParameter[own.parameter];
@@ -93,17 +92,17 @@ void keepEachRanksOrder(llvm::ArrayRef<Schedule> ranks, Schedule& merged) {
 
 } // namespace
 
-Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
+Findings mergeRanks(llvm::ArrayRef<Findings> ranks) {
   assert(!ranks.empty());
-  Schedule merged{.parameters = ranks.front().parameters,
-                  .shared = unite(ranks, &Schedule::shared),
-                  .unused = unite(ranks, &Schedule::unused),
-                  .completions = unite(ranks, &Schedule::completions),
-                  .tables = unite(ranks, &Schedule::tables),
+  Findings merged{.parameters = ranks.front().parameters,
+                  .shared = unite(ranks, &Findings::shared),
+                  .unused = unite(ranks, &Findings::unused),
+                  .completions = unite(ranks, &Findings::completions),
+                  .tables = unite(ranks, &Findings::tables),
                   .chains = commonChains(ranks),
                   .verdicts = worstVerdicts(ranks),
                   .assumptions = ranks.front().assumptions};
-  for (const Schedule& rank : ranks) {
+  for (const Findings& rank : ranks) {
     assert(rank.parameters.size() == merged.parameters.size());
     for (size_t id = 0; id < merged.parameters.size(); ++id)
       merged.parameters[id].frozen &= rank.parameters[id].frozen;
@@ -121,7 +120,7 @@ Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks) {
   // Collectives on overlapping subgroups give the ranks different counts. A count then names no
   // common place, except the one after them all.
   if (llvm::any_of(ranks,
-                   [&](const Schedule& rank) { return rank.collectives != merged.collectives; })) {
+                   [&](const Findings& rank) { return rank.collectives != merged.collectives; })) {
     for (Completion& completion : merged.completions)
       completion.after = merged.collectives;
     for (Table& table : merged.tables)

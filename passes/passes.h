@@ -10,39 +10,39 @@ namespace gradplan {
 struct PlanOptions {
   /// No all-reduce is larger.
   std::optional<int64_t> bucketCapBytes;
-  /// How far the schedule's times are distrusted. It bounds the size of a bucket, and tables are
+  /// How far the findings' times are distrusted. It bounds the size of a bucket, and tables are
   /// judged at a backward that is this much slower. With 0, the times are taken as exact.
   int64_t marginPercent = 25;
   /// Tables that must not be split, because a run has shown that most of their rows change late.
   ParameterIds wholeTables;
 };
 
-// Analyses read one rank's Graph and write what they find into its Schedule.
+// Analyses read one rank's Graph and add to its Findings.
 
 /// Finds checkpointed segments by what they do, whatever their class is called.
-void findSegments(const Graph& graph, Schedule& schedule);
+void findSegments(const Graph& graph, Findings& findings);
 
 /// Finds parameters that are used more than once, and says in which way.
-void findSharing(const Graph& graph, Schedule& schedule);
+void findSharing(const Graph& graph, Findings& findings);
 
 /// Finds trainable parameters that get no gradient, and says why.
-void findUnused(const Graph& graph, Schedule& schedule);
+void findUnused(const Graph& graph, Findings& findings);
 
 /// Finds how many contributions each gradient gets, and when the last one lands.
-void findCompletion(const Graph& graph, Schedule& schedule);
+void findCompletion(const Graph& graph, Findings& findings);
 
 /// Finds embedding tables, and when their uses other than lookups are done.
-void findTables(const Graph& graph, Schedule& schedule);
+void findTables(const Graph& graph, Findings& findings);
 
 /// Finds the chains of several forwards, if nothing in them depends on their order.
-void findChains(const Graph& graph, Schedule& schedule);
+void findChains(const Graph& graph, Findings& findings);
 
 /// Finds what stock DDP would do with this iteration, under each of its settings.
-void judgeStockDdp(const Graph& graph, Schedule& schedule);
+void judgeStockDdp(const Graph& graph, Findings& findings);
 
 /// Joins the analyses of several ranks into one that waits for whatever any of them waits for.
 /// All must be of the same model.
-Schedule mergeRanks(llvm::ArrayRef<Schedule> ranks);
+Findings mergeRanks(llvm::ArrayRef<Findings> ranks);
 
 /// How long a step's parts took, with communication going on.
 struct StepTimes {
@@ -54,23 +54,23 @@ struct StepTimes {
 };
 
 /// The gradients to time for `retime`: up to 64, spread evenly from the first to the last.
-ParameterIds completionsToTime(const Schedule& schedule);
+ParameterIds completionsToTime(const Findings& findings);
 
-/// The same schedule with the times that were measured while following it.
-Schedule retime(const Schedule& followed, const StepTimes& measured);
+/// The schedule's findings, with the times that were measured while following it.
+Findings retime(const Schedule& followed, const StepTimes& measured);
 
 /// One rank's analysis with times that come from no clock, but from its link and the order and
 /// sizes of its gradients.
-Schedule spaceByBytes(Schedule analysis);
+Findings spaceByBytes(Findings analysis);
 
-// Decisions read and write the merged Schedule. They are deterministic, so each rank takes them
-// for itself.
+// Decisions read the merged Findings, and add operations to a Program. They are deterministic, so
+// each rank takes them for itself.
 
 /// Chooses the tables of which only touched rows wait for the end of backward.
-void splitTables(const PlanOptions& options, Schedule& schedule);
+void splitTables(const Findings& findings, const PlanOptions& options, Program& program);
 
-/// Groups dense gradients into buckets and puts those in launch order.
-void formBuckets(const PlanOptions& options, Schedule& schedule);
+/// Groups dense gradients into buckets, and puts those in launch order.
+void formBuckets(const Findings& findings, const PlanOptions& options, Program& program);
 
 /// The fewest buckets for gradients that are all ready, as in a repair.
 std::vector<Bucket> bucketsOfReady(llvm::ArrayRef<Parameter> parameters, const ParameterIds& ready,

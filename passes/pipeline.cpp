@@ -7,8 +7,8 @@
 namespace gradplan {
 namespace {
 
-llvm::Error verifyAfter(llvm::StringRef pass, const Schedule& schedule) {
-  if (auto error = verify(schedule))
+llvm::Error verifyAfter(llvm::StringRef pass, const auto& result) {
+  if (auto error = verify(result))
     return makeError("pass '{0}' broke the schedule: {1}", pass, llvm::toString(std::move(error)));
   return llvm::Error::success();
 }
@@ -39,43 +39,49 @@ llvm::Expected<Pipeline> Pipeline::named(llvm::ArrayRef<std::string> names) {
     if (pass == known.end())
       return makeError("there is no pass '{0}'; the passes are {1}", name,
                        llvm::join(llvm::map_range(known, [](auto& p) { return p.name; }), ", "));
-    chosen.push_back(*pass);
+    if (pass->analyze)
+      chosen.push_back(*pass);
   }
+  // Each decision builds on those before it, so they run once and in their own order.
+  llvm::copy_if(known, std::back_inserter(chosen), [&](const Pass& pass) {
+    return pass.decide && llvm::is_contained(names, pass.name);
+  });
   return Pipeline(std::move(chosen));
 }
 
-llvm::Expected<Schedule> Pipeline::analyze(const Graph& graph) const {
+llvm::Expected<Findings> Pipeline::analyze(const Graph& graph) const {
   if (auto error = verify(graph))
     return error;
-  Schedule schedule{
+  Findings findings{
       .parameters = graph.parameters, .link = graph.link, .assumptions = graph.assumptions};
   for (const Pass& pass : passes_) {
     if (!pass.analyze)
       continue;
-    pass.analyze(graph, schedule);
-    if (auto error = verifyAfter(pass.name, schedule))
+    pass.analyze(graph, findings);
+    if (auto error = verifyAfter(pass.name, findings))
       return error;
   }
-  return schedule;
+  return findings;
 }
 
-llvm::Expected<Schedule> Pipeline::decide(llvm::ArrayRef<Schedule> ranks,
-                                          const PlanOptions& options) const {
+llvm::Expected<Schedule> Pipeline::decide(llvm::ArrayRef<Findings> ranks,
+                                          const PlanOptions& options, Program start) const {
   for (size_t i = 1; i < ranks.size(); ++i) {
     if (const auto difference = firstDifference(ranks[0].parameters, "trace 0", ranks[i].parameters,
                                                 compose("trace {0}", i)))
       return makeError("the traces are of different models: {0}", *difference);
   }
-  Schedule schedule = mergeRanks(ranks);
+  Schedule schedule{mergeRanks(ranks), std::move(start)};
   if (auto error = verifyAfter("merge", schedule))
     return error;
   for (const Pass& pass : passes_) {
     if (!pass.decide)
       continue;
-    pass.decide(options, schedule);
+    pass.decide(schedule.findings, options, schedule.program);
     if (auto error = verifyAfter(pass.name, schedule))
       return error;
   }
+  reduceTheRestLate(schedule.findings, schedule.program);
   return schedule;
 }
 

@@ -8,8 +8,8 @@ namespace gradplan {
 struct Pass {
   llvm::StringRef name;
   llvm::StringRef summary;
-  void (*analyze)(const Graph&, Schedule&) = nullptr;
-  void (*decide)(const PlanOptions&, Schedule&) = nullptr;
+  void (*analyze)(const Graph&, Findings&) = nullptr;
+  void (*decide)(const Findings&, const PlanOptions&, Program&) = nullptr;
 };
 
 /// A list of passes. The verifier runs after each, and a failure names the pass.
@@ -24,10 +24,12 @@ public:
   llvm::ArrayRef<Pass> passes() const { return passes_; }
 
   /// Runs the analyses on one rank's trace.
-  llvm::Expected<Schedule> analyze(const Graph& graph) const;
+  llvm::Expected<Findings> analyze(const Graph& graph) const;
 
-  /// Merges the ranks' analyses, and runs the decisions on the result.
-  llvm::Expected<Schedule> decide(llvm::ArrayRef<Schedule> ranks, const PlanOptions& options) const;
+  /// Merges the ranks' findings, and runs the decisions on the result. They add to `start`.
+  /// Gradients that they leave out are reduced late.
+  llvm::Expected<Schedule> decide(llvm::ArrayRef<Findings> ranks, const PlanOptions& options,
+                                  Program start = {}) const;
 
 private:
   std::vector<Pass> passes_;

@@ -16,17 +16,17 @@ Microseconds scaled(Microseconds time, int64_t numerator, int64_t denominator) {
                       static_cast<double>(std::max<int64_t>(denominator, 1)));
 }
 
-/// A monotone, piecewise linear map from a schedule's times to measured ones.
+/// A monotone, piecewise linear map from traced times to measured ones.
 class TimeMap {
 public:
   /// `duration` is what the whole of the measured backward comes to.
-  TimeMap(const Schedule& schedule, const StepTimes& measured, Microseconds duration) {
+  TimeMap(const Findings& findings, const StepTimes& measured, Microseconds duration) {
     const llvm::DenseMap<ParameterId, Microseconds> byParameter(measured.completions.begin(),
                                                                 measured.completions.end());
     points_ = {{0, kBeforeCompletions}};
     times_ = {0};
-    Microseconds end = schedule.duration;
-    for (int64_t index = 0; const Completion& completion : schedule.completions) {
+    Microseconds end = findings.duration;
+    for (int64_t index = 0; const Completion& completion : findings.completions) {
       end = std::max(end, completion.at);
       if (const auto found = byParameter.find(completion.parameter); found != byParameter.end()) {
         points_.emplace_back(completion.at, index);
@@ -36,7 +36,7 @@ public:
       }
       index += 1;
     }
-    points_.emplace_back(end, schedule.completions.size());
+    points_.emplace_back(end, findings.completions.size());
     times_.push_back(duration);
     // Sorting each side alone makes noisy times monotone. An outlier then moves the others by one
     // place, where a running maximum would carry it to all that follow.
@@ -79,10 +79,10 @@ std::optional<Chains> withLastAt(Chains chains, Microseconds lastAt, Microsecond
 
 } // namespace
 
-ParameterIds completionsToTime(const Schedule& schedule) {
+ParameterIds completionsToTime(const Findings& findings) {
   constexpr size_t kMost = 64;
   ParameterIds all;
-  for (const Completion& completion : schedule.completions) {
+  for (const Completion& completion : findings.completions) {
     if (completion.contributions > 0)
       all.push_back(completion.parameter);
   }
@@ -94,29 +94,30 @@ ParameterIds completionsToTime(const Schedule& schedule) {
   return spread;
 }
 
-Schedule retime(const Schedule& followed, const StepTimes& measured) {
-  Schedule schedule = followed;
-  schedule.forwardDuration = std::min(measured.forward, kMaxTime);
-  // A schedule's times are those with no communication. One slow probe must not claim all of them.
+Findings retime(const Schedule& followed, const StepTimes& measured) {
+  Findings findings = followed.findings;
+  findings.forwardDuration = std::min(measured.forward, kMaxTime);
+  // The findings' times are those with no communication. One slow probe must not claim all of them.
   const Microseconds slowed = std::min(measured.backward, kMaxTime);
-  schedule.duration = slowed - std::min(predictSlowdown(followed), slowed / 2);
+  findings.duration =
+      slowed - std::min(predictSlowdown(followed.findings, followed.program), slowed / 2);
 
-  const TimeMap map(followed, measured, schedule.duration);
-  for (Segment& segment : schedule.segments) {
+  const TimeMap map(followed.findings, measured, findings.duration);
+  for (Segment& segment : findings.segments) {
     const Microseconds end = map(segment.at + segment.recompute);
     segment.at = map(segment.at);
     segment.recompute = end - segment.at;
   }
-  for (int64_t index = 0; Completion& completion : schedule.completions)
+  for (int64_t index = 0; Completion& completion : findings.completions)
     completion.at = map(completion.at, index++);
-  for (Table& table : schedule.tables)
+  for (Table& table : findings.tables)
     table.denseAt = map(table.denseAt);
-  if (const std::optional<Chains>& chains = followed.chains)
-    schedule.chains = withLastAt(*chains, map(chains->lastAt), schedule.duration);
-  return schedule;
+  if (const std::optional<Chains>& chains = followed.findings.chains)
+    findings.chains = withLastAt(*chains, map(chains->lastAt), findings.duration);
+  return findings;
 }
 
-Schedule spaceByBytes(Schedule analysis) {
+Findings spaceByBytes(Findings analysis) {
   constexpr Microseconds kShortestStep = 4;
   constexpr const char* kAssumption =
       "Times are not measured. Gradients complete at intervals in proportion to their sizes.";

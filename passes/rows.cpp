@@ -12,26 +12,24 @@ constexpr int64_t kRequiredSaving = 2;
 
 } // namespace
 
-void splitTables(const PlanOptions& options, Schedule& schedule) {
-  schedule.buckets.clear();
-  for (Table& table : schedule.tables)
-    table.split = false;
-  if (schedule.chains)
-    schedule.chains->interleaved = false;
-  const Link link = schedule.link.value_or(Link());
+void splitTables(const Findings& findings, const PlanOptions& options, Program& program) {
+  const Link link = findings.link.value_or(Link());
   // A whole table sticks out however long backward takes, even where the link now seems too busy to
   // send it sooner.
-  Microseconds exposed = unavoidableTime(schedule, options.marginPercent);
-  for (Table& table : schedule.tables) {
-    const Microseconds needed = kRequiredSaving * rowExchangeTime(schedule, table);
-    const Microseconds atMost = link.transferTime(schedule.parameters[table.parameter].bytes());
-    if (std::min(atMost, exposed) <= needed ||
+  Microseconds exposed = unavoidableTime(findings, program, options.marginPercent);
+  for (const Table& table : findings.tables) {
+    const Microseconds needed = kRequiredSaving * rowExchangeTime(findings, table);
+    const Microseconds atMost = link.transferTime(findings.parameters[table.parameter].bytes());
+    if (std::min(atMost, exposed) <= needed || program.splits(table.parameter) ||
         llvm::is_contained(options.wholeTables, table.parameter))
       continue;
-    table.split = true;
-    const Microseconds ifSplit = unavoidableTime(schedule, options.marginPercent);
-    table.split = exposed - ifSplit > needed;
-    exposed = table.split ? ifSplit : exposed;
+    Program split = program;
+    split.rowExchanges.push_back(rowExchangeFor(table));
+    const Microseconds ifSplit = unavoidableTime(findings, split, options.marginPercent);
+    if (exposed - ifSplit > needed) {
+      program = std::move(split);
+      exposed = ifSplit;
+    }
   }
 }
 

@@ -21,8 +21,8 @@ ParameterIds parametersInside(const Op& node) {
 
 } // namespace
 
-void findSegments(const Graph& graph, Schedule& schedule) {
-  schedule.segments.clear();
+void findSegments(const Graph& graph, Findings& findings) {
+  findings.segments.clear();
   walk(graph.backward, [&](const Op& op, Place place) {
     const auto* node = op.as<Node>();
     if (!node)
@@ -45,7 +45,7 @@ void findSegments(const Graph& graph, Schedule& schedule) {
     if (!isSegment)
       return;
     segment.parameters = parametersInside(op);
-    schedule.segments.push_back(std::move(segment));
+    findings.segments.push_back(std::move(segment));
   });
 }
 

@@ -7,7 +7,7 @@
 
 namespace gradplan {
 
-void findSharing(const Graph& graph, Schedule& schedule) {
+void findSharing(const Graph& graph, Findings& findings) {
   using UsesByForward = std::map<std::optional<uint32_t>, uint32_t>;
   std::map<ParameterId, UsesByForward> uses;
   walk(graph.backward, [&](const Op& op, Place place) {
@@ -17,7 +17,7 @@ void findSharing(const Graph& graph, Schedule& schedule) {
     }
   });
 
-  schedule.shared.clear();
+  findings.shared.clear();
   for (const auto& [id, byForward] : uses) {
     const size_t holders = 1 + graph.parameters[id].aliases.size();
     Sharing sharing{.parameter = id, .tied = holders > 1};
@@ -28,7 +28,7 @@ void findSharing(const Graph& graph, Schedule& schedule) {
       sharing.reused |= forward && count > holders;
     }
     if (sharing.uses > 1)
-      schedule.shared.push_back(sharing);
+      findings.shared.push_back(sharing);
   }
 }
 

@@ -9,7 +9,7 @@
 
 namespace gradplan {
 
-void findTables(const Graph& graph, Schedule& schedule) {
+void findTables(const Graph& graph, Findings& findings) {
   std::map<ParameterId, Table> uses;
   // The runtime takes the dense part from the nodes of the outermost task, and can see no others.
   llvm::DenseSet<ParameterId> unfit;
@@ -40,12 +40,12 @@ void findTables(const Graph& graph, Schedule& schedule) {
     }
   });
 
-  schedule.tables.clear();
+  findings.tables.clear();
   for (auto& [id, table] : uses) {
     table.parameter = id;
     if (table.lookups > 0 && !unfit.contains(id) && graph.parameters[id].shape.size() == 2 &&
         graph.parameters[id].elements() > 0)
-      schedule.tables.push_back(table);
+      findings.tables.push_back(table);
   }
 }
 

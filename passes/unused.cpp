@@ -25,7 +25,7 @@ std::vector<UnusedCause> likeliestCauses(const Graph& graph) {
 
 } // namespace
 
-void findUnused(const Graph& graph, Schedule& schedule) {
+void findUnused(const Graph& graph, Findings& findings) {
   llvm::BitVector reached(graph.parameters.size());
   for (const Accumulate& carried : graph.carried)
     reached.set(carried.parameter);
@@ -35,10 +35,10 @@ void findUnused(const Graph& graph, Schedule& schedule) {
   });
 
   const std::vector<UnusedCause> causes = likeliestCauses(graph);
-  schedule.unused.clear();
+  findings.unused.clear();
   for (ParameterId id = 0; id < graph.parameters.size(); ++id) {
     if (!graph.parameters[id].frozen && !reached.test(id))
-      schedule.unused.push_back({id, causes[id]});
+      findings.unused.push_back({id, causes[id]});
   }
 }
 

@@ -1,6 +1,7 @@
 // The planner alone. It loads no torch, so commands that only read a file start at once.
 
 #include "passes/driver.h"
+#include "planner/cost/cost_model.h"
 #include "planner/cost/links.h"
 #include "planner/ir/schedule_text.h"
 #include "planner/report/diff.h"
@@ -33,12 +34,14 @@ void bindPlanner(py::module_& module) {
       .def("text", [](const Schedule& self) { return py::bytes(print(self)); })
       .def("summary", summarize)
       .def("words", [](const Schedule& self, bool colour,
-                       bool brief) { return explain(self, {colour, brief}); })
-      .def("warnings",
-           [](const Schedule& self, bool colour) { return explainWarnings(self, {colour}); })
-      .def("json", explainAsJson)
-      .def("html", [](const Schedule& self,
-                      const std::string& title) { return explainAsHtml(self, title); })
+                       bool brief) { return explain(self, predict(self), {colour, brief}); })
+      .def("warnings", [](const Schedule& self,
+                          bool colour) { return explainWarnings(self.findings, {colour}); })
+      .def("json", [](const Schedule& self) { return explainAsJson(self, predict(self)); })
+      .def("html",
+           [](const Schedule& self, const std::string& title) {
+             return explainAsHtml(self, predict(self), title);
+           })
       .def("diff", [](const Schedule& self, const Schedule& other, bool withDecisions) {
         return diff(self, other, withDecisions ? DiffScope::Decisions : DiffScope::Findings);
       });

@@ -6,7 +6,7 @@
 #include "planner/ir/schedule_text.h"
 #include "planner/ir/text_file.h"
 #include "planner/report/explain.h"
-#include "tools/program.h"
+#include "tools/tool.h"
 
 #include <llvm/Support/CommandLine.h>
 #include <llvm/Support/FileSystem.h>
@@ -70,7 +70,7 @@ llvm::Error run(const CommandLine& arguments) {
   auto schedule = planText(*graph, {.link = arguments.link, .ranks = arguments.ranks});
   if (!schedule)
     return schedule.takeError();
-  llvm::errs() << explainWarnings(*schedule);
+  llvm::errs() << explainWarnings(schedule->findings);
   return writeText(arguments.output, print(*schedule));
 }
 
@@ -78,7 +78,7 @@ llvm::Error run(const CommandLine& arguments) {
 } // namespace gradplan
 
 int main(int argc, char** argv) {
-  const gradplan::Program program{
+  const gradplan::Tool tool{
       .name = "gradplan-archive", .overview = gradplan::kOverview, .statusOnError = 2};
-  return program.main(argc, argv, gradplan::run);
+  return tool.main(argc, argv, gradplan::run);
 }

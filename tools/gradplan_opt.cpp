@@ -7,7 +7,7 @@
 #include "planner/ir/schedule_text.h"
 #include "planner/ir/text_file.h"
 #include "planner/report/explain.h"
-#include "tools/program.h"
+#include "tools/tool.h"
 
 #include <llvm/Support/CommandLine.h>
 #include <llvm/Support/MemoryBuffer.h>
@@ -69,7 +69,7 @@ llvm::Expected<std::string> reprint(llvm::StringRef text, bool inWords) {
     auto schedule = parseSchedule(text);
     if (!schedule)
       return schedule.takeError();
-    return inWords ? explain(*schedule) : print(*schedule);
+    return inWords ? explain(*schedule, predict(*schedule)) : print(*schedule);
   }
   auto graph = parseGraph(text);
   if (!graph)
@@ -109,20 +109,24 @@ llvm::Expected<std::string> runPasses(const CommandLine& arguments) {
   if (!pipeline)
     return pipeline.takeError();
 
-  std::vector<Schedule> ranks;
+  std::vector<Findings> ranks;
+  Program start;
   for (const std::string& path : arguments.inputs) {
     auto analysis =
         withFile(path, [&](llvm::StringRef text) { return analyzeText(*pipeline, text); });
     if (!analysis)
       return analysis.takeError();
-    if (auto error = overrideLink(arguments, analysis->link))
+    if (auto error = overrideLink(arguments, analysis->findings.link))
       return error;
-    ranks.push_back(std::move(*analysis));
+    // A schedule's tables stay split, unless that is to be decided again.
+    if (ranks.empty() && !names.empty() && !llvm::is_contained(names, "rows"))
+      start.rowExchanges = analysis->program.rowExchanges;
+    ranks.push_back(std::move(analysis->findings));
   }
-  auto schedule = pipeline->decide(ranks, options);
+  auto schedule = pipeline->decide(ranks, options, start);
   if (!schedule)
     return schedule.takeError();
-  return arguments.explain ? explain(*schedule) : print(*schedule);
+  return arguments.explain ? explain(*schedule, predict(*schedule)) : print(*schedule);
 }
 
 llvm::Expected<std::string> produce(const CommandLine& arguments) {
@@ -155,7 +159,7 @@ llvm::Error run(const CommandLine& arguments) {
 } // namespace gradplan
 
 int main(int argc, char** argv) {
-  const gradplan::Program program{
+  const gradplan::Tool tool{
       .name = "gradplan-opt", .overview = gradplan::kOverview, .statusOnError = 1};
-  return program.main(argc, argv, gradplan::run);
+  return tool.main(argc, argv, gradplan::run);
 }

@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-_SIMULATION = ("build/cmake/tests/unit/unit_tests", "--gtest_filter=Simulation.*")
-_PROPERTIES = ("pytest", "-q", "tests/test_properties.py::test_random_jobs")
-_ORDER = ("pytest", "-q", "-x", "tests/test_order.py")
-_STREAMS = ("pytest", "-q", "-x", "tests/test_streams.py")
+_SIMULATION = ("build/cmake/tests/simulation/simulation_tests",)
+_BUILD_SIMULATION = ("cmake", "--build", "build/cmake", "--target", "simulation_tests")
+_PROPERTIES = ("pytest", "-q", "tests/rounds/test_properties.py::test_random_jobs")
+_ORDER = ("pytest", "-q", "-x", "tests/rounds/test_order.py")
+_STREAMS = ("pytest", "-q", "-x", "tests/devices/test_streams.py")
 
 
 class Bug(NamedTuple):
@@ -33,6 +34,34 @@ BUGS = [
         "return progress.collectivesBefore(bucket) <= modelCollectives_;",
         "return mayGoNow(progress, bucket);",
         [_SIMULATION, _ORDER],
+    ),
+    Bug(
+        "join always divides by all ranks",
+        "runtime/protocol/join_state.cpp",
+        "static_cast<int>(ranks.size()) : active;",
+        "static_cast<int>(ranks.size()) : active + (std::ssize(ranks) - active);",
+        [_SIMULATION],
+    ),
+    Bug(
+        "a rank replans by its own facts",
+        "runtime/protocol/planning/plan_keeper.cpp",
+        "const bool leftPlan = replanner_.observe(facts,",
+        "const bool leftPlan = replanner_.observe(reducer_.report().gradients,",
+        [_SIMULATION],
+    ),
+    Bug(
+        "a stale plan is never replaced",
+        "runtime/protocol/planning/plan_keeper.cpp",
+        "(!schedule_ || (isDue && leftPlan))",
+        "(!schedule_ || (isDue && !leftPlan))",
+        [_SIMULATION],
+    ),
+    Bug(
+        "an abandoned round sends no buckets",
+        "runtime/protocol/session.cpp",
+        "  launch(&LaunchQueue::finish, threw ?",
+        "  launch(threw ? &LaunchQueue::advance : &LaunchQueue::finish, threw ?",
+        [_SIMULATION],
     ),
     Bug(
         "a sum for the mean",
@@ -72,8 +101,8 @@ BUGS = [
 ]
 
 
-def _build() -> None:
-    subprocess.run(["make", "build"], check=True, stdout=subprocess.DEVNULL)
+def _build(command: tuple[str, ...] = ("make", "build")) -> None:
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 def _is_caught(bug: Bug) -> bool:
@@ -83,7 +112,7 @@ def _is_caught(bug: Bug) -> bool:
         sys.exit(f"{path} no longer has one place for '{bug.name}'. Update {Path(__file__).name}.")
     try:
         path.write_text(source.replace(bug.right, bug.wrong))
-        _build()
+        _build(_BUILD_SIMULATION) if bug.checks == [_SIMULATION] else _build()
     finally:
         path.write_text(source)
     # Both runners exit with 1 for a failed test, and otherwise if they could not run it.

@@ -29,22 +29,49 @@ Microseconds extraPassTime(const Link& link, const Parameter& parameter, uint32_
       std::min(1000 * bytes / static_cast<double>(link.memoryBandwidth), double{kMaxTime}));
 }
 
+std::vector<Transfer> predictTransfers(const Findings& findings, const Program& program) {
+  const Link link = findings.link.value_or(Link());
+  std::vector<Microseconds> readyAt(findings.parameters.size());
+  for (const Load& load : denseLoads(findings, program))
+    readyAt[load.parameter] = load.readyAt;
+
+  // Bytes add up while the link stays busy, so that time is rounded once.
+  std::vector<Transfer> transfers;
+  Microseconds busyUntil = 0;
+  Microseconds fixed = 0;
+  int64_t bytes = 0;
+  for (const Bucket& bucket : program.buckets) {
+    Transfer transfer{.bytes = bucket.bytes(findings.parameters)};
+    for (const ParameterId id : bucket.parameters())
+      transfer.readyAt = std::max(transfer.readyAt, readyAt[id]);
+    if (transfer.readyAt >= busyUntil)
+      std::tie(fixed, bytes) = std::pair(transfer.readyAt, 0);
+    transfer.start = std::max(transfer.readyAt, busyUntil);
+    fixed = std::min(fixed + (link.latency * bucket.pieces), 2 * kMaxTime);
+    bytes += transfer.bytes;
+    transfer.end = busyUntil = fixed + link.transferTime(bytes);
+    transfers.push_back(transfer);
+  }
+  return transfers;
+}
+
 } // namespace
 
-std::vector<Load> denseLoads(const Schedule& schedule) {
+std::vector<Load> denseLoads(const Findings& findings, const Program& program) {
   llvm::DenseMap<ParameterId, const Table*> split;
-  for (const Table& table : schedule.tables)
-    split[table.parameter] = table.split ? &table : nullptr;
+  for (const Table& table : findings.tables)
+    split[table.parameter] = program.splits(table.parameter) ? &table : nullptr;
 
   std::vector<Load> loads;
-  for (const Completion& completion : schedule.completions) {
+  for (const Completion& completion : findings.completions) {
     const Table* table = split.lookup(completion.parameter);
     if (completion.sparse || (table && table->denseUses == 0))
       continue;
     loads.push_back({.parameter = completion.parameter,
                      .readyAt = table ? table->denseAt : completion.at,
                      .after = table ? table->denseAfter : completion.after,
-                     .bytes = schedule.parameters[completion.parameter].bytes()});
+                     .bytes = findings.parameters[completion.parameter].bytes(),
+                     .contributions = table ? table->denseUses : completion.contributions});
   }
   llvm::stable_sort(loads, [](const Load& a, const Load& b) {
     return std::tie(a.after, a.readyAt) < std::tie(b.after, b.readyAt);
@@ -55,9 +82,9 @@ std::vector<Load> denseLoads(const Schedule& schedule) {
   return loads;
 }
 
-Microseconds rowExchangeTime(const Schedule& schedule, const Table& table) {
-  const Link link = schedule.link.value_or(Link());
-  const Parameter& parameter = schedule.parameters[table.parameter];
+Microseconds rowExchangeTime(const Findings& findings, const Table& table) {
+  const Link link = findings.link.value_or(Link());
+  const Parameter& parameter = findings.parameters[table.parameter];
   const int64_t rows = std::max<int64_t>(parameter.shape.front(), 1);
   const int64_t touched = std::min(rows, int64_t{table.lookups} * link.ranks);
   const int64_t maskBytes = rows;
@@ -65,14 +92,15 @@ Microseconds rowExchangeTime(const Schedule& schedule, const Table& table) {
          link.sync + extraPassTime(link, parameter, table.denseUses);
 }
 
-Microseconds unavoidableTime(const Schedule& schedule, int64_t slowerPercent) {
-  const Link link = schedule.link.value_or(Link());
-  const std::vector<Load> loads = denseLoads(schedule);
+Microseconds unavoidableTime(const Findings& findings, const Program& program,
+                             int64_t slowerPercent) {
+  const Link link = findings.link.value_or(Link());
+  const std::vector<Load> loads = denseLoads(findings, program);
   Microseconds exposed = link.status;
   int64_t laterBytes = 0;
   for (const Load& load : llvm::reverse(loads)) {
     laterBytes += load.bytes;
-    const Microseconds window = (schedule.duration - load.readyAt) * (100 + slowerPercent) / 100;
+    const Microseconds window = (findings.duration - load.readyAt) * (100 + slowerPercent) / 100;
     exposed = std::max(exposed, link.transferTime(laterBytes) - window);
   }
   return exposed;
@@ -95,74 +123,57 @@ Link scaleToRanks(const Link& link, uint32_t ranks) {
   return result;
 }
 
-std::vector<Transfer> predictTransfers(const Schedule& schedule) {
-  const Link link = schedule.link.value_or(Link());
-  std::vector<Microseconds> readyAt(schedule.parameters.size());
-  for (const Load& load : denseLoads(schedule))
-    readyAt[load.parameter] = load.readyAt;
-
-  // Bytes add up while the link stays busy, so that time is rounded once.
-  std::vector<Transfer> transfers;
-  Microseconds busyUntil = 0;
-  Microseconds fixed = 0;
-  int64_t bytes = 0;
-  for (const Bucket& bucket : schedule.buckets) {
-    Transfer transfer{.bytes = schedule.bytes(bucket)};
-    for (const ParameterId id : bucket.parameters)
-      transfer.readyAt = std::max(transfer.readyAt, readyAt[id]);
-    if (transfer.readyAt >= busyUntil)
-      std::tie(fixed, bytes) = std::pair(transfer.readyAt, 0);
-    transfer.start = std::max(transfer.readyAt, busyUntil);
-    fixed = std::min(fixed + (link.latency * bucket.pieces), 2 * kMaxTime);
-    bytes += transfer.bytes;
-    transfer.end = busyUntil = fixed + link.transferTime(bytes);
-    transfers.push_back(transfer);
-  }
-  return transfers;
-}
-
-Microseconds predictSlowdown(const Schedule& schedule) {
-  const Link link = schedule.link.value_or(Link());
+Microseconds predictSlowdown(const Findings& findings, const Program& program) {
+  const Link link = findings.link.value_or(Link());
   Microseconds launches = 0;
-  for (const Bucket& bucket : schedule.buckets)
+  for (const Bucket& bucket : program.buckets)
     launches = std::min(launches + (link.latency * bucket.pieces), kMaxTime);
   return launches;
 }
 
-Microseconds predictExposedTime(const Schedule& schedule) {
-  const std::vector<Transfer> transfers = predictTransfers(schedule);
-  const Microseconds finish = transfers.empty() ? 0 : transfers.back().end;
-  const Microseconds status = schedule.link.value_or(Link()).status;
-  Microseconds exposed = std::max(finish - schedule.duration, status) + predictSlowdown(schedule);
-  for (const Table& table : schedule.tables)
-    exposed += table.split ? rowExchangeTime(schedule, table) : 0;
-  return exposed;
+StepPrediction predictStep(const Findings& findings, const Program& program) {
+  StepPrediction step{.buckets = predictTransfers(findings, program)};
+  Microseconds end = std::max(step.buckets.empty() ? 0 : step.buckets.back().end,
+                              findings.duration + findings.link.value_or(Link()).status);
+  for (const RowExchange& rows : program.rowExchanges) {
+    const Table& table = *std::ranges::find(findings.tables, rows.table, &Table::parameter);
+    step.rowExchanges.push_back({.start = end, .end = end + rowExchangeTime(findings, table)});
+    end = step.rowExchanges.back().end;
+  }
+  step.exposed = end - findings.duration + predictSlowdown(findings, program);
+  step.duration = findings.forwardDuration + findings.duration + step.exposed;
+  return step;
+}
+
+Prediction predict(const Schedule& schedule) {
+  Findings withoutStatus = schedule.findings;
+  if (withoutStatus.link)
+    withoutStatus.link->status = 0;
+  return {predictStep(schedule.findings, schedule.program),
+          predictStep(withoutStatus, ddpBuckets(schedule.findings))};
 }
 
 // DDP closes a bucket once it has reached the cap, and keeps its first one small.
-Schedule withDdpBuckets(Schedule schedule) {
+Program ddpBuckets(const Findings& findings) {
   constexpr int64_t kFirstBucketBytes = int64_t{1} << 20;
-  if (schedule.link)
-    schedule.link->status = 0;
-  schedule.tables.clear();
-  schedule.buckets.clear();
+  Program program;
   struct Lane {
     Bucket open;
     int64_t room = kFirstBucketBytes;
   };
   std::map<std::pair<uint32_t, DType>, Lane> lanes;
-  for (const Load& load : denseLoads(schedule)) {
-    Lane& lane = lanes[schedule.parameters[load.parameter].lane()];
-    lane.open.parameters.push_back(load.parameter);
+  for (const Load& load : denseLoads(findings, program)) {
+    Lane& lane = lanes[findings.parameters[load.parameter].lane()];
+    lane.open.operands.push_back({load.parameter});
     lane.room -= load.bytes;
     if (lane.room <= 0)
-      schedule.buckets.push_back(std::exchange(lane, {.room = kDdpBucketBytes}).open);
+      program.buckets.push_back(std::exchange(lane, {.room = kDdpBucketBytes}).open);
   }
   for (const auto& [key, lane] : lanes) {
-    if (!lane.open.parameters.empty())
-      schedule.buckets.push_back(lane.open);
+    if (!lane.open.operands.empty())
+      program.buckets.push_back(lane.open);
   }
-  return schedule;
+  return program;
 }
 
 } // namespace gradplan

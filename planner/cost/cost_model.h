@@ -1,5 +1,6 @@
 #pragma once
 
+#include "planner/ir/prediction.h"
 #include "planner/ir/schedule.h"
 
 namespace gradplan {
@@ -10,47 +11,41 @@ struct Load {
   Microseconds readyAt = 0;
   uint32_t after = 0;
   int64_t bytes = 0;
+  uint32_t contributions = 0;
 };
 
-/// What buckets must carry, in the order in which it becomes ready.
-std::vector<Load> denseLoads(const Schedule& schedule);
+/// What buckets must carry, given the program's split tables, in the order in which it is ready.
+std::vector<Load> denseLoads(const Findings& findings, const Program& program);
 
 /// The time to find a table's touched rows, agree on them and reduce them, if no two ranks share a
 /// row. The host must wait for the device to learn how many there are.
-Microseconds rowExchangeTime(const Schedule& schedule, const Table& table);
+Microseconds rowExchangeTime(const Findings& findings, const Table& table);
 
 /// The time that no choice of buckets could hide, if launches were free and backward took
 /// `slowerPercent` longer.
-Microseconds unavoidableTime(const Schedule& schedule, int64_t slowerPercent = 0);
+Microseconds unavoidableTime(const Findings& findings, const Program& program,
+                             int64_t slowerPercent = 0);
 
 /// The same links joining another number of ranks in a ring. This is a prediction.
 Link scaleToRanks(const Link& link, uint32_t ranks);
 
-/// How much longer than backward alone a round is predicted to take.
+/// How a step would go if it kept to the findings.
 ///
 /// The link carries one bucket at a time, in order, each from when it is ready. Each launch also
 /// costs the backward thread one latency. The status message starts when backward ends, beside the
 /// last buckets. Touched rows go after both, and sparse gradients are left out.
-Microseconds predictExposedTime(const Schedule& schedule);
+StepPrediction predictStep(const Findings& findings, const Program& program);
 
-/// The part of that by which backward itself is slower.
-Microseconds predictSlowdown(const Schedule& schedule);
+/// That for the plan, and for DDP's default buckets.
+Prediction predict(const Schedule& schedule);
 
-/// One bucket's time on the link.
-struct Transfer {
-  Microseconds readyAt = 0;
-  Microseconds start = 0;
-  Microseconds end = 0;
-  int64_t bytes = 0;
-};
-
-/// For each bucket, under the same model.
-std::vector<Transfer> predictTransfers(const Schedule& schedule);
+/// How much slower the launches make backward itself.
+Microseconds predictSlowdown(const Findings& findings, const Program& program);
 
 /// DDP's default cap.
 inline constexpr int64_t kDdpBucketBytes = int64_t{25} << 20;
 
-/// The same iteration with DDP's default buckets, whole tables and no status message.
-Schedule withDdpBuckets(Schedule schedule);
+/// DDP's default buckets, with whole tables.
+Program ddpBuckets(const Findings& findings);
 
 } // namespace gradplan

@@ -4,141 +4,146 @@
 
 #include <llvm/ADT/BitVector.h>
 
-#include <limits>
+#include <map>
 
 namespace gradplan {
 namespace {
 
-int64_t divideUp(int64_t dividend, int64_t divisor) {
-  return (dividend + divisor - 1) / divisor;
-}
-
-/// Each entry must name a declared parameter, and none the same one.
-template <typename Entries>
-llvm::Error verifyOnePerParameter(const Schedule& schedule, const Entries& entries,
-                                  llvm::StringRef keyword) {
-  llvm::BitVector seen(schedule.parameters.size());
-  for (const auto& entry : entries) {
-    if (entry.parameter >= seen.size())
-      return makeError("'{0}' names parameter {1}, which is not declared", keyword,
-                       entry.parameter);
-    if (seen.test(entry.parameter))
-      return makeError("'{0}' names '{1}' twice", keyword,
-                       schedule.parameters[entry.parameter].name);
-    seen.set(entry.parameter);
-  }
-  return llvm::Error::success();
-}
-
-llvm::Error verifyFindings(const Schedule& schedule) {
-  for (const Segment& segment : schedule.segments) {
-    for (const ParameterId id : segment.parameters) {
-      if (id >= schedule.parameters.size())
-        return makeError("a segment names parameter {0}, which is not declared", id);
+class ProgramVerifier {
+public:
+  explicit ProgramVerifier(const Schedule& schedule)
+      : findings_(schedule.findings), program_(schedule.program),
+        completions_(findings_.parameters.size()), placed_(findings_.parameters.size()) {
+    for (const Completion& completion : findings_.completions)
+      completions_[completion.parameter] = completion;
+    for (const Table& table : findings_.tables) {
+      if (auto& completion = completions_[table.parameter];
+          completion && program_.splits(table.parameter))
+        completion->after = table.denseAfter;
     }
   }
-  for (const DdpVerdict& verdict : schedule.verdicts) {
-    if (verdict.parameter >= schedule.parameters.size())
-      return makeError("'ddp' names a parameter that is not declared");
-  }
-  if (auto error = verifyOnePerParameter(schedule, schedule.shared, "shared"))
-    return error;
-  if (auto error = verifyOnePerParameter(schedule, schedule.unused, "unused"))
-    return error;
-  if (auto error = verifyOnePerParameter(schedule, schedule.tables, "table"))
-    return error;
-  for (const Table& table : schedule.tables) {
-    const Parameter& parameter = schedule.parameters[table.parameter];
-    if (parameter.shape.size() != 2 || parameter.elements() == 0)
-      return makeError("table '{0}' must have rows and columns", parameter.name);
-  }
-  if (const auto& chains = schedule.chains;
-      chains && (chains->count < 2 || chains->firstAt >= chains->lastAt ||
-                 chains->lastAt >= schedule.duration))
-    return makeError("'chains' must count two or more, which begin in turn before backward ends");
-  return verifyOnePerParameter(schedule, schedule.completions, "complete");
-}
 
-llvm::Error verifyMember(const Parameter& parameter, const std::optional<Completion>& completion,
-                         const Bucket& bucket, const Parameter& first) {
-  if (!completion)
-    return makeError("'{0}' has no 'complete' line", parameter.name);
-  if (completion->sparse || parameter.dtype == DType::Opaque)
-    return makeError("'{0}' has no dense gradient", parameter.name);
-  if (parameter.lane() != first.lane())
-    return makeError("'{0}' and '{1}' differ in type or device", first.name, parameter.name);
-  if (completion->after > bucket.after)
-    return makeError("'{0}' is complete only after {1} of the model's collectives, not {2}",
-                     parameter.name, completion->after, bucket.after);
-  return llvm::Error::success();
-}
-
-llvm::Error verifyBuckets(const Schedule& schedule) {
-  std::vector<std::optional<Completion>> completions(schedule.parameters.size());
-  for (const Completion& completion : schedule.completions)
-    completions[completion.parameter] = completion;
-  for (const Table& table : schedule.tables) {
-    if (auto& completion = completions[table.parameter]; completion && table.split)
-      completion->after = table.denseAfter;
-  }
-
-  llvm::BitVector placed(schedule.parameters.size());
-  uint32_t after = 0;
-  for (size_t i = 0; i < schedule.buckets.size(); ++i) {
-    const Bucket& bucket = schedule.buckets[i];
-    if (bucket.parameters.empty())
-      return makeError("bucket {0} is empty", i);
-    if (bucket.after < std::exchange(after, bucket.after))
-      return makeError("bucket {0} follows fewer collectives than the bucket before it", i);
-
-    int64_t elements = 0;
-    for (const ParameterId id : bucket.parameters) {
-      if (id >= placed.size())
-        return makeError("bucket {0} names parameter {1}, which is not declared", i, id);
-      const Parameter& parameter = schedule.parameters[id];
-      if (placed.test(id))
-        return makeError("bucket {0}: '{1}' is in a bucket already", i, parameter.name);
-      placed.set(id);
-      if (auto error = verifyMember(parameter, completions[id], bucket,
-                                    schedule.parameters[bucket.parameters.front()]))
+  llvm::Error run() {
+    for (size_t i = 0; i < program_.buckets.size(); ++i) {
+      const Bucket& bucket = program_.buckets[i];
+      if (bucket.operands.empty())
+        return makeError("bucket {0} is empty", i);
+      if (i > 0 && bucket.after < program_.buckets[i - 1].after)
+        return makeError("bucket {0} follows fewer collectives than the bucket before it", i);
+      if (auto error = verifyBucket(bucket))
         return makeError("bucket {0}: {1}", i, llvm::toString(std::move(error)));
-      elements += parameter.elements();
+    }
+    for (const LateReduction& late : program_.lateReductions) {
+      for (const Operand& operand : late.operands) {
+        if (auto error = place(operand))
+          return makeError("'reduce-late': {0}", llvm::toString(std::move(error)));
+      }
+    }
+    return verifyRowExchanges();
+  }
+
+private:
+  llvm::Error place(const Operand& operand) {
+    if (operand.parameter >= placed_.size())
+      return makeError("parameter {0} is not declared", operand.parameter);
+    if (placed_.test(operand.parameter))
+      return makeError("'{0}' is in a bucket already",
+                       findings_.parameters[operand.parameter].name);
+    placed_.set(operand.parameter);
+    return llvm::Error::success();
+  }
+
+  llvm::Error verifyBucket(const Bucket& bucket) {
+    int64_t elements = 0;
+    for (const Operand& operand : bucket.operands) {
+      if (auto error = place(operand))
+        return error;
+      if (auto error = verifyMember(operand.parameter, bucket))
+        return error;
+      elements += findings_.parameters[operand.parameter].elements();
     }
     if (bucket.pieces == 0 || std::cmp_greater(bucket.pieces, std::max<int64_t>(elements, 1)))
-      return makeError("bucket {0}: {1} elements cannot go in {2} pieces", i, elements,
-                       bucket.pieces);
+      return makeError("{0} elements cannot go in {1} pieces", elements, bucket.pieces);
+    return llvm::Error::success();
   }
-  return llvm::Error::success();
-}
+
+  llvm::Error verifyMember(ParameterId id, const Bucket& bucket) const {
+    const Parameter& parameter = findings_.parameters[id];
+    const Parameter& first = findings_.parameters[bucket.operands.front().parameter];
+    const std::optional<Completion>& completion = completions_[id];
+    if (!completion)
+      return makeError("'{0}' has no 'complete' line", parameter.name);
+    if (completion->sparse || parameter.dtype == DType::Opaque)
+      return makeError("'{0}' has no dense gradient", parameter.name);
+    if (parameter.lane() != first.lane())
+      return makeError("'{0}' and '{1}' differ in type or device", first.name, parameter.name);
+    if (completion->after > bucket.after)
+      return makeError("'{0}' is complete only after {1} of the model's collectives, not {2}",
+                       parameter.name, completion->after, bucket.after);
+    return llvm::Error::success();
+  }
+
+  llvm::Error verifyRowExchanges() const {
+    llvm::BitVector mayBeSplit(placed_.size());
+    for (const Table& table : findings_.tables)
+      mayBeSplit.set(table.parameter);
+    for (const RowExchange& rows : program_.rowExchanges) {
+      if (rows.table >= mayBeSplit.size() || !mayBeSplit.test(rows.table))
+        return makeError("each 'send-rows' needs a parameter of its own with a 'table' line");
+      mayBeSplit.reset(rows.table);
+    }
+    return llvm::Error::success();
+  }
+
+  const Findings& findings_;
+  const Program& program_;
+  std::vector<std::optional<Completion>> completions_;
+  llvm::BitVector placed_;
+};
 
 } // namespace
 
-int64_t Schedule::bytes(const Bucket& bucket) const {
-  int64_t total = 0;
-  for (const ParameterId id : bucket.parameters)
-    total += parameters[id].bytes();
-  return total;
+RowExchange rowExchangeFor(const Table& table) {
+  return {table.denseUses > 0 ? RowsReason::Tied : RowsReason::Untied, table.parameter};
 }
 
-int64_t Schedule::pieceBytes(const Bucket& bucket) const {
-  const int64_t size = elementBytes(parameters[bucket.parameters.front()].dtype);
-  int64_t packed = 0;
-  for (const ParameterId id : bucket.parameters)
-    packed = slotBytes(packed) + parameters[id].bytes();
-  return divideUp(packed / size, bucket.pieces) * size;
+std::vector<std::optional<uint32_t>> expectedContributions(const Findings& findings,
+                                                           const Program& program) {
+  std::vector<std::optional<uint32_t>> expected(findings.parameters.size());
+  for (const Completion& completion : findings.completions)
+    expected[completion.parameter] = completion.contributions;
+  for (const Table& table : findings.tables) {
+    if (program.splits(table.parameter))
+      expected[table.parameter] =
+          table.denseUses > 0 ? std::optional(table.denseUses) : std::nullopt;
+  }
+  return expected;
 }
 
-uint32_t piecesWithin(int64_t elements, DType dtype, int64_t capBytes) {
-  const int64_t perPiece = std::max<int64_t>(capBytes / elementBytes(dtype), 1);
-  return std::clamp<int64_t>(divideUp(elements, perPiece), 1, std::numeric_limits<int32_t>::max());
+void reduceTheRestLate(const Findings& findings, Program& program) {
+  std::vector<std::optional<uint32_t>> left = expectedContributions(findings, program);
+  const auto leaveOut = [&](const auto& operations) {
+    for (const auto& operation : operations) {
+      for (const Operand& operand : operation.operands)
+        left[operand.parameter].reset();
+    }
+  };
+  leaveOut(program.buckets);
+  leaveOut(program.lateReductions);
+  std::map<LateReason, std::vector<Operand>> rest;
+  for (const Completion& completion : findings.completions) {
+    if (const std::optional<uint32_t> contributions = left[completion.parameter])
+      rest[completion.sparse ? LateReason::Sparse : LateReason::Unplaced].push_back(
+          {completion.parameter, *contributions});
+  }
+  for (auto& [reason, operands] : rest)
+    program.lateReductions.push_back({reason, std::move(operands)});
 }
 
 llvm::Error verify(const Schedule& schedule) {
-  if (auto error = verify(schedule.parameters))
+  if (auto error = verify(schedule.findings))
     return error;
-  if (auto error = verifyFindings(schedule))
-    return error;
-  return verifyBuckets(schedule);
+  return ProgramVerifier(schedule).run();
 }
 
 } // namespace gradplan

@@ -1,212 +1,29 @@
 #pragma once
 
-#include "planner/ir/link.h"
-
-#include <optional>
-#include <string>
-#include <vector>
+#include "planner/ir/findings.h"
+#include "planner/ir/program.h"
 
 namespace gradplan {
 
-enum class SegmentKind : uint8_t { Reentrant, NonReentrant };
-
-template <>
-struct Spelling<SegmentKind> {
-  static constexpr std::array words{"reentrant", "non-reentrant"};
-};
-
-/// A checkpointed part of the model.
-struct Segment {
-  SegmentKind kind = SegmentKind::Reentrant;
-  /// The backward node that recomputed it.
-  std::string node;
-  std::optional<uint32_t> forward;
-  /// How many reentrant segments are around it.
-  uint32_t depth = 0;
-  /// When it is recomputed, how long that takes, and the activation memory that it saves.
-  Microseconds at = 0;
-  Microseconds recompute = 0;
-  int64_t savedBytes = 0;
-  /// The trainable parameters inside it, at any depth.
-  ParameterIds parameters;
-
-  bool operator==(const Segment&) const = default;
-};
-
-/// A parameter that is used more than once in an iteration.
-struct Sharing {
-  ParameterId parameter = 0;
-  /// Several modules hold it.
-  bool tied = false;
-  /// One forward uses it more often than modules hold it.
-  bool reused = false;
-  /// It is also used outside any forward of the wrapper, as in a weight penalty.
-  bool outside = false;
-  uint32_t uses = 0;
-  uint32_t forwards = 0;
-
-  bool operator==(const Sharing&) const = default;
-};
-
-/// In rising order of what the trace shows.
-enum class UnusedCause : uint8_t { Unknown, Unread, NoGrad, DeadEnd, DetachedSegment };
-
-template <>
-struct Spelling<UnusedCause> {
-  static constexpr std::array words{"unknown", "unread", "no-grad", "dead-end", "detached-segment"};
-};
-
-/// A trainable parameter that got no gradient.
-struct Unused {
-  ParameterId parameter = 0;
-  UnusedCause cause = UnusedCause::Unknown;
-
-  bool operator==(const Unused&) const = default;
-};
-
-/// When a gradient is complete.
-struct Completion {
-  ParameterId parameter = 0;
-  /// Zero for a gradient that only earlier micro-batches add to.
-  uint32_t contributions = 0;
-  Microseconds at = 0;
-  /// How many of the model's own collectives come first.
-  uint32_t after = 0;
-  /// Sparse gradients travel at the end of the round, outside buckets.
-  bool sparse = false;
-
-  bool operator==(const Completion&) const = default;
-};
-
-/// An embedding table, whose lookups add to only some rows of its dense gradient.
-struct Table {
-  ParameterId parameter = 0;
-  /// Rows looked up on one rank, counting repeats.
-  uint32_t lookups = 0;
-  /// Its other uses, as by a tied output projection, and when the last has its gradient.
-  uint32_t denseUses = 0;
-  Microseconds denseAt = 0;
-  uint32_t denseAfter = 0;
-  /// A bucket carries only what the dense uses add, and the touched rows follow backward.
-  bool split = false;
-
-  bool operator==(const Table&) const = default;
-};
-
-/// The parts of backward that belong to each of several forwards, where their order is free.
-struct Chains {
-  uint32_t count = 0;
-  /// When backward enters the first and the last of them.
-  Microseconds firstAt = 0;
-  Microseconds lastAt = 0;
-  /// Older plans have it. It is not followed, since hooks and recomputes can see backward's order.
-  bool interleaved = false;
-
-  bool operator==(const Chains&) const = default;
-};
-
-/// The first and the last chain each take a microsecond at least.
-inline constexpr Microseconds kShortestChainedBackward = 2;
-
-enum class DdpSetting : uint8_t { Default, FindUnused, StaticGraph };
-
-template <>
-struct Spelling<DdpSetting> {
-  static constexpr std::array words{"default", "find-unused", "static-graph"};
-};
-
-/// The first thing to go wrong under stock DDP. Those from `Twice` on raise.
-enum class DdpFault : uint8_t {
-  None,
-  Unwrapped,
-  Early,
-  Late,
-  Twice,
-  Hidden,
-  Unreached,
-  Unused,
-  UnusedOutput,
-  Accumulation
-};
-
-template <>
-struct Spelling<DdpFault> {
-  static constexpr std::array words{"works",         "unwrapped",   "early",     "late",
-                                    "twice",         "hidden",      "unreached", "unused",
-                                    "unused-output", "accumulation"};
-};
-
-/// What stock DDP would do with steps like the traced one.
-struct DdpVerdict {
-  DdpSetting setting = DdpSetting::Default;
-  DdpFault fault = DdpFault::None;
-  /// The first that it would trip over, if the fault has one.
-  std::optional<ParameterId> parameter;
-
-  bool operator==(const DdpVerdict&) const = default;
-};
-
-/// Why a bucket holds no more than it does.
-enum class BucketReason : uint8_t { Deadline, Cap, Varies, Rest };
-
-template <>
-struct Spelling<BucketReason> {
-  static constexpr std::array words{"deadline", "cap", "varies", "rest"};
-};
-
-/// Each gradient starts at a multiple of this many bytes in its bucket, as vector kernels need.
-inline constexpr int64_t kSlotAlignment = 16;
-
-/// The room that a gradient takes in a bucket if another follows it.
-constexpr int64_t slotBytes(int64_t bytes) {
-  return (bytes + kSlotAlignment - 1) / kSlotAlignment * kSlotAlignment;
-}
-
-/// Dense gradients of one lane that are packed and launched together.
-struct Bucket {
-  BucketReason reason = BucketReason::Rest;
-  /// Its place among the model's own collectives: after this many, and before the next.
-  uint32_t after = 0;
-  /// How many all-reduces of equal size carry it.
-  uint32_t pieces = 1;
-  ParameterIds parameters;
-
-  bool operator==(const Bucket&) const = default;
-};
-
-/// What the passes found and decided. The runtime acts on `completions`, split `tables` and
-/// `buckets`; the rest explains them. docs/formats.md has the text form.
+/// What a plan file holds.
 struct Schedule {
-  std::vector<Parameter> parameters;
-  std::optional<Link> link;
-  std::vector<Segment> segments;
-  std::vector<Sharing> shared;
-  std::vector<Unused> unused;
-  std::vector<Completion> completions;
-  std::vector<Table> tables;
-  std::optional<Chains> chains;
-  /// In launch order.
-  std::vector<Bucket> buckets;
-  /// How long backward took, and how many collectives the model issued in it.
-  Microseconds duration = 0;
-  uint32_t collectives = 0;
-  /// Some steps skip gradients that others have, so backward may end much sooner.
-  bool varies = false;
-  /// How long the forwards that feed it took.
-  Microseconds forwardDuration = 0;
-  std::vector<DdpVerdict> verdicts;
-  std::vector<std::string> assumptions;
-
-  int64_t bytes(const Bucket& bucket) const;
-  /// The size of the bucket's largest all-reduce, which carries the padding too.
-  int64_t pieceBytes(const Bucket& bucket) const;
+  Findings findings;
+  Program program;
 
   bool operator==(const Schedule&) const = default;
 };
 
-/// The fewest pieces that keep each within `capBytes`, or at one element where the cap is less.
-uint32_t piecesWithin(int64_t elements, DType dtype, int64_t capBytes);
+/// The operation that splits the table.
+RowExchange rowExchangeFor(const Table& table);
 
+/// For each parameter that gets a gradient, the contributions that an operation should expect.
+std::vector<std::optional<uint32_t>> expectedContributions(const Findings& findings,
+                                                           const Program& program);
+
+/// Gives the program late reductions for the gradients that it has no other operation for.
+void reduceTheRestLate(const Findings& findings, Program& program);
+
+/// Checks that the runtime could follow the program, and that it fits the findings.
 llvm::Error verify(const Schedule& schedule);
 
 } // namespace gradplan

@@ -7,28 +7,29 @@ namespace {
 
 class SchedulePrinter {
 public:
-  explicit SchedulePrinter(const Schedule& schedule) : schedule_(schedule) {}
+  explicit SchedulePrinter(const Schedule& schedule)
+      : findings_(schedule.findings), program_(schedule.program) {}
 
   std::string run() {
-    addAssumptions(file_, schedule_.assumptions);
-    addDeclarations(file_, schedule_.parameters);
-    addLink(file_, schedule_.link);
-    addAll(schedule_.segments);
-    addAll(schedule_.shared);
-    addAll(schedule_.unused);
-    addAll(schedule_.verdicts);
-    if (schedule_.forwardDuration != 0)
-      file_.add("forward").field("duration", schedule_.forwardDuration);
-    if (schedule_.duration != 0 || schedule_.collectives != 0 || schedule_.varies)
+    addAssumptions(file_, findings_.assumptions);
+    addDeclarations(file_, findings_.parameters);
+    addLink(file_, findings_.link);
+    addAll(findings_.segments);
+    addAll(findings_.shared);
+    addAll(findings_.unused);
+    addAll(findings_.verdicts);
+    if (findings_.forwardDuration != 0)
+      file_.add("forward").field("duration", findings_.forwardDuration);
+    if (findings_.duration != 0 || findings_.collectives != 0 || findings_.varies)
       file_.add("backward")
-          .flag("varies", schedule_.varies)
-          .field("duration", schedule_.duration)
-          .fieldUnless("collectives", schedule_.collectives, 0);
-    addAll(schedule_.completions);
-    addAll(schedule_.tables);
-    if (schedule_.chains)
-      add(*schedule_.chains);
-    addAll(schedule_.buckets);
+          .flag("varies", findings_.varies)
+          .field("duration", findings_.duration)
+          .fieldUnless("collectives", findings_.collectives, 0);
+    addAll(findings_.completions);
+    addAll(findings_.tables);
+    if (findings_.chains)
+      add(*findings_.chains);
+    addProgram(file_.add("program"));
     return printFile(kScheduleFormat, file_);
   }
 
@@ -40,13 +41,7 @@ private:
   }
 
   Record& line(llvm::StringRef keyword, ParameterId id) {
-    return addSymbols(file_.add(keyword), id, schedule_.parameters);
-  }
-
-  /// One parameter a line, so that a diff shows which one moved.
-  void addMembers(Record& record, llvm::ArrayRef<ParameterId> ids) const {
-    for (const ParameterId id : ids)
-      addSymbols(record.add(""), id, schedule_.parameters);
+    return addSymbols(file_.add(keyword), id, findings_.parameters);
   }
 
   void add(const Segment& segment) {
@@ -55,7 +50,9 @@ private:
       record.field("forward", *segment.forward);
     record.fieldUnless("depth", segment.depth, 0).fieldUnless("at", segment.at, 0);
     record.field("recompute", segment.recompute).fieldUnless("saves", segment.savedBytes, 0);
-    addMembers(record, segment.parameters);
+    // One parameter a line, so that a diff shows which one moved.
+    for (const ParameterId id : segment.parameters)
+      addSymbols(record.add(""), id, findings_.parameters);
   }
 
   void add(const Sharing& sharing) {
@@ -84,7 +81,6 @@ private:
 
   void add(const Table& table) {
     line("table", table.parameter)
-        .flag("split", table.split)
         .field("lookups", table.lookups)
         .fieldUnless("dense-uses", table.denseUses, 0)
         .fieldUnless("dense-at", table.denseAt, 0)
@@ -99,13 +95,27 @@ private:
         .field("last-at", chains.lastAt);
   }
 
-  void add(const Bucket& bucket) {
-    Record& record = file_.add("bucket").word(spell(bucket.reason));
-    record.fieldUnless("after", bucket.after, 0).fieldUnless("pieces", bucket.pieces, 1);
-    addMembers(record, bucket.parameters);
+  void addProgram(Record& body) const {
+    for (const Bucket& bucket : program_.buckets) {
+      Record& record = body.add("all-reduce").word(spell(bucket.reason));
+      record.fieldUnless("after", bucket.after, 0).fieldUnless("pieces", bucket.pieces, 1);
+      addOperands(record, bucket.operands);
+    }
+    for (const LateReduction& late : program_.lateReductions)
+      addOperands(body.add("reduce-late").word(spell(late.reason)), late.operands);
+    for (const RowExchange& rows : program_.rowExchanges)
+      addSymbols(body.add("send-rows").word(spell(rows.reason)), rows.table, findings_.parameters);
   }
 
-  const Schedule& schedule_;
+  void addOperands(Record& operation, llvm::ArrayRef<Operand> operands) const {
+    for (const auto& [id, contributions] : operands) {
+      Record& record = operation.add(contributions == 1 ? "" : "await");
+      addSymbols(record.fieldUnless("count", contributions, 1), id, findings_.parameters);
+    }
+  }
+
+  const Findings& findings_;
+  const Program& program_;
   Record file_;
 };
 
@@ -115,39 +125,57 @@ public:
     readBody(file, [&](Record& record) { return read(record); });
     if (auto error = takeError())
       return error;
-    if (auto error = verify(schedule_))
+    if (program_ && firstVersion_ != Program())
+      return makeError("a file with a 'program' cannot have 'bucket' or 'table split' as well");
+    Schedule read{std::move(findings_), program_.value_or(firstVersion_)};
+    if (auto error = verify(read))
       return error;
-    return std::move(schedule_);
+    if (!program_)
+      migrate(read);
+    return read;
   }
 
 private:
+  /// Version 1 has no program. Its buckets and split tables stand among the findings, and the
+  /// runtime took the counts of contributions from those.
+  static void migrate(Schedule& schedule) {
+    const auto expected = expectedContributions(schedule.findings, schedule.program);
+    for (Bucket& bucket : schedule.program.buckets) {
+      for (Operand& operand : bucket.operands)
+        operand.contributions = expected[operand.parameter].value_or(0);
+    }
+    reduceTheRestLate(schedule.findings, schedule.program);
+  }
+
   bool read(Record& record) {
     if (record.keyword == "parameter")
-      schedule_.parameters.push_back(declaration(record));
-    else if (record.keyword == "link" && !schedule_.link)
-      schedule_.link = link(record);
+      findings_.parameters.push_back(declaration(record));
+    else if (record.keyword == "link" && !findings_.link)
+      findings_.link = link(record);
     else if (record.keyword == "table")
-      schedule_.tables.push_back(readTable(record));
+      findings_.tables.push_back(readTable(record));
     else if (record.keyword == "segment")
-      schedule_.segments.push_back(readSegment(record));
+      findings_.segments.push_back(readSegment(record));
     else if (record.keyword == "shared")
-      schedule_.shared.push_back(readSharing(record));
+      findings_.shared.push_back(readSharing(record));
     else if (record.keyword == "unused")
-      schedule_.unused.push_back({parameter(record), enumerator<UnusedCause>(record, "a cause")});
+      findings_.unused.push_back({parameter(record), enumerator<UnusedCause>(record, "a cause")});
     else if (record.keyword == "ddp")
-      schedule_.verdicts.push_back(readVerdict(record));
+      findings_.verdicts.push_back(readVerdict(record));
     else if (record.keyword == "assume")
-      schedule_.assumptions.push_back(word(record, "a text"));
-    else if (record.keyword == "chains" && !schedule_.chains)
-      schedule_.chains = readChains(record);
+      findings_.assumptions.push_back(word(record, "a text"));
+    else if (record.keyword == "chains" && !findings_.chains)
+      findings_.chains = readChains(record);
     else if (record.keyword == "forward")
-      schedule_.forwardDuration = time(record, "duration");
+      findings_.forwardDuration = time(record, "duration");
     else if (record.keyword == "backward")
       readBackward(record);
     else if (record.keyword == "complete")
-      schedule_.completions.push_back(readCompletion(record));
+      findings_.completions.push_back(readCompletion(record));
     else if (record.keyword == "bucket")
-      schedule_.buckets.push_back(readBucket(record));
+      firstVersion_.buckets.push_back(readBucket(record));
+    else if (record.keyword == "program" && !program_)
+      program_ = readProgram(record);
     else
       return false;
     return true;
@@ -163,9 +191,9 @@ private:
   }
 
   void readBackward(Record& record) {
-    schedule_.varies = flag(record, "varies");
-    schedule_.duration = time(record, "duration");
-    schedule_.collectives = optionalCount(record, "collectives").value_or(0);
+    findings_.varies = flag(record, "varies");
+    findings_.duration = time(record, "duration");
+    findings_.collectives = optionalCount(record, "collectives").value_or(0);
   }
 
   Segment readSegment(Record& record) {
@@ -203,12 +231,14 @@ private:
   }
 
   Table readTable(Record& record) {
-    return {.parameter = parameter(record),
-            .lookups = count(record, "lookups"),
-            .denseUses = optionalCount(record, "dense-uses").value_or(0),
-            .denseAt = optionalTime(record, "dense-at").value_or(0),
-            .denseAfter = optionalCount(record, "dense-after").value_or(0),
-            .split = flag(record, "split")};
+    const Table table{.parameter = parameter(record),
+                      .lookups = count(record, "lookups"),
+                      .denseUses = optionalCount(record, "dense-uses").value_or(0),
+                      .denseAt = optionalTime(record, "dense-at").value_or(0),
+                      .denseAfter = optionalCount(record, "dense-after").value_or(0)};
+    if (flag(record, "split"))
+      firstVersion_.rowExchanges.push_back(rowExchangeFor(table));
+    return table;
   }
 
   Chains readChains(Record& record) {
@@ -222,10 +252,42 @@ private:
     return {.reason = enumerator<BucketReason>(record, "a reason"),
             .after = optionalCount(record, "after").value_or(0),
             .pieces = optionalCount(record, "pieces").value_or(1),
-            .parameters = members(record)};
+            .operands = readOperands(record)};
   }
 
-  Schedule schedule_;
+  std::vector<Operand> readOperands(Record& operation) {
+    std::vector<Operand> operands;
+    readBody(operation, [&](Record& member) {
+      const bool hasCount = member.keyword == "await";
+      const uint32_t contributions = hasCount ? count(member, "count") : 1;
+      for (const ParameterId id : parameters(member))
+        operands.push_back({id, contributions});
+      return hasCount || member.keyword.empty();
+    });
+    return operands;
+  }
+
+  Program readProgram(Record& record) {
+    Program program;
+    readBody(record, [&](Record& operation) {
+      if (operation.keyword == "all-reduce")
+        program.buckets.push_back(readBucket(operation));
+      else if (operation.keyword == "reduce-late")
+        program.lateReductions.push_back(
+            {enumerator<LateReason>(operation, "a reason"), readOperands(operation)});
+      else if (operation.keyword == "send-rows")
+        program.rowExchanges.push_back(
+            {enumerator<RowsReason>(operation, "a reason"), parameter(operation)});
+      else
+        return false;
+      return true;
+    });
+    return program;
+  }
+
+  Findings findings_;
+  std::optional<Program> program_;
+  Program firstVersion_;
 };
 
 } // namespace

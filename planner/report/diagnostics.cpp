@@ -79,9 +79,9 @@ llvm::StringRef describe(DdpSetting setting) {
   return kWords[static_cast<size_t>(setting)];
 }
 
-std::vector<Diagnostic> diagnose(const Schedule& schedule) {
+std::vector<Diagnostic> diagnose(const Findings& findings) {
   std::map<UnusedCause, ParameterIds, std::greater<>> byCause;
-  for (const Unused& unused : schedule.unused)
+  for (const Unused& unused : findings.unused)
     byCause[unused.cause].push_back(unused.parameter);
   std::vector<Diagnostic> diagnostics;
   for (const auto& [cause, ids] : byCause) {

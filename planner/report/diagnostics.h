@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ir/schedule.h"
+#include "planner/ir/findings.h"
 
 namespace gradplan {
 
@@ -25,6 +25,6 @@ struct Diagnostic {
 };
 
 /// The gravest first.
-std::vector<Diagnostic> diagnose(const Schedule& schedule);
+std::vector<Diagnostic> diagnose(const Findings& findings);
 
 } // namespace gradplan

@@ -20,49 +20,49 @@ constexpr const char* kNone = "none";
 
 Facts overallFacts(const Schedule& schedule, DiffScope scope) {
   Facts facts;
-  facts["segments"] = std::to_string(schedule.segments.size());
-  facts["model collectives"] = std::to_string(schedule.collectives);
-  for (const DdpVerdict& verdict : schedule.verdicts)
+  facts["segments"] = std::to_string(schedule.findings.segments.size());
+  facts["model collectives"] = std::to_string(schedule.findings.collectives);
+  for (const DdpVerdict& verdict : schedule.findings.verdicts)
     facts[compose("stock DDP, {0}", describe(verdict.setting))] = outcomeOf(verdict.fault).str();
   if (scope == DiffScope::Decisions) {
-    facts["link"] = schedule.link ? describe(*schedule.link) : kNone;
-    facts["buckets"] = std::to_string(schedule.buckets.size());
+    facts["link"] = schedule.findings.link ? describe(*schedule.findings.link) : kNone;
+    facts["buckets"] = std::to_string(schedule.program.buckets.size());
   }
   return facts;
 }
 
 void addDecisions(const Schedule& schedule, std::vector<Facts>& facts) {
-  for (const Table& table : schedule.tables)
-    facts[table.parameter]["table"] = table.split ? "split" : "whole";
-  for (size_t i = 0; i < schedule.buckets.size(); ++i) {
-    const Bucket& bucket = schedule.buckets[i];
+  for (const Table& table : schedule.findings.tables)
+    facts[table.parameter]["table"] = schedule.program.splits(table.parameter) ? "split" : "whole";
+  for (size_t i = 0; i < schedule.program.buckets.size(); ++i) {
+    const Bucket& bucket = schedule.program.buckets[i];
     std::string place = std::to_string(i);
     place += bucket.pieces > 1 ? ", in " + counted(bucket.pieces, "piece") : "";
     place += bucket.after > 0 ? ", after " + counted(bucket.after, "model collective") : "";
-    for (const ParameterId id : bucket.parameters)
+    for (const ParameterId id : bucket.parameters())
       facts[id]["bucket"] = place;
   }
 }
 
 Groups<Facts> parameterFacts(const Schedule& schedule, DiffScope scope) {
-  std::vector<Facts> facts(schedule.parameters.size());
+  std::vector<Facts> facts(schedule.findings.parameters.size());
   for (size_t id = 0; id < facts.size(); ++id) {
-    const Parameter& parameter = schedule.parameters[id];
+    const Parameter& parameter = schedule.findings.parameters[id];
     facts[id]["type"] = parameter.type();
     facts[id]["device"] = std::to_string(parameter.device);
     facts[id]["trains"] = parameter.frozen ? "no" : "yes";
   }
   std::vector<std::map<SegmentKind, size_t>> segments(facts.size());
-  for (const Segment& segment : schedule.segments) {
+  for (const Segment& segment : schedule.findings.segments) {
     for (const ParameterId id : segment.parameters)
       facts[id][compose("{0} segments", spell(segment.kind))] =
           std::to_string(++segments[id][segment.kind]);
   }
-  for (const Sharing& sharing : schedule.shared)
+  for (const Sharing& sharing : schedule.findings.shared)
     facts[sharing.parameter]["sharing"] = describe(sharing);
-  for (const Unused& unused : schedule.unused)
+  for (const Unused& unused : schedule.findings.unused)
     facts[unused.parameter]["unused"] = spell(unused.cause).str();
-  for (const Completion& completion : schedule.completions)
+  for (const Completion& completion : schedule.findings.completions)
     facts[completion.parameter]["contributions"] =
         compose("{0}{1}", completion.contributions, completion.sparse ? ", sparse" : "");
   if (scope == DiffScope::Decisions)
@@ -70,7 +70,7 @@ Groups<Facts> parameterFacts(const Schedule& schedule, DiffScope scope) {
 
   Groups<Facts> byName;
   for (size_t id = 0; id < facts.size(); ++id)
-    byName[schedule.parameters[id].name] = std::move(facts[id]);
+    byName[schedule.findings.parameters[id].name] = std::move(facts[id]);
   return byName;
 }
 

@@ -1,6 +1,5 @@
 #include "planner/report/explain.h"
 
-#include "planner/cost/cost_model.h"
 #include "planner/ir/error.h"
 #include "planner/report/diagnostics.h"
 #include "planner/report/names.h"
@@ -17,20 +16,25 @@ enum class Colour : uint8_t { Plain = 0, Bold = 1, Red = 31, Green = 32, Yellow 
 
 class Explainer {
 public:
-  Explainer(const Schedule& schedule, TextStyle style) : schedule_(schedule), style_(style) {}
+  Explainer(const Findings& findings, TextStyle style) : findings_(findings), style_(style) {}
 
-  std::string everything() {
-    line(0, summarize(schedule_));
-    prediction();
+  std::string everything(const Schedule& schedule, const Prediction& predicted) {
+    line(0, summarize(schedule));
+    prediction(predicted);
     warnings();
     verdicts();
     segments();
-    findings("Shared parameters", schedule_.shared, [](auto& entry) { return describe(entry); });
-    findings("Sparse gradients",
-             llvm::make_filter_range(schedule_.completions, [](auto& c) { return c.sparse; }),
-             [](const Completion&) { return "gathered when backward ends"; });
-    findings("Embedding tables", schedule_.tables, [](auto& table) { return describe(table); });
-    buckets();
+    grouped("Shared parameters", findings_.shared, [](auto& entry) { return describe(entry); });
+    grouped("Sparse gradients",
+            llvm::make_filter_range(findings_.completions, [](auto& c) { return c.sparse; }),
+            [](const Completion&) { return "gathered when backward ends"; });
+    grouped("Embedding tables", findings_.tables, [&](const Table& table) {
+      const std::vector<RowExchange>& all = schedule.program.rowExchanges;
+      const auto rows = std::ranges::find(all, table.parameter, &RowExchange::table);
+      return rows != all.end() ? describe(rows->reason)
+                               : "sent whole, as finding the touched rows would not pay";
+    });
+    buckets(schedule.program.buckets, predicted.planned.buckets);
     assumptions();
     return text_;
   }
@@ -45,16 +49,16 @@ public:
 
 private:
   void assumptions() {
-    if (!schedule_.assumptions.empty())
+    if (!findings_.assumptions.empty())
       heading("Assumed");
-    for (const std::string& assumption : schedule_.assumptions)
+    for (const std::string& assumption : findings_.assumptions)
       line(2, assumption);
   }
 
   void warnings() {
-    for (const Diagnostic& diagnostic : diagnose(schedule_)) {
+    for (const Diagnostic& diagnostic : diagnose(findings_)) {
       heading("warning: " + diagnostic.headline, Colour::Yellow);
-      list(4, foldNames(schedule_, diagnostic.parameters));
+      list(4, foldNames(findings_, diagnostic.parameters));
       advise(2, adviceOn(diagnostic.cause));
     }
   }
@@ -86,25 +90,23 @@ private:
     line(indent, compose("fix: {0}", advice.fix));
   }
 
-  void prediction() {
-    const Microseconds alone = schedule_.forwardDuration + schedule_.duration;
-    const Microseconds ours = predictExposedTime(schedule_);
-    const Microseconds stock = predictExposedTime(withDdpBuckets(schedule_));
-    heading(compose("Predicted for {0}{1}", schedule_.link ? "" : "an assumed ",
-                    describe(schedule_.link.value_or(Link()))));
-    for (const auto& [name, exposed] : {std::pair("gradplan", ours), {"DDP's buckets", stock}})
+  void prediction(const Prediction& predicted) {
+    heading(compose("Predicted for {0}{1}", findings_.link ? "" : "an assumed ",
+                    describe(findings_.link.value_or(Link()))));
+    for (const auto& [name, step] :
+         {std::pair("gradplan", &predicted.planned), {"DDP's buckets", &predicted.withDdpBuckets}})
       line(2, compose("{0,-13}  {1} a step, of which {2} is exposed communication", name,
-                      timeInWords(alone + exposed), timeInWords(exposed)));
+                      timeInWords(step->duration), timeInWords(step->exposed)));
   }
 
   void verdicts() {
-    if (!schedule_.verdicts.empty())
+    if (!findings_.verdicts.empty())
       heading("Stock DDP, if every step is like this one");
-    for (const DdpVerdict& verdict : schedule_.verdicts) {
+    for (const DdpVerdict& verdict : findings_.verdicts) {
       const bool works = verdict.fault == DdpFault::None;
       std::string words = compose("{0}: {1}", describe(verdict.setting), outcomeOf(verdict.fault));
       if (verdict.parameter)
-        words += " at " + foldNames(schedule_, *verdict.parameter).front();
+        words += " at " + foldNames(findings_, *verdict.parameter).front();
       line(2, words, works ? Colour::Green : Colour::Red);
       if (!works)
         advise(4, adviceOn(verdict.fault));
@@ -119,8 +121,8 @@ private:
       int64_t savedBytes = 0;
     };
     Groups<Alike> groups;
-    for (const Segment& segment : llvm::reverse(schedule_.segments)) {
-      const std::string module = moduleOf(schedule_, segment);
+    for (const Segment& segment : llvm::reverse(findings_.segments)) {
+      const std::string module = moduleOf(findings_, segment);
       Alike& alike = groups[describe(segment) + (style_.isBrief ? withoutNumbers(module) : module)];
       alike.label = describe(segment);
       alike.modules.push_back(module);
@@ -143,7 +145,7 @@ private:
   }
 
   template <typename Entries, typename Describe>
-  void findings(llvm::StringRef title, const Entries& entries, Describe describeEntry) {
+  void grouped(llvm::StringRef title, const Entries& entries, Describe describeEntry) {
     Groups<ParameterIds> groups;
     for (const auto& entry : entries)
       groups[std::string(describeEntry(entry))].push_back(entry.parameter);
@@ -151,13 +153,11 @@ private:
       heading(title);
     for (const auto& [description, ids] : groups) {
       line(2, description);
-      list(4, foldNames(schedule_, ids));
+      list(4, foldNames(findings_, ids));
     }
   }
 
-  void buckets() {
-    const llvm::ArrayRef<Bucket> all = schedule_.buckets;
-    const std::vector<Transfer> transfers = predictTransfers(schedule_);
+  void buckets(llvm::ArrayRef<Bucket> all, llvm::ArrayRef<Transfer> transfers) {
     const bool folds = style_.isBrief && all.size() > kBriefBuckets;
     if (!all.empty())
       heading("Buckets, in launch order");
@@ -173,8 +173,8 @@ private:
     ParameterIds ids;
     int64_t bytes = 0;
     for (const Bucket& bucket : run) {
-      llvm::append_range(ids, bucket.parameters);
-      bytes += schedule_.bytes(bucket);
+      llvm::append_range(ids, bucket.parameters());
+      bytes += bucket.bytes(findings_.parameters);
     }
     std::string words =
         compose("{0}: {1} at {2}", index, sizeInWords(bytes), timeInWords(first.readyAt));
@@ -187,29 +187,29 @@ private:
       words += ", after " + counted(run.back().after, "model collective");
     line(2, compose("{0}; {1}", words, describe(run.front().reason)));
 
-    const std::vector<std::string> names = foldNames(schedule_, ids);
+    const std::vector<std::string> names = foldNames(findings_, ids);
     if (!style_.isBrief || names.size() <= 2) {
       list(4, names);
       return;
     }
     line(4, compose("{0}, from {1}", counted(ids.size(), "gradient"),
-                    schedule_.parameters[ids.front()].name));
-    line(4, "to " + schedule_.parameters[ids.back()].name);
+                    findings_.parameters[ids.front()].name));
+    line(4, "to " + findings_.parameters[ids.back()].name);
   }
 
-  const Schedule& schedule_;
+  const Findings& findings_;
   TextStyle style_;
   std::string text_;
 };
 
 } // namespace
 
-std::string explain(const Schedule& schedule, TextStyle style) {
-  return Explainer(schedule, style).everything();
+std::string explain(const Schedule& schedule, const Prediction& prediction, TextStyle style) {
+  return Explainer(schedule.findings, style).everything(schedule, prediction);
 }
 
-std::string explainWarnings(const Schedule& schedule, TextStyle style) {
-  return Explainer(schedule, style).warningsAlone();
+std::string explainWarnings(const Findings& findings, TextStyle style) {
+  return Explainer(findings, style).warningsAlone();
 }
 
 } // namespace gradplan

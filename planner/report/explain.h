@@ -1,9 +1,9 @@
 #pragma once
 
+#include "planner/ir/prediction.h"
 #include "planner/ir/schedule.h"
 
-// These put a schedule's records before a reader, with the cost model's predictions. They find
-// nothing of their own.
+// These put a schedule and its prediction before a reader. They find nothing of their own.
 
 namespace gradplan {
 
@@ -13,15 +13,16 @@ struct TextStyle {
   bool isBrief = true;
 };
 
-std::string explain(const Schedule& schedule, TextStyle style = {});
+std::string explain(const Schedule& schedule, const Prediction& prediction, TextStyle style = {});
 
 /// Only the parameters that get no gradient, if any, and what the trace assumed.
-std::string explainWarnings(const Schedule& schedule, TextStyle style = {});
+std::string explainWarnings(const Findings& findings, TextStyle style = {});
 
 /// docs/planning.md has the fields.
-std::string explainAsJson(const Schedule& schedule);
+std::string explainAsJson(const Schedule& schedule, const Prediction& prediction);
 
 /// One page that loads nothing and runs no script.
-std::string explainAsHtml(const Schedule& schedule, llvm::StringRef title);
+std::string explainAsHtml(const Schedule& schedule, const Prediction& prediction,
+                          llvm::StringRef title);
 
 } // namespace gradplan

@@ -1,4 +1,3 @@
-#include "planner/cost/cost_model.h"
 #include "planner/ir/error.h"
 #include "planner/report/diagnostics.h"
 #include "planner/report/explain.h"
@@ -59,8 +58,8 @@ std::string row(llvm::StringRef cellTag, llvm::ArrayRef<std::string> cells) {
   return element("tr", markup);
 }
 
-std::string names(const Schedule& schedule, llvm::ArrayRef<ParameterId> ids) {
-  std::vector<std::string> lines = foldNames(schedule, ids);
+std::string names(const Findings& findings, llvm::ArrayRef<ParameterId> ids) {
+  std::vector<std::string> lines = foldNames(findings, ids);
   for (std::string& line : lines)
     line = compose("<code>{0}</code>", escapeHtml(line));
   return llvm::join(lines, "<br>");
@@ -72,33 +71,33 @@ std::string advice(Advice advice) {
                                         escapeHtml(advice.cause), escapeHtml(advice.fix));
 }
 
-std::string warnings(const Schedule& schedule) {
+std::string warnings(const Findings& findings) {
   std::string markup;
-  for (const Diagnostic& diagnostic : diagnose(schedule))
+  for (const Diagnostic& diagnostic : diagnose(findings))
     markup += element("h2", "Warning: " + diagnostic.headline) +
-              element("p", names(schedule, diagnostic.parameters)) +
+              element("p", names(findings, diagnostic.parameters)) +
               element("p", advice(adviceOn(diagnostic.cause)));
   return markup;
 }
 
-std::string timeline(const Schedule& schedule) {
-  const auto prediction = [](const char* label, const Schedule& plan) {
-    const Microseconds exposed = predictExposedTime(plan);
-    return row("td", {label, timeInWords(plan.forwardDuration + plan.duration + exposed),
-                      timeInWords(exposed), std::to_string(plan.buckets.size())});
+std::string timeline(const Schedule& schedule, const Prediction& predicted) {
+  const auto prediction = [](const char* label, const StepPrediction& step) {
+    return row("td", {label, timeInWords(step.duration), timeInWords(step.exposed),
+                      std::to_string(step.buckets.size())});
   };
   return element("h2", "Timeline") +
-         element("figure", drawTimeline(schedule) + element("figcaption", kTimelineKey)) +
-         element("p", compose("For {0}:", describe(schedule.link.value_or(Link())))) +
+         element("figure",
+                 drawTimeline(schedule, predicted) + element("figcaption", kTimelineKey)) +
+         element("p", compose("For {0}:", describe(schedule.findings.link.value_or(Link())))) +
          element("table", row("th", {"Predicted", "Step", "Exposed communication", "Buckets"}) +
-                              prediction("gradplan", schedule) +
-                              prediction("DDP's buckets", withDdpBuckets(schedule)));
+                              prediction("gradplan", predicted.planned) +
+                              prediction("DDP's buckets", predicted.withDdpBuckets));
 }
 
-std::string verdicts(const Schedule& schedule) {
+std::string verdicts(const Findings& findings) {
   std::string rows;
-  for (const DdpVerdict& verdict : schedule.verdicts) {
-    const std::string where = verdict.parameter ? names(schedule, *verdict.parameter) + "<br>" : "";
+  for (const DdpVerdict& verdict : findings.verdicts) {
+    const std::string where = verdict.parameter ? names(findings, *verdict.parameter) + "<br>" : "";
     rows += row("td", {describe(verdict.setting).str(),
                        compose(R"(<b class="{0}">{0}</b>)", outcomeOf(verdict.fault)),
                        where + advice(adviceOn(verdict.fault))});
@@ -108,15 +107,15 @@ std::string verdicts(const Schedule& schedule) {
              : element("h2", "Stock DDP, if every step is like this one") + element("table", rows);
 }
 
-std::string assumptions(const Schedule& schedule) {
+std::string assumptions(const Findings& findings) {
   std::string items;
-  for (const std::string& assumption : schedule.assumptions)
+  for (const std::string& assumption : findings.assumptions)
     items += element("li", escapeHtml(assumption));
   return items.empty() ? "" : element("h2", "Assumed") + element("ul", items);
 }
 
-std::string fullText(const Schedule& schedule) {
-  const std::string text = explain(schedule, {.isBrief = false});
+std::string fullText(const Schedule& schedule, const Prediction& prediction) {
+  const std::string text = explain(schedule, prediction, {.isBrief = false});
   std::string markup;
   for (const llvm::StringRef line : llvm::split(text, '\n'))
     markup += escapeHtml(line) + '\n';
@@ -126,14 +125,16 @@ std::string fullText(const Schedule& schedule) {
 
 } // namespace
 
-std::string explainAsHtml(const Schedule& schedule, llvm::StringRef title) {
+std::string explainAsHtml(const Schedule& schedule, const Prediction& prediction,
+                          llvm::StringRef title) {
+  const Findings& findings = schedule.findings;
   return kHead + element("title", escapeHtml(title)) + element("h1", escapeHtml(title)) +
-         element("p", summarize(schedule)) + warnings(schedule) + timeline(schedule) +
+         element("p", summarize(schedule)) + warnings(findings) + timeline(schedule, prediction) +
          element("h2", "Segments and shared parameters") +
          element("figure", drawMap(schedule) +
                                element("figcaption", "Trainable parameters, in the model's order. "
                                                      "Point at a bar for its details.")) +
-         verdicts(schedule) + assumptions(schedule) + fullText(schedule) + "</html>\n";
+         verdicts(findings) + assumptions(findings) + fullText(schedule, prediction) + "</html>\n";
 }
 
 } // namespace gradplan

@@ -1,4 +1,3 @@
-#include "planner/cost/cost_model.h"
 #include "planner/report/diagnostics.h"
 #include "planner/report/explain.h"
 #include "planner/report/json.h"
@@ -19,45 +18,45 @@ Json each(const Entries& entries, Convert convert = {}) {
 
 class JsonReport {
 public:
-  explicit JsonReport(const Schedule& schedule) : schedule_(schedule) {}
+  JsonReport(const Schedule& schedule, const Prediction& prediction)
+      : findings_(schedule.findings), program_(schedule.program), prediction_(prediction) {}
 
   Json run() const {
     const auto convert = [this](const auto& entry) { return from(entry); };
-    const Link link = schedule_.link.value_or(Link());
+    const Link link = findings_.link.value_or(Link());
     return Json::object({
-        {"assumptions", each(schedule_.assumptions)},
+        {"assumptions", each(findings_.assumptions)},
         {"link", Json::object({{"ranks", link.ranks},
                                {"latency_us", link.latency},
                                {"bytes_per_second", link.bandwidth * 1000},
                                {"status_us", link.status},
                                {"sync_us", link.sync},
                                {"memory_bytes_per_second", link.memoryBandwidth * 1000}})},
-        {"forward_us", schedule_.forwardDuration},
-        {"backward_us", schedule_.duration},
-        {"interleaved", schedule_.chains && schedule_.chains->interleaved},
-        {"predicted", Json::object({{"gradplan", prediction(schedule_)},
-                                    {"ddp", prediction(withDdpBuckets(schedule_))}})},
-        {"diagnostics", each(diagnose(schedule_), convert)},
-        {"stock_ddp", each(schedule_.verdicts, convert)},
-        {"segments", each(schedule_.segments, convert)},
-        {"shared", each(schedule_.shared, convert)},
-        {"tables", each(schedule_.tables, convert)},
+        {"forward_us", findings_.forwardDuration},
+        {"backward_us", findings_.duration},
+        {"interleaved", findings_.chains && findings_.chains->interleaved},
+        {"predicted", Json::object({{"gradplan", from(prediction_.planned)},
+                                    {"ddp", from(prediction_.withDdpBuckets)}})},
+        {"diagnostics", each(diagnose(findings_), convert)},
+        {"stock_ddp", each(findings_.verdicts, convert)},
+        {"segments", each(findings_.segments, convert)},
+        {"shared", each(findings_.shared, convert)},
+        {"tables", each(findings_.tables, convert)},
         {"buckets", buckets()},
     });
   }
 
 private:
-  Json name(ParameterId id) const { return schedule_.parameters[id].name; }
+  Json name(ParameterId id) const { return findings_.parameters[id].name; }
 
   Json names(llvm::ArrayRef<ParameterId> ids) const {
     return each(ids, [this](ParameterId id) { return name(id); });
   }
 
-  static Json prediction(const Schedule& schedule) {
-    const Microseconds exposed = predictExposedTime(schedule);
-    return Json::object({{"step_us", schedule.forwardDuration + schedule.duration + exposed},
-                         {"exposed_us", exposed},
-                         {"buckets", static_cast<int64_t>(schedule.buckets.size())}});
+  static Json from(const StepPrediction& step) {
+    return Json::object({{"step_us", step.duration},
+                         {"exposed_us", step.exposed},
+                         {"buckets", static_cast<int64_t>(step.buckets.size())}});
   }
 
   Json from(const Diagnostic& diagnostic) const {
@@ -79,7 +78,7 @@ private:
   Json from(const Segment& segment) const {
     return Json::object({{"kind", spell(segment.kind)},
                          {"node", segment.node},
-                         {"module", commonModule(schedule_, segment.parameters)},
+                         {"module", commonModule(findings_, segment.parameters)},
                          {"forward", segment.forward ? Json(*segment.forward) : nullptr},
                          {"depth", segment.depth},
                          {"at_us", segment.at},
@@ -89,7 +88,7 @@ private:
   }
 
   Json from(const Sharing& sharing) const {
-    const Parameter& parameter = schedule_.parameters[sharing.parameter];
+    const Parameter& parameter = findings_.parameters[sharing.parameter];
     return Json::object({{"parameter", name(sharing.parameter)},
                          {"aliases", each(parameter.aliases)},
                          {"source", parameter.source},
@@ -101,14 +100,14 @@ private:
   }
 
   Json from(const Table& table) const {
-    return Json::object(
-        {{"parameter", name(table.parameter)}, {"split", table.split}, {"lookups", table.lookups}});
+    return Json::object({{"parameter", name(table.parameter)},
+                         {"split", program_.splits(table.parameter)},
+                         {"lookups", table.lookups}});
   }
 
   Json buckets() const {
     std::vector<Json> items;
-    const std::vector<Transfer> transfers = predictTransfers(schedule_);
-    for (const auto [bucket, transfer] : llvm::zip(schedule_.buckets, transfers))
+    for (const auto [bucket, transfer] : llvm::zip(program_.buckets, prediction_.planned.buckets))
       items.push_back(Json::object({{"reason", spell(bucket.reason)},
                                     {"why", describe(bucket.reason)},
                                     {"bytes", transfer.bytes},
@@ -116,17 +115,19 @@ private:
                                     {"ready_us", transfer.readyAt},
                                     {"start_us", transfer.start},
                                     {"end_us", transfer.end},
-                                    {"parameters", names(bucket.parameters)}}));
+                                    {"parameters", names(bucket.parameters())}}));
     return Json::array(items);
   }
 
-  const Schedule& schedule_;
+  const Findings& findings_;
+  const Program& program_;
+  const Prediction& prediction_;
 };
 
 } // namespace
 
-std::string explainAsJson(const Schedule& schedule) {
-  return JsonReport(schedule).run().text() + '\n';
+std::string explainAsJson(const Schedule& schedule, const Prediction& prediction) {
+  return JsonReport(schedule, prediction).run().text() + '\n';
 }
 
 } // namespace gradplan

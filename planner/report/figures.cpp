@@ -1,6 +1,5 @@
 #include "planner/report/figures.h"
 
-#include "planner/cost/cost_model.h"
 #include "planner/ir/error.h"
 #include "planner/report/diagnostics.h"
 #include "planner/report/names.h"
@@ -77,20 +76,13 @@ struct LinkBar {
   std::string tip;
 };
 
-std::vector<LinkBar> linkBars(const Schedule& schedule) {
+std::vector<LinkBar> bucketBars(const StepPrediction& step) {
   std::vector<LinkBar> bars;
-  for (const Transfer& transfer : predictTransfers(schedule)) {
+  for (const Transfer& transfer : step.buckets) {
     const size_t index = bars.size();
     bars.push_back({transfer, compose("bucket {0}: {1}, ready at {2}, done at {3}", index,
                                       sizeInWords(transfer.bytes), timeInWords(transfer.readyAt),
                                       timeInWords(transfer.end))});
-  }
-  const Microseconds statusEnd = schedule.duration + schedule.link.value_or(Link()).status;
-  for (const Table& table : schedule.tables) {
-    const Microseconds start = std::max(statusEnd, bars.empty() ? 0 : bars.back().transfer.end);
-    if (table.split)
-      bars.push_back({{.start = start, .end = start + rowExchangeTime(schedule, table)},
-                      "touched rows of " + schedule.parameters[table.parameter].name});
   }
   return bars;
 }
@@ -121,9 +113,9 @@ Microseconds tickStep(Microseconds extent) {
 /// Draws sets of parameters, each as runs of neighbours among the trainable ones.
 class Map {
 public:
-  explicit Map(const Schedule& schedule) : rows_(1) {
+  explicit Map(const Findings& findings) : rows_(1) {
     int64_t trainable = 0;
-    for (const Parameter& parameter : schedule.parameters)
+    for (const Parameter& parameter : findings.parameters)
       column_.push_back(parameter.frozen ? trainable : trainable++);
     rows_ = Rows(trainable);
   }
@@ -166,42 +158,47 @@ std::string escapeHtml(llvm::StringRef text) {
   return out.str();
 }
 
-std::string drawTimeline(const Schedule& schedule) {
-  const std::vector<LinkBar> ours = linkBars(schedule);
-  const std::vector<LinkBar> stock = linkBars(withDdpBuckets(schedule));
-  Microseconds extent = schedule.duration;
+std::string drawTimeline(const Schedule& schedule, const Prediction& prediction) {
+  const auto& [findings, program] = schedule;
+  std::vector<LinkBar> ours = bucketBars(prediction.planned);
+  for (const auto [rows, transfer] :
+       llvm::zip(program.rowExchanges, prediction.planned.rowExchanges))
+    ours.push_back({transfer, "touched rows of " + findings.parameters[rows.table].name});
+  const std::vector<LinkBar> stock = bucketBars(prediction.withDdpBuckets);
+  Microseconds extent = findings.duration;
   for (const LinkBar& bar : llvm::concat<const LinkBar>(ours, stock))
     extent = std::max(extent, bar.transfer.end);
 
   Rows rows(extent);
   rows.addRow("Backward");
-  rows.addBar("backward", 0, schedule.duration, "backward: " + timeInWords(schedule.duration));
-  for (const Segment& segment : schedule.segments)
+  rows.addBar("backward", 0, findings.duration, "backward: " + timeInWords(findings.duration));
+  for (const Segment& segment : findings.segments)
     rows.addBar("segment", segment.at, std::min(segment.at + segment.recompute, extent),
-                compose("recomputing {0}: {1}", moduleOf(schedule, segment),
+                compose("recomputing {0}: {1}", moduleOf(findings, segment),
                         timeInWords(segment.recompute)));
-  addLinkRow(rows, "Link, gradplan", "bucket", ours, schedule.duration);
-  addLinkRow(rows, "Link, DDP's buckets", "stock", stock, schedule.duration);
+  addLinkRow(rows, "Link, gradplan", "bucket", ours, findings.duration);
+  addLinkRow(rows, "Link, DDP's buckets", "stock", stock, findings.duration);
   const Microseconds step = tickStep(extent);
   for (Microseconds at = 0; at <= extent; at += step)
     rows.addMark("grid", at, step < 1000 ? timeInWords(at) : compose("{0} ms", at / 1000));
-  rows.addMark("end", schedule.duration, "");
+  rows.addMark("end", findings.duration, "");
   return rows.finish("Timeline of backward and communication");
 }
 
 std::string drawMap(const Schedule& schedule) {
-  Map map(schedule);
+  const auto& [findings, program] = schedule;
+  Map map(findings);
   Groups<ParameterIds> layers;
-  for (ParameterId id = 0; id < schedule.parameters.size(); ++id) {
-    if (!schedule.parameters[id].frozen)
-      layers[layerOf(schedule.parameters[id].name)].push_back(id);
+  for (ParameterId id = 0; id < findings.parameters.size(); ++id) {
+    if (!findings.parameters[id].frozen)
+      layers[layerOf(findings.parameters[id].name)].push_back(id);
   }
   map.rows().addRow("Modules");
   for (const auto& [layer, ids] : layers)
     map.add("backward", ids, layer, lastPart(layer));
 
   std::map<std::string, std::vector<const Segment*>> segmentRows;
-  for (const Segment& segment : schedule.segments) {
+  for (const Segment& segment : findings.segments) {
     const std::string forward = segment.forward ? compose(", forward {0}", *segment.forward) : "";
     segmentRows[(segment.depth > 0 ? "Nested" : "Segments") + forward].push_back(&segment);
   }
@@ -209,30 +206,30 @@ std::string drawMap(const Schedule& schedule) {
     map.rows().addRow(label);
     for (const Segment* segment : segments)
       map.add("segment", segment->parameters,
-              compose("{0}: {1}; {2} of recompute saves {3}", moduleOf(schedule, *segment),
+              compose("{0}: {1}; {2} of recompute saves {3}", moduleOf(findings, *segment),
                       describe(*segment), timeInWords(segment->recompute),
                       sizeInWords(segment->savedBytes)),
               sizeInWords(segment->savedBytes));
   }
 
   Groups<ParameterIds> shared;
-  for (const Sharing& sharing : schedule.shared)
+  for (const Sharing& sharing : findings.shared)
     shared[describe(sharing)].push_back(sharing.parameter);
   if (!shared.empty())
     map.rows().addRow("Shared");
   for (const auto& [words, ids] : shared)
     map.add("shared", ids, words, words);
 
-  if (!schedule.unused.empty())
+  if (!findings.unused.empty())
     map.rows().addRow("No gradient");
-  for (const Diagnostic& diagnostic : diagnose(schedule))
+  for (const Diagnostic& diagnostic : diagnose(findings))
     map.add("exposed", diagnostic.parameters, adviceOn(diagnostic.cause).cause,
             spell(diagnostic.cause));
 
   map.rows().addRow("Buckets");
-  for (size_t i = 0; i < schedule.buckets.size(); ++i)
-    map.add("bucket", schedule.buckets[i].parameters,
-            compose("bucket {0}: {1}", i, describe(schedule.buckets[i].reason)), std::to_string(i));
+  for (size_t i = 0; i < program.buckets.size(); ++i)
+    map.add("bucket", program.buckets[i].parameters(),
+            compose("bucket {0}: {1}", i, describe(program.buckets[i].reason)), std::to_string(i));
   return map.rows().finish("Map of segments and shared parameters");
 }
 

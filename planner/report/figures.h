@@ -1,5 +1,6 @@
 #pragma once
 
+#include "planner/ir/prediction.h"
 #include "planner/ir/schedule.h"
 
 // SVG for the page, whose style sheet gives the colours.
@@ -10,7 +11,7 @@ namespace gradplan {
 std::string escapeHtml(llvm::StringRef text);
 
 /// Backward, and the link under the plan and under DDP's buckets.
-std::string drawTimeline(const Schedule& schedule);
+std::string drawTimeline(const Schedule& schedule, const Prediction& prediction);
 
 /// The trainable parameters from left to right, and which are in segments, shared or unused.
 std::string drawMap(const Schedule& schedule);

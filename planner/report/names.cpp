@@ -80,11 +80,11 @@ std::vector<std::string> foldNames(llvm::ArrayRef<std::string> names) {
   return lines;
 }
 
-std::vector<std::string> foldNames(const Schedule& schedule, llvm::ArrayRef<ParameterId> ids) {
+std::vector<std::string> foldNames(const Findings& findings, llvm::ArrayRef<ParameterId> ids) {
   // In the model's order, or equal sets could be spelled in two ways and not fold together.
   Groups<std::vector<std::string>> bySource;
   for (const ParameterId id : std::set(ids.begin(), ids.end()))
-    bySource[schedule.parameters[id].source].push_back(schedule.parameters[id].name);
+    bySource[findings.parameters[id].source].push_back(findings.parameters[id].name);
   std::vector<std::string> lines;
   for (const auto& [source, names] : bySource) {
     for (const std::string& line : foldNames(names))
@@ -93,10 +93,10 @@ std::vector<std::string> foldNames(const Schedule& schedule, llvm::ArrayRef<Para
   return lines;
 }
 
-std::string commonModule(const Schedule& schedule, llvm::ArrayRef<ParameterId> ids) {
+std::string commonModule(const Findings& findings, llvm::ArrayRef<ParameterId> ids) {
   std::optional<Path> common;
   for (const ParameterId id : ids) {
-    Path owner = split(schedule.parameters[id].name);
+    Path owner = split(findings.parameters[id].name);
     owner.pop_back();
     if (common)
       owner.erase(std::ranges::mismatch(owner, *common).in1, owner.end());
@@ -105,11 +105,11 @@ std::string commonModule(const Schedule& schedule, llvm::ArrayRef<ParameterId> i
   return llvm::join(common.value_or(Path()), ".");
 }
 
-std::string moduleOf(const Schedule& schedule, const Segment& segment) {
+std::string moduleOf(const Findings& findings, const Segment& segment) {
   if (segment.parameters.empty())
     return "(no trainable parameter)";
-  const std::string module = commonModule(schedule, segment.parameters);
-  return module.empty() ? llvm::join(foldNames(schedule, segment.parameters), " ") : module;
+  const std::string module = commonModule(findings, segment.parameters);
+  return module.empty() ? llvm::join(foldNames(findings, segment.parameters), " ") : module;
 }
 
 std::string withoutNumbers(llvm::StringRef name) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ir/schedule.h"
+#include "planner/ir/findings.h"
 
 namespace gradplan {
 
@@ -9,13 +9,13 @@ namespace gradplan {
 std::vector<std::string> foldNames(llvm::ArrayRef<std::string> names);
 
 /// Also gives the place in the source of those that have one.
-std::vector<std::string> foldNames(const Schedule& schedule, llvm::ArrayRef<ParameterId> ids);
+std::vector<std::string> foldNames(const Findings& findings, llvm::ArrayRef<ParameterId> ids);
 
 /// The innermost module that holds them all, which is empty for the model itself.
-std::string commonModule(const Schedule& schedule, llvm::ArrayRef<ParameterId> ids);
+std::string commonModule(const Findings& findings, llvm::ArrayRef<ParameterId> ids);
 
 /// What a segment is known by.
-std::string moduleOf(const Schedule& schedule, const Segment& segment);
+std::string moduleOf(const Findings& findings, const Segment& segment);
 
 /// The same for the layers of one stack.
 std::string withoutNumbers(llvm::StringRef name);

@@ -64,11 +64,10 @@ std::string describe(const Sharing& sharing) {
   return compose("{0} uses: {1}", sharing.uses, llvm::join(causes, ", "));
 }
 
-llvm::StringRef describe(const Table& table) {
-  if (!table.split)
-    return "sent whole, as finding the touched rows would not pay";
-  return table.denseUses > 0 ? "the dense part goes early, and touched rows when backward ends"
-                             : "only touched rows go, when backward ends";
+llvm::StringRef describe(RowsReason reason) {
+  return reason == RowsReason::Tied
+             ? "the dense part goes early, and touched rows when backward ends"
+             : "only touched rows go, when backward ends";
 }
 
 llvm::StringRef describe(BucketReason reason) {
@@ -102,13 +101,14 @@ std::string describe(const Link& link) {
 }
 
 std::string summarize(const Schedule& schedule) {
+  const auto& [findings, program] = schedule;
   int64_t bytes = 0;
-  for (const Bucket& bucket : schedule.buckets)
-    bytes += schedule.bytes(bucket);
+  for (const Bucket& bucket : program.buckets)
+    bytes += bucket.bytes(findings.parameters);
   return compose("{0} of {1} get a gradient: {2} in {3}, over a backward of {4}.",
-                 schedule.completions.size(), counted(schedule.parameters.size(), "parameter"),
-                 sizeInWords(bytes), counted(schedule.buckets.size(), "bucket"),
-                 timeInWords(schedule.duration));
+                 findings.completions.size(), counted(findings.parameters.size(), "parameter"),
+                 sizeInWords(bytes), counted(program.buckets.size(), "bucket"),
+                 timeInWords(findings.duration));
 }
 
 } // namespace gradplan

@@ -23,7 +23,7 @@ std::string asUtf8(llvm::StringRef text);
 std::string printable(llvm::StringRef text);
 
 std::string describe(const Sharing& sharing);
-llvm::StringRef describe(const Table& table);
+llvm::StringRef describe(RowsReason reason);
 llvm::StringRef describe(BucketReason reason);
 /// Its kind and place, but not its module.
 std::string describe(const Segment& segment);

@@ -1,5 +1,6 @@
 #include "gradplan/data_parallel.h"
 
+#include "planner/cost/cost_model.h"
 #include "planner/ir/graph_text.h"
 #include "planner/ir/schedule_text.h"
 #include "planner/report/explain.h"
@@ -196,7 +197,7 @@ std::optional<std::string> DataParallel::trace() const {
 std::optional<std::string> DataParallel::explain() const {
   const auto lock = Coordinator::get().lock();
   const auto& schedule = model_->replica.plans.schedule();
-  return schedule ? std::optional(gradplan::explain(*schedule)) : std::nullopt;
+  return schedule ? std::optional(gradplan::explain(*schedule, predict(*schedule))) : std::nullopt;
 }
 
 void DataParallel::startTimeline() {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ir/schedule.h"
+#include "planner/ir/program.h"
 #include "runtime/buffers/gradient.h"
 #include "runtime/c10d/channel.h"
 

@@ -47,8 +47,9 @@ void HookedBuckets::addBucketsForNewcomers(llvm::ArrayRef<Parameter> parameters,
   for (const ParameterIds& bucket : buckets_)
     llvm::for_each(bucket, [&](ParameterId id) { placed.set(id); });
   std::erase_if(wanted, [&](ParameterId id) { return placed[id]; });
-  for (Bucket& bucket : bucketsOfReady(parameters, wanted, capBytes.value_or(kDdpBucketBytes)))
-    buckets_.push_back(std::move(bucket.parameters));
+  for (const Bucket& bucket :
+       bucketsOfReady(parameters, wanted, capBytes.value_or(kDdpBucketBytes)))
+    buckets_.push_back(bucket.parameters());
 }
 
 int64_t HookedBuckets::average(const Channel& channel, const DeferredCommHook& hook,

@@ -16,24 +16,22 @@ GradientBuffers::GradientBuffers(const Model& model, const Weights& weights,
     gradients_.emplace_back(model.tensor(id), sharedVersions_);
 }
 
-void GradientBuffers::follow(const Schedule& schedule) {
+void GradientBuffers::follow(const Program& program) {
   buckets_.clear();
-  for (const Bucket& bucket : schedule.buckets)
-    buckets_.push_back({bucket.parameters, layOut(bucket, settings.gradientsAsViews)});
+  for (const Bucket& bucket : program.buckets)
+    buckets_.push_back({bucket.parameters(), layOut(bucket, settings.gradientsAsViews)});
   for (const TableLayout& split : std::exchange(splitTables_, {}))
     gradients_[split.table].table.reset();
-  for (const Table& table : schedule.tables) {
-    if (!table.split)
-      continue;
-    gradients_[table.parameter].table.emplace();
-    gradients_[table.parameter].isCopied = true;
-    splitTables_.push_back({table.parameter, weights_.describeLayout(table.parameter)});
+  for (const RowExchange& rows : program.rowExchanges) {
+    gradients_[rows.table].table.emplace();
+    gradients_[rows.table].isCopied = true;
+    splitTables_.push_back({rows.table, weights_.describeLayout(rows.table)});
   }
 }
 
 BucketBuffer GradientBuffers::layOut(const Bucket& bucket, bool asViews) {
   llvm::SmallVector<Gradient*> members;
-  for (const ParameterId id : bucket.parameters)
+  for (const ParameterId id : bucket.parameters())
     members.push_back(&gradients_[id]);
   return {members,
           {.asViews = asViews,
@@ -123,19 +121,20 @@ void GradientBuffers::finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) 
 // A repair averages whatever `.grad` holds. That is the whole local gradient, unless the bucket
 // took its first part away.
 void GradientBuffers::repair(const Bucket& bucket) {
-  for (const ParameterId id : bucket.parameters)
+  const ParameterIds ids = bucket.parameters();
+  for (const ParameterId id : ids)
     clearTable(id); // Or the repair would carry parts that `.grad` never got.
   BucketBuffer buffer = layOut(bucket, /*asViews=*/false);
   buffer.launch(*channel_);
   bytesSent_ += buffer.wireBytes();
   buffer.wait(*channel_);
-  for (size_t i = 0; i < bucket.parameters.size(); ++i) {
-    if (const auto found = remainders_.find(bucket.parameters[i]); found != remainders_.end()) {
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (const auto found = remainders_.find(ids[i]); found != remainders_.end()) {
       buffer.mean(i).add_(found->second);
       remainders_.erase(found);
     }
   }
-  buffer.publish(llvm::to_vector(llvm::seq<size_t>(0, bucket.parameters.size())));
+  buffer.publish(llvm::to_vector(llvm::seq<size_t>(0, ids.size())));
 }
 
 void GradientBuffers::runCommHook(const ParameterIds& ids) {

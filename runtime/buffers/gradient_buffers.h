@@ -26,7 +26,7 @@ public:
   /// Takes the memory of the plan's buckets, if it has not yet. Lazy ones give theirs back instead.
   void reserveMemory();
 
-  void follow(const Schedule& schedule) override;
+  void follow(const Program& program) override;
 
   GradientState inspect(ParameterId id) const override;
   bool hadMisfit(size_t launchedBuckets) const override;

@@ -1,9 +1,9 @@
 #include "runtime/c10d/channel.h"
 
 #include "planner/ir/error.h"
-#include "planner/ir/schedule.h"
+#include "planner/ir/program.h"
 #include "runtime/c10d/collective_tap.h"
-#include "runtime/c10d/connect.h"
+#include "runtime/c10d/side/connect.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/Support/MathExtras.h>

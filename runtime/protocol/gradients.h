@@ -1,6 +1,7 @@
 #pragma once
 
-#include "planner/ir/schedule.h"
+#include "planner/ir/link.h"
+#include "planner/ir/program.h"
 #include "runtime/protocol/messages/status.h"
 
 namespace gradplan {
@@ -28,8 +29,8 @@ class Gradients {
 public:
   virtual ~Gradients() = default;
 
-  /// Lays out the schedule's buckets. Call between rounds.
-  virtual void follow(const Schedule& schedule) = 0;
+  /// Lays out the program's buckets. Call between rounds.
+  virtual void follow(const Program& program) = 0;
 
   virtual GradientState inspect(ParameterId id) const = 0;
   /// Whether a parameter had been cast, moved or reshaped when its bucket went.

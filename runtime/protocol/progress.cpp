@@ -2,29 +2,27 @@
 
 #include <llvm/ADT/STLExtras.h>
 
-#include <cassert>
-
 namespace gradplan {
 
-void Progress::follow(const Schedule& schedule) {
-  assert(schedule.parameters.size() == gradients_.size());
+void Progress::follow(const Program& program) {
   for (Count& gradient : gradients_)
     gradient = {.received = gradient.received, .completedAt = gradient.completedAt};
-  for (const Completion& completion : schedule.completions) {
-    gradients_[completion.parameter].planned = true;
-    gradients_[completion.parameter].expected = completion.contributions;
-  }
-  for (const Table& table : schedule.tables) {
-    gradients_[table.parameter].split = table.split;
-    if (table.split)
-      gradients_[table.parameter].expected = table.denseUses;
-  }
+  const auto expect = [&](llvm::ArrayRef<Operand> operands, size_t bucket) {
+    for (const auto& [id, contributions] : operands) {
+      gradients_[id].planned = true;
+      gradients_[id].expected = contributions;
+      gradients_[id].bucket = bucket;
+    }
+  };
   buckets_.clear();
-  for (const Bucket& bucket : schedule.buckets) {
-    for (const ParameterId id : bucket.parameters)
-      gradients_[id].bucket = buckets_.size();
-    buckets_.push_back({.after = bucket.after, .members = bucket.parameters});
+  for (const Bucket& bucket : program.buckets) {
+    expect(bucket.operands, buckets_.size());
+    buckets_.push_back({.after = bucket.after, .members = bucket.parameters()});
   }
+  for (const LateReduction& late : program.lateReductions)
+    expect(late.operands, kNoBucket);
+  for (const RowExchange& rows : program.rowExchanges)
+    gradients_[rows.table].planned = gradients_[rows.table].split = true;
   launched_ = 0;
 }
 

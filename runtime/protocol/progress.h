@@ -1,13 +1,13 @@
 #pragma once
 
-#include "planner/ir/schedule.h"
+#include "planner/ir/program.h"
 
 #include <limits>
 #include <vector>
 
 namespace gradplan {
 
-/// Counts one wrapper's contributions against its schedule, and says when a bucket is due.
+/// Counts one wrapper's contributions against its program, and says when a bucket is due.
 ///
 /// When a bucket goes is each rank's own business: the order is fixed, and whatever arrives too
 /// late is repaired.
@@ -15,8 +15,8 @@ class Progress {
 public:
   explicit Progress(size_t parameters) : gradients_(parameters) {}
 
-  /// Call between rounds, with a schedule for the same parameters.
-  void follow(const Schedule& schedule);
+  /// Call between rounds, with a program for the same parameters.
+  void follow(const Program& program);
 
   void beginRound();
   /// For a split table, call it for each dense use instead.

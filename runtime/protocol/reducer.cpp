@@ -8,13 +8,9 @@
 
 namespace gradplan {
 
-void Reducer::follow(const Schedule& plan) {
-  // A communication hook runs after backward on buckets of its own, so only the counts are of use.
-  const Schedule& schedule = gradients_.hasCommHook() ? Schedule{.parameters = plan.parameters,
-                                                                 .completions = plan.completions}
-                                                      : plan;
-  progress_.follow(schedule);
-  gradients_.follow(schedule);
+void Reducer::follow(const Program& program) {
+  progress_.follow(program);
+  gradients_.follow(program);
 }
 
 std::string Reducer::nameBucket(size_t bucket) const {

@@ -19,7 +19,7 @@ public:
   const Progress& progress() const { return progress_; }
 
   /// Call between rounds.
-  void follow(const Schedule& plan);
+  void follow(const Program& program);
 
   /// Its number and first parameter, in words.
   std::string nameBucket(size_t bucket) const;

@@ -89,7 +89,7 @@ std::optional<std::string> Replica::conclude(const Transport& transport, const R
     return record && record->isTraced() ? std::optional(record->trace()) : std::nullopt;
   });
   if (const auto& schedule = plans.schedule()) {
-    for (const std::string& warning : idle_.observe(merged.gradients, *schedule))
+    for (const std::string& warning : idle_.observe(merged.gradients, schedule->findings))
       host_.warn(warning);
   }
 

@@ -1,4 +1,4 @@
-# tests/test_cpp.py starts this on two ranks.
+# test_cpp.py starts this on two ranks.
 add_executable(trainer_tests trainer_test.cpp)
 target_link_libraries(trainer_tests PRIVATE gradplan GTest::gmock GTest::gtest_main)
 

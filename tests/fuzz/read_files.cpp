@@ -2,6 +2,7 @@
 // every pass and report can take.
 
 #include "passes/driver.h"
+#include "planner/cost/cost_model.h"
 #include "planner/ir/graph_text.h"
 #include "planner/ir/schedule_text.h"
 #include "planner/report/diff.h"
@@ -30,10 +31,10 @@ void check(llvm::StringRef text) {
   auto opened = openText(text);
   auto planned = planText(text, {.ranks = 64, .bucketCapBytes = 1 << 20});
   if (opened && planned) {
-    require(!explainAsJson(*opened).empty());
-    require(!llvm::StringRef(explainAsHtml(*opened, "")).contains("<script"));
+    require(!explainAsJson(*opened, predict(*opened)).empty());
+    require(!llvm::StringRef(explainAsHtml(*opened, predict(*opened), "")).contains("<script"));
     require(diff(*opened, *opened, DiffScope::Decisions).empty());
-    require(!explain(*planned).empty());
+    require(!explain(*planned, predict(*planned)).empty());
   }
   llvm::consumeError(opened.takeError());
   require(!llvm::StringRef(llvm::toString(planned.takeError())).contains("broke the schedule"));

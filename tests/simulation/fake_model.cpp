@@ -36,10 +36,10 @@ void FakeModel::zeroGrad() {
     write(id, std::nullopt);
 }
 
-void FakeModel::follow(const Schedule& schedule) {
+void FakeModel::follow(const Program& program) {
   buckets_.clear();
-  for (const Bucket& bucket : schedule.buckets)
-    buckets_.push_back({bucket.parameters});
+  for (const Bucket& bucket : program.buckets)
+    buckets_.push_back({bucket.parameters()});
 }
 
 GradientState FakeModel::inspect(ParameterId id) const {

@@ -38,7 +38,7 @@ public:
   std::optional<uint64_t> readChecksum() const override { return checksum_; }
   ParameterIds findDrifted(const ParameterIds& /*ids*/) const override { return {}; }
 
-  void follow(const Schedule& schedule) override;
+  void follow(const Program& program) override;
   GradientState inspect(ParameterId id) const override;
   bool hadMisfit(size_t /*launchedBuckets*/) const override { return false; }
   bool isStuck(size_t bucket) const override;
@@ -48,7 +48,9 @@ public:
 
   void launch(size_t bucket, bool blank) override;
   void finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) override;
-  void repair(const Bucket& bucket) override { average(Exchange::Kind::Repair, bucket.parameters); }
+  void repair(const Bucket& bucket) override {
+    average(Exchange::Kind::Repair, bucket.parameters());
+  }
   void runCommHook(const ParameterIds& ids) override { average(Exchange::Kind::Hook, ids); }
   void averageRows(ParameterId table) override { average(Exchange::Kind::Repair, {table}); }
   void averageSparse(const ParameterIds& ids) override { average(Exchange::Kind::Sparse, ids); }

@@ -1,5 +1,7 @@
 """A model with an embedding table, and a plan that splits the table."""
 
+import re
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -25,7 +27,10 @@ def plan_to_split(model, step, folder):
     if dist.get_rank() == 0:
         tracer.save_trace(folder / "trace")
         plan = gradplan_opt(folder / "trace", "--passes=completion,tables")
-        plan = plan.replace("\ntable ", "\ntable split ")
+        reason = "tied" if "dense-uses" in plan else "untied"
+        tables = re.findall(r"^table .* (@.+)", plan, re.MULTILINE)
+        program = "".join(f"send-rows {reason} {table}\n" for table in tables)
+        plan = plan.partition("\nprogram")[0] + f"\nprogram {{\n{program}}}\nend\n"
         slow = ["--link-latency=0", "--link-bandwidth=1"]
         gradplan_opt("-", "--passes=buckets", *slow, "-o", folder / "plan", input=plan)
     dist.barrier()

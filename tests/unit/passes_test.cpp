@@ -12,11 +12,11 @@
 namespace gradplan {
 namespace {
 
-Schedule randomAnalysis(std::mt19937& random) {
-  Schedule schedule;
+Findings randomAnalysis(std::mt19937& random) {
+  Findings findings;
   Completion completion{.contributions = 1};
   for (ParameterId id = 0; id < 40; ++id) {
-    schedule.parameters.push_back({.name = "p" + std::to_string(id),
+    findings.parameters.push_back({.name = "p" + std::to_string(id),
                                    .dtype = random() % 4 == 0 ? DType::BF16 : DType::F32,
                                    .shape = {static_cast<int64_t>(random() % 900)},
                                    .device = random() % 8 == 0 ? 1U : 0U});
@@ -25,10 +25,22 @@ Schedule randomAnalysis(std::mt19937& random) {
     completion.after += random() % 16 == 0 ? 1 : 0;
     completion.sparse = random() % 16 == 0;
     if (random() % 8 != 0)
-      schedule.completions.push_back(completion);
+      findings.completions.push_back(completion);
   }
-  schedule.duration = completion.at;
-  return schedule;
+  findings.duration = completion.at;
+  return findings;
+}
+
+Program bucketsFor(const Findings& findings, const PlanOptions& options) {
+  Program program;
+  formBuckets(findings, options, program);
+  return program;
+}
+
+bool splitsFirstTable(const Findings& findings, const PlanOptions& options) {
+  Program program;
+  splitTables(findings, options, program);
+  return program.splits(findings.tables.front().parameter);
 }
 
 TEST(Buckets, HoldEveryDenseGradientWithinTheCap) {
@@ -37,16 +49,17 @@ TEST(Buckets, HoldEveryDenseGradientWithinTheCap) {
     std::mt19937 random(seed);
     const auto cap = static_cast<int64_t>(4 + (random() % 8000));
     const Schedule schedule = valueOf(Pipeline::standard().decide(randomAnalysis(random), {cap}));
+    const auto& [findings, program] = schedule;
 
     ParameterIds dense;
-    for (const Completion& completion : schedule.completions) {
+    for (const Completion& completion : findings.completions) {
       if (!completion.sparse)
         dense.push_back(completion.parameter);
     }
     ParameterIds placed;
-    for (const Bucket& bucket : schedule.buckets) {
-      EXPECT_LE(schedule.pieceBytes(bucket), cap);
-      llvm::append_range(placed, bucket.parameters);
+    for (const Bucket& bucket : program.buckets) {
+      EXPECT_LE(bucket.pieceBytes(findings.parameters), cap);
+      llvm::append_range(placed, bucket.parameters());
     }
     EXPECT_THAT(placed, testing::UnorderedElementsAreArray(dense));
     EXPECT_EQ(valueOf(parseSchedule(print(schedule))), schedule);
@@ -54,19 +67,19 @@ TEST(Buckets, HoldEveryDenseGradientWithinTheCap) {
 }
 
 /// Tries every way of cutting the gradients, in their order, within the cap.
-Microseconds bestByBruteForce(Schedule schedule, int64_t cap) {
-  const size_t count = schedule.completions.size();
+Microseconds bestByBruteForce(const Findings& findings, int64_t cap) {
+  const size_t count = findings.completions.size();
   Microseconds best = INT64_MAX;
   for (uint32_t cuts = 0; cuts < (1U << count); cuts += 2) {
-    schedule.buckets.clear();
+    Program program;
     for (ParameterId id = 0; id < count; ++id) {
       if (id == 0 || (cuts & (1U << id)))
-        schedule.buckets.emplace_back();
-      schedule.buckets.back().parameters.push_back(id);
+        program.buckets.emplace_back();
+      program.buckets.back().operands.push_back({id});
     }
-    if (llvm::all_of(schedule.buckets,
-                     [&](auto& bucket) { return schedule.pieceBytes(bucket) <= cap; }))
-      best = std::min(best, predictExposedTime(schedule));
+    if (llvm::all_of(program.buckets,
+                     [&](auto& bucket) { return bucket.pieceBytes(findings.parameters) <= cap; }))
+      best = std::min(best, predictStep(findings, program).exposed);
   }
   return best;
 }
@@ -76,53 +89,51 @@ TEST(Buckets, AreTheBestThatTheCostModelAllows) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
-    Schedule schedule{.link = Link{.latency = below(200),
+    Findings findings{.link = Link{.latency = below(200),
                                    .bandwidth = 1000 + below(30'000),
                                    .status = seed % 3 == 0 ? below(2000) : 0}};
     for (ParameterId id = 0; id < 1 + (seed % 10); ++id) {
-      schedule.parameters.push_back({.shape = {1 + below(2000)}});
-      schedule.completions.push_back({.parameter = id, .at = schedule.duration += below(800)});
+      findings.parameters.push_back({.shape = {1 + below(2000)}});
+      findings.completions.push_back({.parameter = id, .at = findings.duration += below(800)});
     }
-    schedule.duration += below(300);
+    findings.duration += below(300);
     const int64_t cap = 8000 + below(40'000);
-    formBuckets({.bucketCapBytes = cap, .marginPercent = 0}, schedule);
-    EXPECT_EQ(predictExposedTime(schedule), bestByBruteForce(schedule, cap));
+    const Program program = bucketsFor(findings, {.bucketCapBytes = cap, .marginPercent = 0});
+    EXPECT_EQ(predictStep(findings, program).exposed, bestByBruteForce(findings, cap));
   }
 }
 
 /// Gradients of `elements` floats each, which complete `every` so often.
-Schedule equalLayers(ParameterId count, int64_t elements, Microseconds every,
+Findings equalLayers(ParameterId count, int64_t elements, Microseconds every,
                      std::optional<Link> link) {
-  Schedule schedule{.link = link};
+  Findings findings{.link = link};
   for (ParameterId id = 0; id < count; ++id) {
-    schedule.parameters.push_back({.name = "p" + std::to_string(id), .shape = {elements}});
-    schedule.completions.push_back(
-        {.parameter = id, .contributions = 1, .at = schedule.duration += every});
+    findings.parameters.push_back({.name = "p" + std::to_string(id), .shape = {elements}});
+    findings.completions.push_back(
+        {.parameter = id, .contributions = 1, .at = findings.duration += every});
   }
-  return schedule;
+  return findings;
 }
 
-std::vector<size_t> bucketSizes(const Schedule& schedule) {
+std::vector<size_t> bucketSizes(const Program& program) {
   std::vector<size_t> sizes;
-  sizes.reserve(schedule.buckets.size());
-  for (const Bucket& bucket : schedule.buckets)
-    sizes.push_back(bucket.parameters.size());
+  sizes.reserve(program.buckets.size());
+  for (const Bucket& bucket : program.buckets)
+    sizes.push_back(bucket.operands.size());
   return sizes;
 }
 
 /// As if a trace had taken `factor` times as long, after a stall at its start.
-Schedule distorted(Schedule schedule, int64_t factor, Microseconds stall) {
-  for (Completion& completion : schedule.completions)
+Findings distorted(Findings findings, int64_t factor, Microseconds stall) {
+  for (Completion& completion : findings.completions)
     completion.at = stall + (completion.at * factor);
-  schedule.duration = stall + (schedule.duration * factor);
-  return schedule;
+  findings.duration = stall + (findings.duration * factor);
+  return findings;
 }
 
 TEST(Buckets, CountPaddingAgainstTheCap) {
   const auto sizesOf = [](int64_t elements, int64_t cap) {
-    Schedule schedule = equalLayers(4, elements, 0, std::nullopt);
-    formBuckets({cap}, schedule);
-    return bucketSizes(schedule);
+    return bucketSizes(bucketsFor(equalLayers(4, elements, 0, std::nullopt), {cap}));
   };
   EXPECT_THAT(sizesOf(4, 64), ElementsAre(4));
   EXPECT_THAT(sizesOf(1, 52), ElementsAre(4));
@@ -131,10 +142,9 @@ TEST(Buckets, CountPaddingAgainstTheCap) {
 }
 
 TEST(Buckets, OfARepairAreOneForEachLane) {
-  Schedule schedule = equalLayers(40, 1 << 20, 0, std::nullopt);
-  schedule.parameters[7].dtype = DType::F64;
-  formBuckets({}, schedule);
-  EXPECT_THAT(bucketSizes(schedule), ElementsAre(39, 1));
+  Findings findings = equalLayers(40, 1 << 20, 0, std::nullopt);
+  findings.parameters[7].dtype = DType::F64;
+  EXPECT_THAT(bucketSizes(bucketsFor(findings, {})), ElementsAre(39, 1));
 }
 
 TEST(Buckets, LoseAtMostOneBucketsTimeHoweverWrongTheTraceWas) {
@@ -143,7 +153,7 @@ TEST(Buckets, LoseAtMostOneBucketsTimeHoweverWrongTheTraceWas) {
     std::mt19937 random(seed);
     const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
     const Link link{.latency = 5 + below(100), .bandwidth = 200'000 + below(4'000'000)};
-    Schedule truth = equalLayers(200, 0, 1000, link);
+    Findings truth = equalLayers(200, 0, 1000, link);
     int64_t bytes = 0;
     for (Parameter& parameter : truth.parameters) {
       parameter.shape = {1 + below(400'000)};
@@ -154,25 +164,25 @@ TEST(Buckets, LoseAtMostOneBucketsTimeHoweverWrongTheTraceWas) {
     const Microseconds oneBucket = link.transferTime(bytes / count);
 
     // The stall leaves all completions in the last 7% of the trace.
-    for (Schedule traced :
+    for (const Findings& traced :
          {truth, distorted(truth, 4, 0), distorted(truth, 1, truth.duration * 93 / 7)}) {
-      formBuckets({}, traced);
-      truth.buckets = traced.buckets;
+      const Program program = bucketsFor(traced, {});
       // A launch costs a latency on the link, and another in backward.
-      const Microseconds launches = 2 * link.latency * std::ssize(truth.buckets);
-      EXPECT_LE(predictExposedTime(truth), unavoidableTime(truth) + oneBucket + launches);
-      EXPECT_LE(std::ssize(truth.buckets), 3 * count);
+      const Microseconds launches = 2 * link.latency * std::ssize(program.buckets);
+      EXPECT_LE(predictStep(truth, program).exposed,
+                unavoidableTime(truth, {}) + oneBucket + launches);
+      EXPECT_LE(std::ssize(program.buckets), 3 * count);
     }
   }
 }
 
 TEST(Buckets, DoNotCountOnABranchThatSomeRanksSkip) {
   // Sending all of it takes as long as 100 launches.
-  const Schedule whole = equalLayers(40, 2500, 2500, Link{.latency = 10, .bandwidth = 400'000});
-  Schedule shorter = whole;
+  const Findings whole = equalLayers(40, 2500, 2500, Link{.latency = 10, .bandwidth = 400'000});
+  Findings shorter = whole;
   shorter.completions.resize(20);
-  const auto largestBucket = [](llvm::ArrayRef<Schedule> ranks) {
-    return std::ranges::max(bucketSizes(valueOf(Pipeline::standard().decide(ranks, {}))));
+  const auto largestBucket = [](llvm::ArrayRef<Findings> ranks) {
+    return std::ranges::max(bucketSizes(valueOf(Pipeline::standard().decide(ranks, {})).program));
   };
   EXPECT_EQ(largestBucket({whole, whole}), 40 / 5);
   EXPECT_EQ(largestBucket({whole, shorter}), 40 / 10);
@@ -188,24 +198,24 @@ TEST(Retime, StretchesTheTraceToTheMeasuredStepLessWhatCommunicationTook) {
     bucket rest {
       @a
     })"));
-  const Schedule schedule = retime(traced, {.forward = 2000, .backward = 4020});
+  const Findings findings = retime(traced, {.forward = 2000, .backward = 4020});
   // The launch takes 20.
-  EXPECT_EQ(schedule.duration, 4000);
-  EXPECT_EQ(schedule.completions.front().at, 1000);
-  EXPECT_EQ(schedule.forwardDuration, 2000);
-  EXPECT_EQ(schedule.duration + predictExposedTime(schedule), 4020);
+  EXPECT_EQ(findings.duration, 4000);
+  EXPECT_EQ(findings.completions.front().at, 1000);
+  EXPECT_EQ(findings.forwardDuration, 2000);
+  EXPECT_EQ(findings.duration + predictStep(findings, traced.program).exposed, 4020);
 }
 
-std::vector<Microseconds> timesOf(const Schedule& schedule) {
+std::vector<Microseconds> timesOf(const Findings& findings) {
   std::vector<Microseconds> times;
-  times.reserve(schedule.completions.size());
-  for (const Completion& completion : schedule.completions)
+  times.reserve(findings.completions.size());
+  for (const Completion& completion : findings.completions)
     times.push_back(completion.at);
   return times;
 }
 
 /// What a warm step would measure, if `truth` had its times.
-StepTimes timeStep(const Schedule& truth) {
+StepTimes timeStep(const Findings& truth) {
   StepTimes times{.backward = truth.duration};
   for (const ParameterId id : completionsToTime(truth))
     times.completions.emplace_back(id, truth.completions[id].at);
@@ -214,9 +224,9 @@ StepTimes timeStep(const Schedule& truth) {
 }
 
 TEST(Retime, TimesUpTo64GradientsThatBackwardAddsTo) {
-  Schedule schedule = equalLayers(3, 1, 1, std::nullopt);
-  schedule.completions.front().contributions = 0;
-  EXPECT_THAT(completionsToTime(schedule), ElementsAre(1, 2));
+  Findings findings = equalLayers(3, 1, 1, std::nullopt);
+  findings.completions.front().contributions = 0;
+  EXPECT_THAT(completionsToTime(findings), ElementsAre(1, 2));
 
   const ParameterIds spread = completionsToTime(equalLayers(190, 1, 1, std::nullopt));
   ASSERT_EQ(spread.size(), 64);
@@ -226,38 +236,38 @@ TEST(Retime, TimesUpTo64GradientsThatBackwardAddsTo) {
 
 TEST(Retime, ForgetsAStallAtTheStartOfTheTrace) {
   for (const ParameterId layers : {8, 500}) {
-    const Schedule truth = equalLayers(layers, 1, 1000, std::nullopt);
-    Schedule traced = distorted(truth, 3, 3'000'000);
+    const Findings truth = equalLayers(layers, 1, 1000, std::nullopt);
+    Findings traced = distorted(truth, 3, 3'000'000);
     traced.segments = {{.at = 0, .recompute = 3'001'000}, {.at = 3'003'000, .recompute = 900}};
     traced.tables = {{.denseAt = 3'004'500}};
-    const Schedule schedule = retime(traced, timeStep(truth));
-    EXPECT_EQ(timesOf(schedule), timesOf(truth));
-    EXPECT_LE(schedule.segments[0].recompute, 1000);
-    EXPECT_EQ(schedule.segments[1].at, 1000);
-    EXPECT_EQ(schedule.segments[1].recompute, 300);
-    EXPECT_EQ(schedule.tables[0].denseAt, 1500);
+    const Findings findings = retime({traced}, timeStep(truth));
+    EXPECT_EQ(timesOf(findings), timesOf(truth));
+    EXPECT_LE(findings.segments[0].recompute, 1000);
+    EXPECT_EQ(findings.segments[1].at, 1000);
+    EXPECT_EQ(findings.segments[1].recompute, 300);
+    EXPECT_EQ(findings.tables[0].denseAt, 1500);
   }
 }
 
 TEST(Retime, PartsCompletionsThatTheTraceGaveOneTime) {
   for (const Microseconds stall : {0, 700}) {
-    const Schedule truth = equalLayers(500, 1, 1000, std::nullopt);
-    EXPECT_EQ(timesOf(retime(distorted(truth, 0, stall), timeStep(truth))), timesOf(truth));
+    const Findings truth = equalLayers(500, 1, 1000, std::nullopt);
+    EXPECT_EQ(timesOf(retime({distorted(truth, 0, stall)}, timeStep(truth))), timesOf(truth));
   }
 }
 
 TEST(Retime, KeepsAnOutlierFromDelayingAllThatFollows) {
   const StepTimes times{.backward = 500,
                         .completions = {{0, 9000}, {1, 200}, {2, 300}, {3, 400}, {77, 1}}};
-  EXPECT_THAT(timesOf(retime(equalLayers(4, 1, 10, std::nullopt), times)),
+  EXPECT_THAT(timesOf(retime({equalLayers(4, 1, 10, std::nullopt)}, times)),
               ElementsAre(200, 300, 400, 500));
 }
 
 TEST(Retime, TakesTheChainsAsEquallyLong) {
-  const Schedule truth = distorted(equalLayers(100, 1, 100, std::nullopt), 1, 20'000);
-  Schedule traced = distorted(truth, 1, 3'000'000);
+  const Findings truth = distorted(equalLayers(100, 1, 100, std::nullopt), 1, 20'000);
+  Findings traced = distorted(truth, 1, 3'000'000);
   traced.chains = Chains{.count = 3, .firstAt = 3'000'000, .lastAt = 3'020'000};
-  const Chains chains = retime(traced, timeStep(truth)).chains.value_or(Chains());
+  const Chains chains = retime({traced}, timeStep(truth)).chains.value_or(Chains());
   // The start of the last chain is known only to within the step to its first completion.
   EXPECT_NEAR(chains.lastAt, 20'000, 100);
   EXPECT_NEAR(chains.firstAt, 0, 3 * 100);
@@ -267,16 +277,16 @@ TEST(Retime, LeavesAValidScheduleWhateverWasMeasured) {
   for (unsigned seed = 0; seed < 100; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    Schedule analysis = randomAnalysis(random);
+    Findings analysis = randomAnalysis(random);
     analysis.chains = Chains{.count = 2, .firstAt = 1, .lastAt = analysis.duration / 2};
     const Schedule plan = valueOf(Pipeline::standard().decide(analysis, {}));
     const Microseconds measured = Microseconds{1} << (seed % 62);
     StepTimes times{measured, measured};
-    for (const ParameterId id : completionsToTime(plan)) {
+    for (const ParameterId id : completionsToTime(plan.findings)) {
       if (random() % 2 == 0)
         times.completions.emplace_back(id, Microseconds{1} << (random() % 62));
     }
-    const Schedule retimed = retime(plan, times);
+    const Findings retimed = retime(plan, times);
     EXPECT_TRUE(std::ranges::is_sorted(timesOf(retimed)));
     EXPECT_LE(retimed.completions.back().at, retimed.duration);
     const Schedule refined = valueOf(Pipeline::standard().decide(retimed, {}));
@@ -285,7 +295,7 @@ TEST(Retime, LeavesAValidScheduleWhateverWasMeasured) {
 }
 
 /// Two forwards through a tied table and a checkpointed layer, with an op at each tick.
-Schedule analysisWithTick(Microseconds tick) {
+Findings analysisWithTick(Microseconds tick) {
   std::string text = R"(
     parameter table f32[1000,250] alias=head
     parameter layer f32[500,1000]
@@ -311,16 +321,16 @@ Schedule analysisWithTick(Microseconds tick) {
 }
 
 TEST(SpaceByBytes, GivesTheSameWhateverTheClockSaid) {
-  const Schedule spaced = spaceByBytes(analysisWithTick(1000));
+  const Findings spaced = spaceByBytes(analysisWithTick(1000));
   for (const Microseconds tick : {0, 1, 999'999})
-    EXPECT_EQ(print(spaceByBytes(analysisWithTick(tick))), print(spaced)) << tick;
+    EXPECT_EQ(spaceByBytes(analysisWithTick(tick)), spaced) << tick;
   EXPECT_EQ(spaceByBytes(spaced), spaced);
-  EXPECT_EQ(valueOf(parseSchedule(print(spaced))), spaced);
+  EXPECT_EQ(valueOf(parseSchedule(print(Schedule{spaced}))).findings, spaced);
   EXPECT_THAT(spaced.assumptions, ElementsAre(HasSubstr("not measured")));
 }
 
 TEST(SpaceByBytes, MakesBackwardTwiceAsLongAsTheLinkNeeds) {
-  Schedule analysis = analysisWithTick(1);
+  Findings analysis = analysisWithTick(1);
   EXPECT_EQ(spaceByBytes(analysis).chains, (Chains{.count = 2, .firstAt = 0, .lastAt = 3004}));
   EXPECT_THAT(timesOf(spaceByBytes(analysis)), ElementsAre(3008, 5008, 6008));
   analysis.chains.reset();
@@ -330,43 +340,40 @@ TEST(SpaceByBytes, MakesBackwardTwiceAsLongAsTheLinkNeeds) {
 
 TEST(Rows, SplitATableThatWouldStickOutOfASlowerBackward) {
   // At the traced pace the link is busy from the layer on, and the split saves only 20 ms.
-  Schedule schedule = valueOf(scheduleOf(R"(
+  const Findings findings = findingsOf(R"(
     parameter table f32[12000,250]
     parameter layer f32[7500,1000]
     link ranks=2 latency=200 bandwidth=60000
     backward duration=620000
     complete at=135000 contributions=1 @layer
     complete at=620000 contributions=1 @table
-    table lookups=512 dense-uses=1 dense-at=115000 @table)"));
-  splitTables({.marginPercent = 0}, schedule);
-  EXPECT_FALSE(schedule.tables.front().split);
-  splitTables({}, schedule);
-  EXPECT_TRUE(schedule.tables.front().split);
+    table lookups=512 dense-uses=1 dense-at=115000 @table)");
+  EXPECT_FALSE(splitsFirstTable(findings, {.marginPercent = 0}));
+  EXPECT_TRUE(splitsFirstTable(findings, {}));
 }
 
 TEST(Rows, CostASyncAndThePassesOverATiedTable) {
-  const Schedule schedule = valueOf(scheduleOf(R"(
+  const Findings findings = findingsOf(R"(
     parameter table f32[1000,250]
-    link ranks=2 latency=10 bandwidth=1000000 sync=500 memory=10000000)"));
+    link ranks=2 latency=10 bandwidth=1000000 sync=500 memory=10000000)");
   const Microseconds exchange = (2 * 10) + 21 + 500;
-  EXPECT_EQ(rowExchangeTime(schedule, {.lookups = 10}), exchange);
+  EXPECT_EQ(rowExchangeTime(findings, {.lookups = 10}), exchange);
   // A pass takes 100, and the mask is a quarter of the table.
-  EXPECT_EQ(rowExchangeTime(schedule, {.lookups = 10, .denseUses = 1}), exchange + 400 + 50);
-  EXPECT_EQ(rowExchangeTime(schedule, {.lookups = 10, .denseUses = 2}), exchange + 600 + 50);
+  EXPECT_EQ(rowExchangeTime(findings, {.lookups = 10, .denseUses = 1}), exchange + 400 + 50);
+  EXPECT_EQ(rowExchangeTime(findings, {.lookups = 10, .denseUses = 2}), exchange + 600 + 50);
 }
 
 TEST(Rows, SplitALanguageModelsTiedTableOnEthernetButNotOnNvlink) {
   for (const std::string type : {"bf16[150000,2048]", "f32[50000,768]"}) {
-    Schedule schedule = valueOf(scheduleOf("parameter table " + type + R"(
+    Findings findings = findingsOf("parameter table " + type + R"(
       backward duration=400000
       complete at=400000 contributions=1 @table
-      table lookups=1 dense-uses=1 dense-at=20000 @table)"));
+      table lookups=1 dense-uses=1 dense-at=20000 @table)");
     for (const uint32_t lookups : {1, 512, 2048}) {
       for (const std::string link : {"nvlink", "ethernet"}) {
-        schedule.tables.front().lookups = lookups;
-        schedule.link = scaleToRanks(valueOf(parseLink(link)), 8);
-        splitTables({}, schedule);
-        EXPECT_EQ(schedule.tables.front().split, link == "ethernet") << type << ' ' << lookups;
+        findings.tables.front().lookups = lookups;
+        findings.link = scaleToRanks(valueOf(parseLink(link)), 8);
+        EXPECT_EQ(splitsFirstTable(findings, {}), link == "ethernet") << type << ' ' << lookups;
       }
     }
   }
@@ -387,7 +394,7 @@ TEST(CostModel, CountsWhatOutlastsBackwardAndEachLaunch) {
       @b
     })"));
   // `a` holds the link from 500 to 1510, and `b` from then to 1770.
-  EXPECT_EQ(predictExposedTime(schedule), (1770 - 1200) + (2 * 10));
+  EXPECT_EQ(predict(schedule).planned.exposed, (1770 - 1200) + (2 * 10));
 }
 
 TEST(CostModel, ARingSlowsWithItsSteps) {
@@ -407,10 +414,10 @@ TEST(CostModel, TheStatusMessageSlowsWithItsHops) {
 
 TEST(Merge, KeepsAFastRanksBranchInItsPlace) {
   const auto rank = [](const std::string& completions) {
-    return valueOf(scheduleOf(
-        "parameter head f32[]\nparameter branch f32[]\nparameter stem f32[]\n" + completions));
+    return findingsOf("parameter head f32[]\nparameter branch f32[]\nparameter stem f32[]\n" +
+                      completions);
   };
-  const Schedule merged = mergeRanks({rank("complete at=90 contributions=1 @head\n"
+  const Findings merged = mergeRanks({rank("complete at=90 contributions=1 @head\n"
                                            "complete at=91 contributions=1 @stem"),
                                       rank("complete at=10 contributions=1 @head\n"
                                            "complete at=20 contributions=1 @branch\n"
@@ -420,14 +427,19 @@ TEST(Merge, KeepsAFastRanksBranchInItsPlace) {
 }
 
 TEST(Pipeline, NamesThePassThatBrokeTheSchedule) {
-  const Pipeline pipeline({{.name = "vandal", .analyze = [](const Graph&, Schedule& schedule) {
-                              schedule.buckets.emplace_back();
-                            }}});
-  EXPECT_EQ(errorOf(pipeline.analyze({})), "pass 'vandal' broke the schedule: bucket 0 is empty");
+  const Pipeline pipeline(
+      {{.name = "liar",
+        .analyze = [](const Graph&, Findings& findings) { findings.unused.emplace_back(); }},
+       {.name = "vandal", .decide = [](const Findings&, const PlanOptions&, Program& program) {
+          program.buckets.emplace_back();
+        }}});
+  EXPECT_THAT(errorOf(pipeline.analyze({})), HasSubstr("pass 'liar' broke the schedule: 'unused'"));
+  EXPECT_EQ(errorOf(pipeline.decide(Findings(), {})),
+            "pass 'vandal' broke the schedule: bucket 0 is empty");
 }
 
 TEST(Pipeline, RefusesTracesOfDifferentModels) {
-  const std::vector<Schedule> ranks{{.parameters = {{.name = "a"}}},
+  const std::vector<Findings> ranks{{.parameters = {{.name = "a"}}},
                                     {.parameters = {{.name = "b"}}}};
   EXPECT_THAT(errorOf(Pipeline::standard().decide(ranks, {})),
               HasSubstr("'a' f32[] in trace 0, but 'b' f32[] in trace 1"));

@@ -37,17 +37,20 @@ std::vector<Op> randomTask(Dice& dice, Graph& graph, uint32_t depth, uint32_t& c
 }
 
 Schedule arbitraryPlan(Dice& dice, const Graph& graph) {
-  Schedule plan{.parameters = graph.parameters};
+  Schedule plan{{.parameters = graph.parameters}};
+  auto& [findings, program] = plan;
   for (const ParameterId id : shuffledIds(dice, graph.parameters.size())) {
     if (dice.oneIn(6))
       continue;
-    plan.completions.push_back({.parameter = id, .contributions = dice.below(4)});
+    const uint32_t contributions = dice.below(4);
+    findings.completions.push_back({.parameter = id, .contributions = contributions});
     if (dice.oneIn(6))
       continue;
-    if (plan.buckets.empty() || dice.oneIn(2))
-      plan.buckets.push_back({.after = plan.collectives += dice.oneIn(4) ? 1 : 0});
-    plan.buckets.back().parameters.push_back(id);
+    if (program.buckets.empty() || dice.oneIn(2))
+      program.buckets.push_back({.after = findings.collectives += dice.oneIn(4) ? 1 : 0});
+    program.buckets.back().operands.push_back({id, contributions});
   }
+  reduceTheRestLate(findings, program);
   if (llvm::Error error = verify(plan))
     throw std::runtime_error(llvm::toString(std::move(error)));
   return plan;
@@ -74,7 +77,7 @@ Schedule randomPlan(Dice& dice, const Graph& graph, uint32_t collectives) {
   };
   switch (dice.below(8)) {
   case 0:
-    return {.parameters = graph.parameters};
+    return {{.parameters = graph.parameters}};
   case 1:
   case 2:
     return arbitraryPlan(dice, graph);

@@ -1,5 +1,6 @@
 #include "tests/unit/random_job.h"
 
+#include "planner/cost/cost_model.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
 #include "tests/unit/support.h"
@@ -14,11 +15,11 @@ TEST(RandomJobs, RoundTripExplainAndDiff) {
     const Schedule plan = randomPlan(dice, graph, 2);
     ASSERT_EQ(valueOf(parseGraph(print(graph))), graph) << seed;
     ASSERT_EQ(valueOf(parseSchedule(print(plan))), plan) << seed;
-    ASSERT_THAT(explain(plan), HasSubstr("get a gradient")) << seed;
-    if (plan.buckets.empty())
+    ASSERT_THAT(explain(plan, predict(plan)), HasSubstr("get a gradient")) << seed;
+    if (plan.program.buckets.empty())
       continue;
     Schedule changed = plan;
-    changed.buckets.pop_back();
+    changed.program.buckets.pop_back();
     ASSERT_EQ(diff(plan, changed, DiffScope::Findings), "") << seed;
     ASSERT_THAT(diff(plan, changed, DiffScope::Decisions), HasSubstr("bucket")) << seed;
   }

@@ -40,7 +40,7 @@ TEST(Page, KeepsEveryNameAsText) {
     bucket rest {
       @<script>.w
     })"));
-  const std::string page = explainAsHtml(plan, "<script>");
+  const std::string page = explainAsHtml(plan, predict(plan), "<script>");
   EXPECT_THAT(page, Not(HasSubstr("<script")));
   EXPECT_THAT(page, HasSubstr("&lt;script&gt;.idle"));
 }
@@ -84,31 +84,32 @@ Schedule oneBucketWith(const std::string& linkFields) {
 }
 
 TEST(Prediction, IgnoresTheCpuShareOfOldFiles) {
-  EXPECT_EQ(predictExposedTime(oneBucketWith("cpu=10")), 2000);
+  EXPECT_EQ(predict(oneBucketWith("cpu=10")).planned.exposed, 2000);
 }
 
 TEST(Prediction, RunsTheStatusMessageBesideTheLastBucketAndSparesDdp) {
-  EXPECT_EQ(predictExposedTime(oneBucketWith("status=1500")), 2000);
-  EXPECT_EQ(predictExposedTime(oneBucketWith("status=2500")), 2500);
-  EXPECT_EQ(predictExposedTime(withDdpBuckets(oneBucketWith("status=2500"))), 2000);
+  EXPECT_EQ(predict(oneBucketWith("status=1500")).planned.exposed, 2000);
+  EXPECT_EQ(predict(oneBucketWith("status=2500")).planned.exposed, 2500);
+  EXPECT_EQ(predict(oneBucketWith("status=2500")).withDdpBuckets.exposed, 2000);
 }
 
 TEST(Json, GivesEveryFigureOfTheLink) {
-  const std::string json = explainAsJson(oneBucketWith("status=7 sync=8 memory=9"));
+  const Schedule plan = oneBucketWith("status=7 sync=8 memory=9");
+  const std::string json = explainAsJson(plan, predict(plan));
   for (const char* field :
        {R"("status_us": 7)", R"("sync_us": 8)", R"("memory_bytes_per_second": 9000)"})
     EXPECT_THAT(json, HasSubstr(field));
 }
 
 TEST(DdpBuckets, CloseAtOneMebibyteAndThenAtTwentyFive) {
-  Schedule schedule;
+  Findings findings;
   for (ParameterId id = 0; id < 30; ++id) {
-    schedule.parameters.push_back({.name = std::to_string(id), .shape = {1 << 18}});
-    schedule.completions.push_back({.parameter = id, .at = id});
+    findings.parameters.push_back({.name = std::to_string(id), .shape = {1 << 18}});
+    findings.completions.push_back({.parameter = id, .at = id});
   }
   std::vector<size_t> sizes;
-  for (const Bucket& bucket : withDdpBuckets(schedule).buckets)
-    sizes.push_back(bucket.parameters.size());
+  for (const Bucket& bucket : ddpBuckets(findings).buckets)
+    sizes.push_back(bucket.operands.size());
   EXPECT_THAT(sizes, ElementsAre(1, 25, 4));
 }
 

@@ -8,15 +8,12 @@ namespace gradplan {
 namespace {
 
 /// Parameter i has bucket i, which comes after `after[i]` of the model's collectives.
-Schedule oneBucketEach(llvm::ArrayRef<uint32_t> contributions,
-                       llvm::ArrayRef<uint32_t> after = {}) {
-  Schedule schedule;
-  for (ParameterId id = 0; id < contributions.size(); ++id) {
-    schedule.parameters.emplace_back();
-    schedule.completions.push_back({.parameter = id, .contributions = contributions[id]});
-    schedule.buckets.push_back({.after = after.empty() ? 0 : after[id], .parameters = {id}});
-  }
-  return schedule;
+Program oneBucketEach(llvm::ArrayRef<uint32_t> contributions, llvm::ArrayRef<uint32_t> after = {}) {
+  Program program;
+  for (ParameterId id = 0; id < contributions.size(); ++id)
+    program.buckets.push_back(
+        {.after = after.empty() ? 0 : after[id], .operands = {{id, contributions[id]}}});
+  return program;
 }
 
 /// Plays events against one wrapper: a digit is a contribution and `*` is the model's collective.
@@ -40,9 +37,9 @@ std::string play(Progress& progress, llvm::StringRef events) {
   return log;
 }
 
-Progress following(const Schedule& schedule) {
-  Progress progress(schedule.parameters.size());
-  progress.follow(schedule);
+Progress following(const Program& program) {
+  Progress progress(program.buckets.size());
+  progress.follow(program);
   return progress;
 }
 

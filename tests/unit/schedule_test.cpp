@@ -27,11 +27,17 @@ complete at=10 contributions=2 @a
 complete at=20 contributions=0 after=1 @b
 complete sparse at=30 contributions=1 after=1 @rows
 
-table split lookups=4 dense-uses=1 dense-at=3 dense-after=1 @rows
+table lookups=4 dense-uses=1 dense-at=3 dense-after=1 @rows
 
-bucket deadline after=1 pieces=2 {
-  @a
-  @b
+program {
+  all-reduce deadline after=1 pieces=2 {
+    await count=2 @a
+    await count=0 @b
+  }
+  reduce-late sparse {
+    @rows
+  }
+  send-rows tied @rows
 }
 
 end
@@ -40,9 +46,18 @@ end
 TEST(Schedule, RoundTrips) {
   const Schedule schedule = valueOf(parseSchedule(kFullSchedule));
   EXPECT_EQ(print(schedule), kFullSchedule);
-  EXPECT_EQ(schedule.bytes(schedule.buckets[0]), 60);
+  EXPECT_EQ(schedule.program.buckets[0].bytes(schedule.findings.parameters), 60);
   // Padding takes `a` from 10 elements to 12.
-  EXPECT_EQ(schedule.pieceBytes(schedule.buckets[0]), 36);
+  EXPECT_EQ(schedule.program.buckets[0].pieceBytes(schedule.findings.parameters), 36);
+}
+
+TEST(Schedule, MakesTheSameProgramOfVersionOnesRecords) {
+  std::string text = kFullSchedule;
+  text.replace(text.find("schedule 2"), 10, "schedule 1");
+  text.replace(text.find("table lookups"), 5, "table split");
+  text.replace(text.find("program {"), std::string::npos,
+               "bucket deadline after=1 pieces=2 {\n@a\n@b\n}\nend\n");
+  EXPECT_EQ(print(valueOf(parseSchedule(text))), kFullSchedule);
 }
 
 TEST(Schedule, RejectsWhatTheRuntimeCouldNotFollow) {
@@ -69,6 +84,12 @@ TEST(Schedule, RejectsWhatTheRuntimeCouldNotFollow) {
            {"bucket cap pieces=0 {\n@a\n}", "cannot go in 0 pieces"},
            {"bucket cap pieces=5 {\n@a\n}", "4 elements cannot go in 5 pieces"},
            {"bucket cap {\nread @a\n}", "'read' does not belong here"},
+           {"program\nbucket cap {\n@a\n}", "cannot have 'bucket' or 'table split' as well"},
+           {"program {\nall-reduce cap {\n@a\n}\nreduce-late unplaced {\n@a\n}\n}",
+            "'a' is in a bucket already"},
+           {"program {\nall-reduce cap {\nawait @a\n}\n}", "count"},
+           {"program {\nsend-rows tied @a\n}", "with a 'table' line"},
+           {"program {\ncomplete at=1 contributions=1 @idle\n}", "'complete' does not belong here"},
            {"table lookups=1 @a", "table 'a' must have rows and columns"},
            {"link ranks=2 latency=1 bandwidth=0", "some bandwidth"},
            {"link ranks=2 latency=1 bandwidth=1 memory=100000000001", "must be a whole number"},

@@ -125,12 +125,12 @@ TEST(PhaseCycle, SeesNoneInASteadyJob) {
 }
 
 TEST(IdleWatch, CountsOnlyRoundsInWhichAParameterCouldTrain) {
-  const Schedule schedule{.parameters = {{.name = "thawed"}, {.name = "once"}}};
+  const Findings findings{.parameters = {{.name = "thawed"}, {.name = "once"}}};
   IdleWatch watch(2);
   for (int round = 0; round < 10; ++round)
-    EXPECT_THAT(watch.observe({0, kTrainable | kDense}, schedule), ElementsAre());
+    EXPECT_THAT(watch.observe({0, kTrainable | kDense}, findings), ElementsAre());
   for (unsigned round = 1; round < 10; ++round) {
-    const auto warnings = watch.observe({kTrainable, kTrainable}, schedule);
+    const auto warnings = watch.observe({kTrainable, kTrainable}, findings);
     if (round == IdleWatch::kPatienceRounds)
       EXPECT_THAT(warnings, ElementsAre(HasSubstr("rank: thawed. Cause")));
     else

@@ -33,6 +33,10 @@ inline llvm::Expected<Schedule> scheduleOf(const std::string& body) {
   return parseSchedule("gradplan schedule 2\n" + body + "\nend\n");
 }
 
+inline Findings findingsOf(const std::string& body) {
+  return valueOf(scheduleOf(body)).findings;
+}
+
 /// A body, and part of the error that it must give.
 struct Rejection {
   std::string body;

@@ -26,7 +26,7 @@ std::string warning(UnusedCause cause, llvm::ArrayRef<llvm::StringRef> names) {
 } // namespace
 
 std::vector<std::string> IdleWatch::observe(llvm::ArrayRef<uint8_t> facts,
-                                            const Schedule& schedule) {
+                                            const Findings& findings) {
   ParameterIds idle;
   for (ParameterId id = 0; id < facts.size(); ++id) {
     if (facts[id] & (kDense | kSparse))
@@ -38,7 +38,7 @@ std::vector<std::string> IdleWatch::observe(llvm::ArrayRef<uint8_t> facts,
     return {};
 
   llvm::DenseMap<ParameterId, UnusedCause> causes;
-  for (const Unused& unused : schedule.unused)
+  for (const Unused& unused : findings.unused)
     causes[unused.parameter] = unused.cause;
 
   std::map<UnusedCause, std::vector<llvm::StringRef>> due;
@@ -48,7 +48,7 @@ std::vector<std::string> IdleWatch::observe(llvm::ArrayRef<uint8_t> facts,
     if (++idleRounds_[id] < kPatienceRounds && cause != UnusedCause::DetachedSegment)
       continue;
     idleRounds_[id] = kSettled;
-    due[cause].emplace_back(schedule.parameters[id].name);
+    due[cause].emplace_back(findings.parameters[id].name);
   }
 
   std::vector<std::string> warnings;

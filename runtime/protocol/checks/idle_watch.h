@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ir/schedule.h"
+#include "planner/ir/findings.h"
 
 #include <string>
 #include <vector>
@@ -16,7 +16,7 @@ public:
   explicit IdleWatch(size_t parameters) : idleRounds_(parameters) {}
 
   /// Takes a round's merged facts, and returns the warnings that are now due.
-  std::vector<std::string> observe(llvm::ArrayRef<uint8_t> facts, const Schedule& schedule);
+  std::vector<std::string> observe(llvm::ArrayRef<uint8_t> facts, const Findings& findings);
 
 private:
   static constexpr uint8_t kSettled = UINT8_MAX;

@@ -11,7 +11,7 @@ namespace {
 /// With routed experts, each of a thousand ranks can have its own trace. Repairs cover the rest.
 constexpr size_t kMaxTraces = 16;
 
-std::string withoutTimes(Schedule analysis) {
+std::string withoutTimes(Findings analysis) {
   analysis.duration = analysis.forwardDuration = 0;
   if (analysis.chains)
     analysis.chains->firstAt = analysis.chains->lastAt = 0;
@@ -21,11 +21,11 @@ std::string withoutTimes(Schedule analysis) {
     completion.at = 0;
   for (Table& table : analysis.tables)
     table.denseAt = 0;
-  return print(analysis);
+  return print(Schedule{std::move(analysis)});
 }
 
 /// Ranks may differ in parameters that do not train, as when one has cast a frozen layer.
-void takeLayouts(Schedule& analysis, const Schedule& from) {
+void takeLayouts(Findings& analysis, const Findings& from) {
   for (size_t id = 0; id < from.parameters.size(); ++id) {
     const bool frozen = analysis.parameters[id].frozen;
     analysis.parameters[id] = from.parameters[id];
@@ -36,7 +36,7 @@ void takeLayouts(Schedule& analysis, const Schedule& from) {
 } // namespace
 
 llvm::Expected<Schedule> planTogether(const Transport& transport, const std::optional<Graph>& trace,
-                                      std::optional<Schedule> kept, const PlanOptions& options,
+                                      std::optional<Findings> kept, const PlanOptions& options,
                                       bool usesClock) {
   const Pipeline pipeline = Pipeline::standard();
   std::string text;
@@ -47,27 +47,27 @@ llvm::Expected<Schedule> planTogether(const Transport& transport, const std::opt
     if (auto analysis = pipeline.analyze(*trace)) {
       if (!usesClock)
         *analysis = spaceByBytes(std::move(*analysis));
-      text = print(*analysis);
+      text = print(Schedule{*analysis});
       identity = withoutTimes(*analysis);
     } else {
       problem = llvm::toString(analysis.takeError());
     }
   }
 
-  std::vector<Schedule> analyses;
+  std::vector<Findings> analyses;
   for (const RankText& shared : distinctTexts(transport, text, identity, 1, kMaxTraces)) {
     if (shared.text.empty())
       continue;
     auto analysis = parseSchedule(shared.text);
     if (!analysis)
       return analysis.takeError();
-    analyses.push_back(std::move(*analysis));
+    analyses.push_back(std::move(analysis->findings));
   }
   if (analyses.empty())
     return makeError("{0}", problem);
   if (kept)
     analyses.push_back(std::move(*kept));
-  for (Schedule& analysis : llvm::drop_begin(analyses))
+  for (Findings& analysis : llvm::drop_begin(analyses))
     takeLayouts(analysis, analyses.front());
   return pipeline.decide(analyses, options);
 }

@@ -9,7 +9,7 @@ namespace gradplan {
 /// `kept` is merged in, and must be the same on all ranks. Unless it `usesClock`, the times of the
 /// traces play no part.
 llvm::Expected<Schedule> planTogether(const Transport& transport, const std::optional<Graph>& trace,
-                                      std::optional<Schedule> kept, const PlanOptions& options,
+                                      std::optional<Findings> kept, const PlanOptions& options,
                                       bool usesClock);
 
 } // namespace gradplan

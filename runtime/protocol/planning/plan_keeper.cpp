@@ -33,16 +33,19 @@ void PlanKeeper::load(llvm::StringRef text) {
   auto schedule = parseSchedule(text);
   if (!schedule)
     throw Mismatch("cannot read the plan: " + llvm::toString(schedule.takeError()));
-  if (const auto difference =
-          firstDifference(schedule->parameters, "the plan", weights_.describe(), "the model"))
+  if (const auto difference = firstDifference(schedule->findings.parameters, "the plan",
+                                              weights_.describe(), "the model"))
     throw Mismatch("the plan is for another model: " + *difference);
 
-  const std::optional<int64_t> cap = capBytes_;
-  if (cap && llvm::any_of(schedule->buckets, [&](const Bucket& bucket) {
-        return schedule->pieceBytes(bucket) > *cap;
-      })) {
-    *schedule = mergeRanks(*schedule); // An edited file may list its completions in any order.
-    formBuckets({cap}, *schedule);
+  const auto exceedsCap = [&](const Bucket& bucket) {
+    return bucket.pieceBytes(schedule->findings.parameters) > capBytes_.value_or(INT64_MAX);
+  };
+  if (llvm::any_of(schedule->program.buckets, exceedsCap)) {
+    schedule = llvm::cantFail(Pipeline::named({"buckets"}))
+                   .decide(schedule->findings, {capBytes_},
+                           {.rowExchanges = schedule->program.rowExchanges});
+    if (!schedule)
+      throw Mismatch("cannot fit the plan to the cap: " + llvm::toString(schedule.takeError()));
   }
   replaceGeneralPlan(std::move(*schedule));
 }
@@ -58,8 +61,19 @@ bool PlanKeeper::wouldMisfit() const {
   return expected_ && weights_.hashLayouts() != plannedLayout_;
 }
 
+void PlanKeeper::follow(const Schedule& schedule) {
+  if (!reducer_.gradients().hasCommHook()) {
+    reducer_.follow(schedule.program);
+    return;
+  }
+  // A communication hook runs when backward has ended, on buckets of its own.
+  Program late;
+  reduceTheRestLate(schedule.findings, late);
+  reducer_.follow(late);
+}
+
 void PlanKeeper::followAfresh() {
-  reducer_.follow(schedule_.value_or(Schedule{.parameters = weights_.describe()}));
+  schedule_ ? follow(*schedule_) : reducer_.follow({});
   phasePlans_.clear();
   followed_.reset();
 }
@@ -88,11 +102,11 @@ void PlanKeeper::afterRound(const Transport& transport, const Report& merged, Ti
     const bool leftPlan = replanner_.observe(facts, !reducer_.gradients().crowdedTables().empty());
     if (isTraced && (!schedule_ || (isDue && leftPlan))) {
       trace_ = buildTrace();
-      auto kept = schedule_ ? replanner_.stillNeeded(*schedule_) : std::nullopt;
+      auto kept = schedule_ ? replanner_.stillNeeded(schedule_->findings) : std::nullopt;
       replanner_.notePlanned(/*isFirst=*/!schedule_);
       replaceGeneralPlan(plan(transport, facts, trace_, std::move(kept)));
       startTiming();
-    } else if (!isTraced && (!leftPlan || (schedule_ && schedule_->varies))) {
+    } else if (!isTraced && (!leftPlan || (schedule_ && schedule_->findings.varies))) {
       refine(transport, std::move(step));
     }
   }
@@ -106,7 +120,7 @@ void PlanKeeper::startTiming() {
   timedCompletions_.reset();
   const std::vector<Parameter> parameters = weights_.describe();
   // A device cannot compare its times with another's.
-  for (const ParameterId id : completionsToTime(*schedule_))
+  for (const ParameterId id : completionsToTime(schedule_->findings))
     timedCompletions_[id] = parameters[id].device == parameters.front().device;
 }
 
@@ -116,7 +130,8 @@ void PlanKeeper::refine(const Transport& transport, TimedStep step) {
   timedSteps_->push_back(std::move(step));
   if (timedSteps_->size() < kTimedSteps)
     return;
-  const StepTimes times = agreeOnTimes(transport, *timedSteps_, completionsToTime(*schedule_));
+  const StepTimes times =
+      agreeOnTimes(transport, *timedSteps_, completionsToTime(schedule_->findings));
   timedSteps_.reset();
   if (times.backward == 0)
     return;
@@ -137,7 +152,7 @@ void PlanKeeper::prepareNextRound() {
   const std::optional<Phase> next = own == phasePlans_.end() ? std::nullopt : expected_;
   if (!schedule_ || std::exchange(followed_, next) == next)
     return;
-  reducer_.follow(next ? own->second : *schedule_);
+  follow(next ? own->second : *schedule_);
   if (phasePlans_.size() > PhaseCycle::kLongestPeriod && !next)
     phasePlans_.clear(); // Some are of cycles that have ended.
 }
@@ -155,7 +170,7 @@ Link PlanKeeper::link(const Transport& transport, llvm::ArrayRef<uint8_t> facts)
 }
 
 Schedule PlanKeeper::plan(const Transport& transport, llvm::ArrayRef<uint8_t> facts,
-                          std::optional<Graph>& trace, std::optional<Schedule> kept) {
+                          std::optional<Graph>& trace, std::optional<Findings> kept) {
   const Link measured = link(transport, facts);
   if (trace)
     trace->link = measured;
@@ -163,11 +178,11 @@ Schedule PlanKeeper::plan(const Transport& transport, llvm::ArrayRef<uint8_t> fa
   auto schedule = planTogether(transport, trace, std::move(kept), planOptions(), usesClock_);
   if (!schedule) {
     warnOfFailure(schedule.takeError());
-    return schedule_.value_or(Schedule{.parameters = weights_.describe()});
+    return schedule_.value_or(Schedule{{.parameters = weights_.describe()}});
   }
 
   std::string layouts;
-  for (const Completion& completion : schedule->completions)
+  for (const Completion& completion : schedule->findings.completions)
     layouts += weights_.describeLayout(completion.parameter) + '\n';
   requireSameOnAllRanks(transport, layouts);
   plansMade_ += 1;

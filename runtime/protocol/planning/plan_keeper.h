@@ -59,12 +59,13 @@ private:
   Link link(const Transport& transport, llvm::ArrayRef<uint8_t> facts);
   /// Plans from this round, and from what is `kept` of an older plan.
   Schedule plan(const Transport& transport, llvm::ArrayRef<uint8_t> facts,
-                std::optional<Graph>& trace, std::optional<Schedule> kept);
+                std::optional<Graph>& trace, std::optional<Findings> kept);
   /// Takes a warm round of the general plan. After a few, it decides again by their times.
   void refine(const Transport& transport, TimedStep step);
   void startTiming();
   void warnOfFailure(llvm::Error error) const;
   PlanOptions planOptions() const;
+  void follow(const Schedule& schedule);
   void replaceGeneralPlan(std::optional<Schedule> schedule);
   void prepareNextRound();
 

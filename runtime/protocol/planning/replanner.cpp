@@ -32,11 +32,11 @@ void Replanner::notePlanned(bool isFirst) {
   patience_ = isFirst ? kFirstPatience : std::min(4 * patience_, kLongestPatience);
 }
 
-std::optional<Schedule> Replanner::stillNeeded(const Schedule& old) const {
+std::optional<Findings> Replanner::stillNeeded(const Findings& old) const {
   const auto isRecent = [&](const auto& entry) {
     return round_ - lastSeen_[entry.parameter] < kRecentRounds;
   };
-  Schedule kept{.parameters = old.parameters,
+  Findings kept{.parameters = old.parameters,
                 .chains = old.chains,
                 .duration = old.duration,
                 .collectives = old.collectives};

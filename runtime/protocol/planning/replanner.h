@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ir/schedule.h"
+#include "planner/ir/findings.h"
 
 #include <optional>
 #include <vector>
@@ -28,7 +28,7 @@ public:
   void notePlanned(bool isFirst);
 
   /// The part of the old plan to merge into a new one, if a recent gradient was not in this round.
-  std::optional<Schedule> stillNeeded(const Schedule& old) const;
+  std::optional<Findings> stillNeeded(const Findings& old) const;
 
 private:
   std::vector<uint64_t> lastSeen_;

@@ -1,7 +1,7 @@
 // The ranks agree on each step over the trainer's group, which is known to work. So none waits long
 // for another that has failed, and a rank that has died shows as soon as it would under DDP.
 
-#include "runtime/c10d/connect.h"
+#include "runtime/c10d/side/connect.h"
 
 #include "planner/ir/error.h"
 #include "runtime/c10d/group_message.h"

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/c10d/group.h"
-#include "runtime/c10d/side_channel.h"
+#include "runtime/c10d/side/side_channel.h"
 
 namespace gradplan {
 

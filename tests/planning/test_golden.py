@@ -11,7 +11,7 @@ import pytest
 
 from support.programs import gradplan_opt, run_opt
 
-GOLDEN = Path(__file__).parent / "golden"
+GOLDEN = Path(__file__).parents[1] / "golden"
 RUN = "# run:"
 GRAPHS = [path for path in sorted(GOLDEN.rglob("*.graph")) if path.read_text().startswith(RUN)]
 SAMPLE = GOLDEN / "passes" / "completion.graph"

@@ -1,4 +1,4 @@
-#include "runtime/c10d/side_channel.h"
+#include "runtime/c10d/side/side_channel.h"
 
 #include <ATen/ops/from_blob.h>
 #include <llvm/ADT/SetVector.h>

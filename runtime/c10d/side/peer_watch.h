@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/c10d/mailbox.h"
+#include "runtime/c10d/side/mailbox.h"
 
 #include <llvm/ADT/STLFunctionalExtras.h>
 

@@ -7,7 +7,7 @@
 namespace gradplan {
 
 /// What the command-line programs do alike.
-struct Program {
+struct Tool {
   const char* name;
   const char* overview;
   int statusOnError;

@@ -46,7 +46,7 @@ def forced_plan(loop, folder):
         net(torch.arange(4)).sum().backward()
 
     path = plan_to_split(LoopModel(loop, 0), step, folder)
-    assert "\ntable split " in path.read_text() and path.read_text().count("\nbucket ") > 1
+    assert " send-rows " in path.read_text() and path.read_text().count(" all-reduce ") > 1
     return path
 
 
@@ -122,7 +122,7 @@ def first_failure(loop):
 
 def report(loop):
     contender, why = first_failure(loop)
-    replay = f"SEED={loop.seed} DRAWS=1 pytest tests/test_differential.py -k wherever"
+    replay = f"SEED={loop.seed} DRAWS=1 pytest tests/dropin/test_differential.py -k wherever"
     return f"{loop}\nReplay with {replay}\n\nUnder {contender}, {why}"
 
 

@@ -1,4 +1,4 @@
-#include "runtime/c10d/peer_watch.h"
+#include "runtime/c10d/side/peer_watch.h"
 
 namespace gradplan {
 namespace {

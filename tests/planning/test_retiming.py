@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gradplan import PlannedDataParallel
-from support.models import WIDTH, Chain, Parts, cost, data, in_backward, plain_step
+from support.models import Chain, Parts, cost, data, in_backward, plain_step
 from support.ranks import from_all_ranks, on_ranks
 from support.reference import check_step, check_training, wrap_with_twin
 
@@ -49,22 +49,28 @@ def test_all_ranks_take_the_slowest_ranks_steady_times_once(rank, as_view, tmp_p
 
 @pytest.mark.parametrize("as_view", [False, True])
 @pytest.mark.parametrize("set_to_none", [False, True])
-@on_ranks(device="cpu")
+@on_ranks(device="emu")
 def test_gradients_stay_right_in_the_buckets_of_the_new_times(rank, as_view, set_to_none, tmp_path):
-    def language_model(m, after_layer):
-        return (
-            m.chain(m.table(torch.randint(500, (4,))), None, after_layer) @ m.table.weight.T / 500
-        )
+    import emulator
 
+    def forward(m, pause):
+        x = m.first(torch.randn(2, 128))
+        x.register_hook(lambda _: time.sleep(pause))
+        return m.rest(x)
+
+    # The traced step has time to hide a first bucket, and the steady ones have not.
     def step(stepped, _, index):
-        seconds = 0.1 if index > 0 and stepped is net else 0
-        cost(stepped(in_backward(lambda: time.sleep(seconds), at={1, 4}))).backward()
+        cost(stepped(0.2 if index == 0 else 0)).backward()
 
-    model = Parts(language_model, table=nn.Embedding(500, WIDTH), chain=Chain())
+    emulator.set_speeds(link=6.5e6, latency=0.01)
+    first, *rest = (nn.Linear(128, 128, bias=False) for _ in range(6))
+    model = Parts(forward, first=first, rest=nn.Sequential(*rest))
     net, solo = wrap_with_twin(model, bucket_cap_mb=None, gradient_as_bucket_view=as_view)
+    buckets = []
     for index in range(9):
         check_step(net, solo, step, index, set_to_none)
-    assert duration("backward", plan_of(net, tmp_path / f"{rank}.plan")) >= 100_000
+        buckets.append(plan_of(net, tmp_path / f"{rank}.plan").count(" all-reduce "))
+    assert buckets == [2] * 5 + [1] * 4
     assert (net.counts().plans, net.counts().repairs) == (1, 0)
 
 
@@ -141,4 +147,4 @@ def test_the_plan_has_a_warm_steps_device_times(rank, first_stall, drains, tmp_p
     plan = train_on_a_slow_device(tmp_path / f"{rank}.plan", first_stall, drains)
     assert duration("backward", plan) == pytest.approx(80_000, rel=0.05)
     assert completions(plan) == pytest.approx([i / 8 for i in range(1, 9)], abs=0.03)
-    assert plan.count("\nbucket ") >= 4
+    assert plan.count(" all-reduce ") >= 4

@@ -61,7 +61,7 @@ def test_a_wrong_plan_costs_only_repairs(rank, tmp_path):
 @on_ranks()
 def test_the_cap_bounds_a_loaded_plan_too(rank, tmp_path):
     path = saved_plan(tmp_path, bucket_cap_mb=None)
-    assert path.read_text().count("\nbucket ") == 1
+    assert path.read_text().count(" all-reduce ") == 1
     assert check_training(Chain(), plain_step, steps=1, plan=path).counts().buckets_launched == 3
 
 
@@ -85,7 +85,7 @@ def test_a_plan_for_another_model_is_refused(rank, tmp_path):
 def test_files_that_are_not_plans_are_refused(rank, tmp_path):
     plan = saved_plan(tmp_path).read_bytes()
     for content, error in [
-        (plan[: plan.rindex(b"bucket")], r"line \d+: the file is cut short"),
+        (plan[: plan.rindex(b"all-reduce")], r"line \d+: the file is cut short"),
         (plan.replace(b"schedule 2", b"schedule 99"), "upgrade gradplan"),
         (b"gradplan graph 1\nend\n", "this is a graph file"),
         (bytes(range(128, 256)), "not a gradplan file"),

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/c10d/peer_rendezvous.h"
-#include "runtime/c10d/peer_watch.h"
+#include "runtime/c10d/side/peer_rendezvous.h"
+#include "runtime/c10d/side/peer_watch.h"
 
 #include <deque>
 #include <future>

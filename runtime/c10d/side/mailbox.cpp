@@ -1,4 +1,4 @@
-#include "runtime/c10d/mailbox.h"
+#include "runtime/c10d/side/mailbox.h"
 
 #include <ATen/ops/tensor.h>
 #include <ATen/record_function.h>

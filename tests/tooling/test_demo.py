@@ -13,7 +13,7 @@ from support.devices import checking
 from support.ranks import assert_same_on_all_ranks, on_ranks
 from support.reference import Solo, assert_gradients, mean_gradients, run_step
 
-DEMO = Path(__file__).parents[1] / "examples" / "demo.py"
+DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
 # Other libraries log what they like, and some only on some processors.
 OUR_OUTPUT = re.compile(r"gradplan: |gradplan/_[\w/]+\.py:\d|Traceback")
 

@@ -1,4 +1,4 @@
-#include "runtime/c10d/peer_rendezvous.h"
+#include "runtime/c10d/side/peer_rendezvous.h"
 
 namespace gradplan {
 

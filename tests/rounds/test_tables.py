@@ -104,7 +104,7 @@ def test_the_mean_is_right_whatever_the_step_does(rank, tied, cap_mb, by_columns
         net, solo = wrap_split(tmp_path, tied, by_columns, bucket_cap_mb=cap_mb)
         for index in range(2):
             check_step(net, solo, lambda n, r, _, odd=odd: odd(n, r, tied), index, equal_nan=True)
-        assert "table split" in (tmp_path / "plan").read_text()
+        assert "send-rows" in (tmp_path / "plan").read_text()
         dist.barrier()
 
 

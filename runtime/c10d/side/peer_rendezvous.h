@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/c10d/mailbox.h"
+#include "runtime/c10d/side/mailbox.h"
 #include "runtime/protocol/messages/rendezvous.h"
 
 #include <condition_variable>

@@ -1,0 +1,172 @@
+#pragma once
+
+#include "planner/ir/link.h"
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace gradplan {
+
+enum class SegmentKind : uint8_t { Reentrant, NonReentrant };
+
+template <>
+struct Spelling<SegmentKind> {
+  static constexpr std::array words{"reentrant", "non-reentrant"};
+};
+
+/// A checkpointed part of the model.
+struct Segment {
+  SegmentKind kind = SegmentKind::Reentrant;
+  /// The backward node that recomputed it.
+  std::string node;
+  std::optional<uint32_t> forward;
+  /// How many reentrant segments are around it.
+  uint32_t depth = 0;
+  /// When it is recomputed, how long that takes, and the activation memory that it saves.
+  Microseconds at = 0;
+  Microseconds recompute = 0;
+  int64_t savedBytes = 0;
+  /// The trainable parameters inside it, at any depth.
+  ParameterIds parameters;
+
+  bool operator==(const Segment&) const = default;
+};
+
+/// A parameter that is used more than once in an iteration.
+struct Sharing {
+  ParameterId parameter = 0;
+  /// Several modules hold it.
+  bool tied = false;
+  /// One forward uses it more often than modules hold it.
+  bool reused = false;
+  /// It is also used outside any forward of the wrapper, as in a weight penalty.
+  bool outside = false;
+  uint32_t uses = 0;
+  uint32_t forwards = 0;
+
+  bool operator==(const Sharing&) const = default;
+};
+
+/// In rising order of what the trace shows.
+enum class UnusedCause : uint8_t { Unknown, Unread, NoGrad, DeadEnd, DetachedSegment };
+
+template <>
+struct Spelling<UnusedCause> {
+  static constexpr std::array words{"unknown", "unread", "no-grad", "dead-end", "detached-segment"};
+};
+
+/// A trainable parameter that got no gradient.
+struct Unused {
+  ParameterId parameter = 0;
+  UnusedCause cause = UnusedCause::Unknown;
+
+  bool operator==(const Unused&) const = default;
+};
+
+/// When a gradient is complete.
+struct Completion {
+  ParameterId parameter = 0;
+  /// Zero for a gradient that only earlier micro-batches add to.
+  uint32_t contributions = 0;
+  Microseconds at = 0;
+  /// How many of the model's own collectives come first.
+  uint32_t after = 0;
+  /// Sparse gradients travel at the end of the round, outside buckets.
+  bool sparse = false;
+
+  bool operator==(const Completion&) const = default;
+};
+
+/// An embedding table, whose lookups add to only some rows of its dense gradient.
+struct Table {
+  ParameterId parameter = 0;
+  /// Rows looked up on one rank, counting repeats.
+  uint32_t lookups = 0;
+  /// Its other uses, as by a tied output projection, and when the last has its gradient.
+  uint32_t denseUses = 0;
+  Microseconds denseAt = 0;
+  uint32_t denseAfter = 0;
+
+  bool operator==(const Table&) const = default;
+};
+
+/// The parts of backward that belong to each of several forwards, where their order is free.
+struct Chains {
+  uint32_t count = 0;
+  /// When backward enters the first and the last of them.
+  Microseconds firstAt = 0;
+  Microseconds lastAt = 0;
+  /// Older plans have it. It is not followed, since hooks and recomputes can see backward's order.
+  bool interleaved = false;
+
+  bool operator==(const Chains&) const = default;
+};
+
+/// The first and the last chain each take a microsecond at least.
+inline constexpr Microseconds kShortestChainedBackward = 2;
+
+enum class DdpSetting : uint8_t { Default, FindUnused, StaticGraph };
+
+template <>
+struct Spelling<DdpSetting> {
+  static constexpr std::array words{"default", "find-unused", "static-graph"};
+};
+
+/// The first thing to go wrong under stock DDP. Those from `Twice` on raise.
+enum class DdpFault : uint8_t {
+  None,
+  Unwrapped,
+  Early,
+  Late,
+  Twice,
+  Hidden,
+  Unreached,
+  Unused,
+  UnusedOutput,
+  Accumulation
+};
+
+template <>
+struct Spelling<DdpFault> {
+  static constexpr std::array words{"works",         "unwrapped",   "early",     "late",
+                                    "twice",         "hidden",      "unreached", "unused",
+                                    "unused-output", "accumulation"};
+};
+
+/// What stock DDP would do with steps like the traced one.
+struct DdpVerdict {
+  DdpSetting setting = DdpSetting::Default;
+  DdpFault fault = DdpFault::None;
+  /// The first that it would trip over, if the fault has one.
+  std::optional<ParameterId> parameter;
+
+  bool operator==(const DdpVerdict&) const = default;
+};
+
+/// What the analyses saw of an iteration. docs/formats.md has the text form.
+struct Findings {
+  std::vector<Parameter> parameters;
+  std::optional<Link> link;
+  std::vector<Segment> segments;
+  std::vector<Sharing> shared;
+  std::vector<Unused> unused;
+  std::vector<Completion> completions;
+  std::vector<Table> tables;
+  std::optional<Chains> chains;
+  /// How long backward took, and how many collectives the model issued in it.
+  Microseconds duration = 0;
+  uint32_t collectives = 0;
+  /// Some steps skip gradients that others have, so backward may end much sooner.
+  bool varies = false;
+  /// How long the forwards that feed it took.
+  Microseconds forwardDuration = 0;
+  std::vector<DdpVerdict> verdicts;
+  std::vector<std::string> assumptions;
+
+  bool operator==(const Findings&) const = default;
+};
+
+llvm::Error verify(const Findings& findings);
+
+} // namespace gradplan

@@ -1,0 +1,96 @@
+#pragma once
+
+#include "planner/ir/parameter.h"
+
+namespace gradplan {
+
+/// Why a bucket holds no more than it does.
+enum class BucketReason : uint8_t { Deadline, Cap, Varies, Rest };
+
+template <>
+struct Spelling<BucketReason> {
+  static constexpr std::array words{"deadline", "cap", "varies", "rest"};
+};
+
+/// Each gradient starts at a multiple of this many bytes in its bucket, as vector kernels need.
+inline constexpr int64_t kSlotAlignment = 16;
+
+/// The room that a gradient takes in a bucket if another follows it.
+constexpr int64_t slotBytes(int64_t bytes) {
+  return (bytes + kSlotAlignment - 1) / kSlotAlignment * kSlotAlignment;
+}
+
+/// A gradient that an operation averages, and how many contributions it expects first. For a split
+/// table, those are its dense uses.
+struct Operand {
+  ParameterId parameter = 0;
+  uint32_t contributions = 1;
+
+  bool operator==(const Operand&) const = default;
+};
+
+/// An all-reduce during backward, of dense gradients of one lane that are packed together.
+struct Bucket {
+  BucketReason reason = BucketReason::Rest;
+  /// Its place among the model's own collectives: after this many, and before the next.
+  uint32_t after = 0;
+  /// How many all-reduces of equal size carry it.
+  uint32_t pieces = 1;
+  std::vector<Operand> operands;
+
+  ParameterIds parameters() const;
+  int64_t bytes(llvm::ArrayRef<Parameter> model) const;
+  /// The size of its largest all-reduce, which carries the padding too.
+  int64_t pieceBytes(llvm::ArrayRef<Parameter> model) const;
+
+  bool operator==(const Bucket&) const = default;
+};
+
+/// Why gradients are in no bucket.
+enum class LateReason : uint8_t { Sparse, Unplaced };
+
+template <>
+struct Spelling<LateReason> {
+  static constexpr std::array words{"sparse", "unplaced"};
+};
+
+/// Averages gradients when backward has ended.
+struct LateReduction {
+  LateReason reason = LateReason::Unplaced;
+  std::vector<Operand> operands;
+
+  bool operator==(const LateReduction&) const = default;
+};
+
+/// Why a table is split: all of it, or its part from lookups, would go too late to be hidden.
+enum class RowsReason : uint8_t { Untied, Tied };
+
+template <>
+struct Spelling<RowsReason> {
+  static constexpr std::array words{"untied", "tied"};
+};
+
+/// Splits an embedding table. When backward has ended, it averages the rows that have changed since
+/// the table's bucket went, if there is one.
+struct RowExchange {
+  RowsReason reason = RowsReason::Untied;
+  ParameterId table = 0;
+
+  bool operator==(const RowExchange&) const = default;
+};
+
+/// What the runtime does in each round, in order. It repairs whatever the operations have missed.
+struct Program {
+  std::vector<Bucket> buckets;
+  std::vector<LateReduction> lateReductions;
+  std::vector<RowExchange> rowExchanges;
+
+  bool splits(ParameterId table) const;
+
+  bool operator==(const Program&) const = default;
+};
+
+/// The fewest pieces that keep each within `capBytes`, or at one element where the cap is less.
+uint32_t piecesWithin(int64_t elements, DType dtype, int64_t capBytes);
+
+} // namespace gradplan
