@@ -159,9 +159,9 @@ void formBuckets(const Findings& findings, const PlanOptions& options, Program& 
   }
 }
 
-std::vector<Bucket> bucketsOfReady(llvm::ArrayRef<Parameter> parameters, const ParameterIds& ready,
+std::vector<Bucket> bucketsOfReady(std::vector<Parameter> parameters, const ParameterIds& ready,
                                    std::optional<int64_t> capBytes) {
-  Findings findings{.parameters = parameters};
+  Findings findings{.parameters = std::move(parameters)};
   for (const ParameterId id : ready)
     findings.completions.push_back({.parameter = id});
   Program program;

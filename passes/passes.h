@@ -73,7 +73,7 @@ void splitTables(const Findings& findings, const PlanOptions& options, Program& 
 void formBuckets(const Findings& findings, const PlanOptions& options, Program& program);
 
 /// The fewest buckets for gradients that are all ready, as in a repair.
-std::vector<Bucket> bucketsOfReady(llvm::ArrayRef<Parameter> parameters, const ParameterIds& ready,
+std::vector<Bucket> bucketsOfReady(std::vector<Parameter> parameters, const ParameterIds& ready,
                                    std::optional<int64_t> capBytes);
 
 } // namespace gradplan

@@ -22,7 +22,7 @@ public:
       : findings_(schedule.findings), program_(schedule.program), prediction_(prediction) {}
 
   Json run() const {
-    const auto convert = [this](const auto& entry) { return from(entry); };
+    const auto convert = [this](const auto& entry) { return this->from(entry); };
     const Link link = findings_.link.value_or(Link());
     return Json::object({
         {"assumptions", each(findings_.assumptions)},

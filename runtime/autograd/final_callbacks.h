@@ -8,7 +8,7 @@ namespace gradplan {
 class FinalCallbacks {
 public:
   /// Queues it unless one of ours is last already. It gets a ticket for `isLatest`.
-  void queueLast(engine::GraphTask& task, std::function<void(size_t ticket)> callback) {
+  void queueLast(engine::GraphTask& task, std::invocable<size_t> auto callback) {
     const size_t queued = engine::finalCallbacks(task);
     if (own_ > 0 && queued == upToOurs_)
       return;

@@ -129,7 +129,7 @@ void ModelWatcher::requireSupported() const {
               "ranks would not be part of the graph. Use torch.autograd.grad, or no_sync().");
   std::optional<ParameterId> stepped = pass_.stepped;
   for (const ParameterId id : participant_.pass.reached) {
-    const GradientState::Layout layout = replica_.reducer.gradients().inspect(id).layout;
+    const GradientState::Layout layout = replica_.reducer.gradients().layoutOf(id);
     if (layout == GradientState::Layout::Missing) {
       stepped = id;
     } else if (layout == GradientState::Layout::Unsupported ||

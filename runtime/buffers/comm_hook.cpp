@@ -41,14 +41,16 @@ std::shared_ptr<c10d::GradBucket> describe(size_t index, size_t count, const at:
 
 } // namespace
 
-void HookedBuckets::addBucketsForNewcomers(llvm::ArrayRef<Parameter> parameters,
-                                           ParameterIds wanted, std::optional<int64_t> capBytes) {
-  llvm::BitVector placed(parameters.size());
+void HookedBuckets::addBucketsForNewcomers(const Model& model, ParameterIds wanted,
+                                           std::optional<int64_t> capBytes) {
+  llvm::BitVector placed(model.size());
   for (const ParameterIds& bucket : buckets_)
     llvm::for_each(bucket, [&](ParameterId id) { placed.set(id); });
   std::erase_if(wanted, [&](ParameterId id) { return placed[id]; });
+  if (wanted.empty())
+    return;
   for (const Bucket& bucket :
-       bucketsOfReady(parameters, wanted, capBytes.value_or(kDdpBucketBytes)))
+       bucketsOfReady(model.describe(), wanted, capBytes.value_or(kDdpBucketBytes)))
     buckets_.push_back(bucket.parameters());
 }
 

@@ -14,7 +14,7 @@ namespace gradplan {
 class HookedBuckets {
 public:
   /// Call first, in each round.
-  void addBucketsForNewcomers(llvm::ArrayRef<Parameter> parameters, ParameterIds wanted,
+  void addBucketsForNewcomers(const Model& model, ParameterIds wanted,
                               std::optional<int64_t> capBytes);
   /// Replaces the `wanted` gradients with what the hook makes of them. Returns how many bytes it
   /// was given.

@@ -58,19 +58,23 @@ void GradientBuffers::releaseLazyMemory() {
 
 GradientState GradientBuffers::inspect(ParameterId id) const {
   const Gradient& gradient = gradients_[id];
-  GradientState state{.isTrainable = gradient.parameter().requires_grad(),
-                      .hasContribution = gradient.hasContribution(),
-                      .hasChanged = gradient.hasChanged(),
-                      .hasChangedSinceLaunch = gradient.hasChangedSincePacked(),
-                      .needsCopy = settings.gradientsAsViews && !gradient.canMove(),
-                      .isCopied = gradient.isCopied};
+  return {.layout = layoutOf(id),
+          .isTrainable = gradient.parameter().requires_grad(),
+          .hasContribution = gradient.hasContribution(),
+          .hasChanged = gradient.hasChanged(),
+          .hasChangedSinceLaunch = gradient.hasChangedSincePacked(),
+          .needsCopy = settings.gradientsAsViews && !gradient.canMove(),
+          .isCopied = gradient.isCopied};
+}
+
+GradientState::Layout GradientBuffers::layoutOf(ParameterId id) const {
+  using enum GradientState::Layout;
+  const Gradient& gradient = gradients_[id];
   if (gradient.isDense() || gradient.isInBucket())
-    state.layout = GradientState::Layout::Dense;
-  else if (gradient.isSparse())
-    state.layout = GradientState::Layout::Sparse;
-  else if (gradient.value().defined())
-    state.layout = GradientState::Layout::Unsupported;
-  return state;
+    return Dense;
+  if (gradient.isSparse())
+    return Sparse;
+  return gradient.value().defined() ? Unsupported : Missing;
 }
 
 bool GradientBuffers::hadMisfit(size_t launchedBuckets) const {
@@ -138,7 +142,7 @@ void GradientBuffers::repair(const Bucket& bucket) {
 }
 
 void GradientBuffers::runCommHook(const ParameterIds& ids) {
-  hooked_.addBucketsForNewcomers(model_.describe(), ids, settings.capBytes);
+  hooked_.addBucketsForNewcomers(model_, ids, settings.capBytes);
   bytesSent_ += hooked_.average(*channel_, settings.commHook, ids, gradients_);
 }
 

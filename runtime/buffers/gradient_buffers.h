@@ -29,6 +29,7 @@ public:
   void follow(const Program& program) override;
 
   GradientState inspect(ParameterId id) const override;
+  GradientState::Layout layoutOf(ParameterId id) const override;
   bool hadMisfit(size_t launchedBuckets) const override;
   bool isStuck(size_t bucket) const override { return buckets_[bucket].buffer.isStuck(); }
   const ParameterIds& crowdedTables() const override { return crowdedTables_; }

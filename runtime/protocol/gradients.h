@@ -33,6 +33,8 @@ public:
   virtual void follow(const Program& program) = 0;
 
   virtual GradientState inspect(ParameterId id) const = 0;
+  /// That part of it alone, which costs less.
+  virtual GradientState::Layout layoutOf(ParameterId id) const = 0;
   /// Whether a parameter had been cast, moved or reshaped when its bucket went.
   virtual bool hadMisfit(size_t launchedBuckets) const = 0;
   /// Whether the bucket has gone and not come back.

@@ -102,9 +102,9 @@ bool Reducer::finish(const Transport& transport, const Report& merged) {
 }
 
 void Reducer::repair(const Transport& transport, const ParameterIds& ids, Vote layouts) {
-  const std::vector<Parameter> parameters = weights_.describe();
   // Ranks may differ in parameters that need no repair, as when one has cast a frozen layer.
   if (!layouts.isUnanimous()) {
+    const std::vector<Parameter> parameters = weights_.describe();
     std::string text = gradients_.describeCompression();
     for (const ParameterId id : ids)
       text += compose("{0} on device {1}\n", weights_.describeLayout(id), parameters[id].device);
@@ -114,7 +114,7 @@ void Reducer::repair(const Transport& transport, const ParameterIds& ids, Vote l
     gradients_.runCommHook(ids);
     return;
   }
-  for (const Bucket& bucket : bucketsOfReady(parameters, ids, capBytes_))
+  for (const Bucket& bucket : bucketsOfReady(weights_.describe(), ids, capBytes_))
     gradients_.repair(bucket);
 }
 

@@ -313,8 +313,10 @@ bool Session::meet() {
   rounds_ += 1; // An error names the round that this would be.
   guarded([&] { haveMet = transport_->meet(position_); });
   rounds_ -= 1;
-  if (haveMet)
+  if (haveMet) {
+    passCollective(); // The round may yet be refused, and the next rendezvous needs a new position.
     return true;
+  }
   for (Replica* replica : heldReplicas())
     replica->participant.stayLocal();
   if (!std::exchange(hasWarnedOfLocalPass_, true)) {

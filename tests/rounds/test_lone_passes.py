@@ -207,3 +207,14 @@ def test_copies_first_train_in_one_pass_with_their_original(rank):
     for index in range(3):
         check_step(Solo(together), solo, plain_step, index)
     assert [part.counts().rounds for part in together] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("side_channel", [True, False])
+@on_ranks(3)
+def test_a_pass_that_follows_a_refused_one_is_a_round(rank, side_channel):
+    with mock.patch.object(dist, "is_gloo_available", lambda: side_channel):
+        net, solo = wrap_with_twin(Chain())
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        cost(net.module(data())).backward(create_graph=True)
+    time.sleep(0.2 * rank)
+    check_step(net, solo, inner_step, 0)

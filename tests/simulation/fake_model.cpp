@@ -4,9 +4,10 @@
 
 namespace gradplan::simulation {
 
-FakeModel::FakeModel(const Graph& job, size_t index, bool hasCommHook)
+FakeModel::FakeModel(const Graph& job, size_t index, bool hasCommHook, Dice* mishaps)
     : parameters_(job.parameters), link_(job.link.value_or(Link())), index_(index),
-      hasCommHook_(hasCommHook), gradients_(job.parameters.size()) {}
+      hasCommHook_(hasCommHook), mishaps_(mishaps), gradients_(job.parameters.size()),
+      holdsMean_(gradients_.size()) {}
 
 Values FakeModel::values() const {
   Values all(size());
@@ -19,6 +20,7 @@ void FakeModel::write(ParameterId id, std::optional<double> value) {
   if (gradient.value || value)
     gradient.hasChanged = gradient.hasChangedSinceLaunch = true;
   gradient.value = value;
+  holdsMean_[id] = false;
 }
 
 void FakeModel::contribute(ParameterId id, double amount) {
@@ -27,8 +29,10 @@ void FakeModel::contribute(ParameterId id, double amount) {
 }
 
 void FakeModel::writeUnseen(ParameterId id, double amount) {
-  if (std::optional<double>& value = gradients_[id].value; value && !isSparse(id))
+  if (std::optional<double>& value = gradients_[id].value; value && !isSparse(id)) {
     *value += amount;
+    holdsMean_[id] = false;
+  }
 }
 
 void FakeModel::zeroGrad() {
@@ -58,7 +62,7 @@ bool FakeModel::isStuck(size_t bucket) const {
   return exchange && !transport_->network().isDone(*exchange);
 }
 
-const Exchange& FakeModel::send(Exchange::Kind kind, const ParameterIds& ids, bool blank) const {
+const Exchange* FakeModel::send(Exchange::Kind kind, const ParameterIds& ids, bool blank) const {
   uint64_t name = index_;
   Numbers shares;
   for (const ParameterId id : ids) {
@@ -71,24 +75,34 @@ const Exchange& FakeModel::send(Exchange::Kind kind, const ParameterIds& ids, bo
 void FakeModel::launch(size_t bucket, bool blank) {
   auto& [ids, inFlight] = buckets_[bucket];
   if (inFlight) // An abandoned round leaves it running.
-    transport_->network().await(*inFlight);
-  inFlight = &send(Exchange::Kind::Bucket, ids, blank);
+    transport_->await(inFlight);
+  inFlight = send(Exchange::Kind::Bucket, ids, blank);
   for (const ParameterId id : ids)
     gradients_[id].hasChangedSinceLaunch = false;
 }
 
 void FakeModel::finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) {
   const auto& [ids, inFlight] = buckets_[bucket];
-  for (const auto& [id, mean] : llvm::zip(ids, transport_->network().await(*inFlight).numbers)) {
+  for (const auto& [id, mean] : llvm::zip(ids, transport_->await(inFlight))) {
     if (routes[id] == Route::Bucket)
-      write(id, mean);
+      publish(id, mean);
   }
 }
 
 void FakeModel::average(Exchange::Kind kind, const ParameterIds& ids) {
-  const Exchange& sums = transport_->network().await(send(kind, ids, /*blank=*/false));
-  for (const auto& [id, mean] : llvm::zip(ids, sums.numbers))
-    write(id, mean);
+  for (const auto& [id, mean] : llvm::zip(ids, transport_->await(send(kind, ids, /*blank=*/false))))
+    publish(id, mean);
+}
+
+void FakeModel::publish(ParameterId id, double mean) {
+  if (holdsMean_[id])
+    rewritten_.push_back(id);
+  write(id, mean);
+  holdsMean_[id] = true;
+}
+
+ParameterIds FakeModel::findDrifted(const ParameterIds& ids) const {
+  return transport_->maxOverRanks({hasMishap() ? 1 : 0}).front() == 1 ? ids : ParameterIds();
 }
 
 ParameterIds FakeModel::findDiffering(const ParameterIds& unchanged) const {
@@ -118,6 +132,7 @@ void FakeModel::setAside() {
   if (setAside_.empty())
     setAside_ = values();
   gradients_.assign(size(), {});
+  holdsMean_.assign(size(), false);
 }
 
 void FakeModel::restore() {

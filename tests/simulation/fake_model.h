@@ -14,11 +14,12 @@ inline bool isSparse(ParameterId id) {
   return id % 7 == 4;
 }
 
-/// Weights that never change, and gradients that are averaged over the fake network.
+/// Gradients that are averaged over the fake network, and weights that only seem to change.
 class FakeModel final : public Weights, public Gradients {
 public:
-  /// `index` names the wrapper on all ranks.
-  FakeModel(const Graph& job, size_t index, bool hasCommHook);
+  /// `index` names the wrapper on all ranks. With `mishaps`, this rank's checksums and layouts are
+  /// at times late, or not those of the others.
+  FakeModel(const Graph& job, size_t index, bool hasCommHook, Dice* mishaps);
 
   void use(const FakeTransport& transport) { transport_ = &transport; }
 
@@ -28,19 +29,26 @@ public:
   void writeUnseen(ParameterId id, double amount);
   void zeroGrad();
 
+  /// For the checks alone: the gradients that have been given a mean since the last call, though
+  /// this rank had written nothing to them since the mean before.
+  ParameterIds takeRewritten() { return std::exchange(rewritten_, {}); }
+
   size_t size() const override { return parameters_.size(); }
   const std::string& name(ParameterId id) const override { return parameters_[id].name; }
   std::vector<Parameter> describe() const override { return parameters_; }
   bool isOnDevice() const override { return false; }
   std::string describeLayout(ParameterId id) const override { return name(id); }
-  uint64_t hashLayouts() const override { return size(); }
-  void beginChecksum(const ParameterIds& ids) override { checksum_ = ids.size(); }
-  std::optional<uint64_t> readChecksum() const override { return checksum_; }
-  ParameterIds findDrifted(const ParameterIds& /*ids*/) const override { return {}; }
+  uint64_t hashLayouts() const override { return hasMishap() ? 1 : 0; }
+  void beginChecksum(const ParameterIds& /*ids*/) override { checksum_ = hasMishap() ? 1 : 0; }
+  std::optional<uint64_t> readChecksum() const override {
+    return hasMishap() ? std::nullopt : checksum_;
+  }
+  ParameterIds findDrifted(const ParameterIds& ids) const override;
 
   void follow(const Program& program) override;
   GradientState inspect(ParameterId id) const override;
-  bool hadMisfit(size_t /*launchedBuckets*/) const override { return false; }
+  GradientState::Layout layoutOf(ParameterId id) const override { return inspect(id).layout; }
+  bool hadMisfit(size_t /*launchedBuckets*/) const override { return hasMishap(); }
   bool isStuck(size_t bucket) const override;
   const ParameterIds& crowdedTables() const override { return noTables_; }
   bool hasCommHook() const override { return hasCommHook_; }
@@ -78,15 +86,20 @@ private:
   };
 
   void write(ParameterId id, std::optional<double> value);
-  const Exchange& send(Exchange::Kind kind, const ParameterIds& ids, bool blank) const;
+  void publish(ParameterId id, double mean);
+  bool hasMishap() const { return mishaps_ && mishaps_->oneIn(8); }
+  const Exchange* send(Exchange::Kind kind, const ParameterIds& ids, bool blank) const;
   void average(Exchange::Kind kind, const ParameterIds& ids);
 
   std::vector<Parameter> parameters_;
   Link link_;
   size_t index_;
   bool hasCommHook_;
+  Dice* mishaps_;
   const FakeTransport* transport_ = nullptr;
   std::vector<Entry> gradients_;
+  std::vector<bool> holdsMean_;
+  ParameterIds rewritten_;
   std::vector<PlannedBucket> buckets_;
   ParameterIds noTables_;
   Values setAside_;

@@ -13,7 +13,12 @@ public:
       : network_(network), exchange_(exchange) {}
 
   bool isDue() const override { return !exchange_ || network_.isDone(*exchange_); }
-  Words receive() override { return exchange_ ? network_.await(*exchange_).words : Words(); }
+  Words receive() override {
+    if (!exchange_)
+      return {};
+    network_.await(*exchange_);
+    return exchange_->words;
+  }
 
 private:
   Network& network_;
@@ -46,11 +51,10 @@ const Exchange& Network::issue(int rank, Exchange::Name name, const Words& words
   return exchange;
 }
 
-const Exchange& Network::await(const Exchange& exchange) {
+void Network::await(const Exchange& exchange) {
   fibers_.waitUntil([&] { return isDone(exchange) || exchange.place >= end_; });
   if (!isDone(exchange))
     throw LostContact("a connection has closed");
-  return exchange;
 }
 
 Rendezvous& Network::rendezvous(int64_t generation, int rank) {
@@ -83,6 +87,11 @@ std::unique_ptr<Transport::Message> FakeTransport::merge(Words words, Combine co
   const Exchange::Kind kind = combine == Combine::Or ? Exchange::Kind::Or : Exchange::Kind::Max;
   return std::make_unique<FakeMessage>(
       network_, words.empty() ? nullptr : &network_.issue(rank_, {kind, 0}, words, {}));
+}
+
+const Numbers& FakeTransport::await(const Exchange* exchange) const {
+  network_.await(*exchange);
+  return exchange->numbers;
 }
 
 void FakeTransport::moveTo(Position position) {

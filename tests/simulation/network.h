@@ -34,13 +34,14 @@ public:
   const Exchange& issue(int rank, Exchange::Name name, const Words& words, const Numbers& numbers);
   bool isDone(const Exchange& exchange) const { return exchange.arrivals == size(); }
   /// Throws a `LostContact` if a rank has gone without issuing it.
-  const Exchange& await(const Exchange& exchange);
+  void await(const Exchange& exchange);
 
   Rendezvous& rendezvous(int64_t generation, int rank);
   /// Call after anything that may have sent a notice.
   void deliverNotices();
   bool awaitOutcome(const Rendezvous& rendezvous);
 
+  bool haveIssuedAlike() const { return std::ranges::min(issued_) == order_.size(); }
   /// The rank issues nothing more.
   void leave(int rank, bool hasDied);
   std::optional<int> deadRank() const { return dead_; }
@@ -85,10 +86,13 @@ public:
   std::optional<int> findLostRank() override { return network_.deadRank(); }
   void giveUp() override { network_.leave(rank_, /*hasDied=*/true); }
 
+  /// Waits for the result of `sum`.
+  const Numbers& await(const Exchange* exchange) const;
+
   Network& network() const { return network_; }
   int divisor() const { return divisor_.value_or(size()); }
-  const Exchange& sum(Exchange::Name name, const Numbers& numbers) const {
-    return network_.issue(rank_, name, {}, numbers);
+  const Exchange* sum(Exchange::Name name, const Numbers& numbers) const {
+    return &network_.issue(rank_, name, {}, numbers);
   }
 
 private:

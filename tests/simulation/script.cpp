@@ -20,6 +20,7 @@ public:
     script_.ranks = static_cast<int>(2 + dice_.below(dice_.oneIn(64) ? 63 : 3));
     script_.isDeterministic = dice_.oneIn(8);
     const bool settles = dice_.oneIn(8);
+    script_.hasMishaps = !settles && dice_.oneIn(4);
     do
       wrap(/*hasPlan=*/settles || !dice_.oneIn(4));
     while (live_.size() < 3 && dice_.oneIn(3));
@@ -36,29 +37,23 @@ public:
 
 private:
   void addAnyStep() {
-    switch (dice_.below(16)) {
-    case 0:
-      return wrap(dice_.oneIn(2));
-    case 1:
-      return drop();
-    case 2:
-      backward(Pass::Feed::NoSyncForward);
-      return;
-    case 3:
-      backward(Pass::Feed::InnerModule);
-      return;
-    case 4:
-      return lonePass();
-    case 5:
-      return throwOnAllRanks();
-    case 6:
-      return addInCallbacks();
-    case 7:
-    case 8:
-      return join();
-    default:
+    const uint32_t kind = dice_.below(16);
+    if (kind == 0)
+      wrap(dice_.oneIn(2));
+    else if (kind == 1)
+      drop();
+    else if (kind <= 3)
+      backward(kind == 2 ? Pass::Feed::NoSyncForward : Pass::Feed::InnerModule);
+    else if (kind == 4)
+      lonePass();
+    else if (kind == 5)
+      throwOnAllRanks();
+    else if (kind == 6)
+      addInCallbacks();
+    else if (kind <= 8)
+      join();
+    else
       backward(Pass::Feed::SyncingForward);
-    }
   }
 
   void wrap(bool hasPlan) {

@@ -46,6 +46,7 @@ struct Wrapper {
 struct Script {
   int ranks = 0;
   bool isDeterministic = false;
+  bool hasMishaps = false;
   std::vector<Wrapper> wrappers;
   std::vector<Step> steps;
   /// Part of the error that every rank that lives must end with. Empty if none may get one.

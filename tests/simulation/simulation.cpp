@@ -53,6 +53,10 @@ std::string checkMeans(const Script& script, const Ledger& ledger) {
     for (ParameterId id = 0; id < script.wrappers[wrapper].job.parameters.size(); ++id) {
       if (!isRight(ranks, id, divisor))
         return compose("step {0}.{1} gets p{2} of wrapper {3} wrong", step, number, id, wrapper);
+      if (llvm::all_of(llvm::make_second_range(ranks), [&](const Outcome& outcome) {
+            return llvm::is_contained(outcome.rewritten, id);
+          }))
+        return compose("step {0}.{1} rewrites p{2}, which no rank had touched", step, number, id);
     }
   }
   return "";
@@ -81,7 +85,11 @@ std::string simulate(uint64_t seed, Coverage& coverage) {
     return network.fault();
   if (!wrongEnd.empty())
     return wrongEnd;
-  return haveEnded ? checkMeans(script, ledger) : "deadlock";
+  if (!haveEnded)
+    return "deadlock";
+  if (script.error.empty() && !network.haveIssuedAlike())
+    return "some ranks have issued more collectives than others";
+  return checkMeans(script, ledger);
 }
 
 } // namespace gradplan::simulation

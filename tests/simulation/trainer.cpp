@@ -27,7 +27,8 @@ bool isReached(size_t wrapper, const Pass& pass) {
 class Trainer::Wrapped final : public PassRecord {
 public:
   Wrapped(const World& world, size_t index, const Host& host)
-      : model(world.script.wrappers[index].job, index, world.script.wrappers[index].hasCommHook),
+      : model(world.script.wrappers[index].job, index, world.script.wrappers[index].hasCommHook,
+              world.script.hasMishaps ? &world.dice : nullptr),
         replica(model, model, host,
                 {world.script.wrappers[index].bucketCapBytes, world.script.wrappers[index].plan}),
         dice_(world.dice), index_(index) {}
@@ -112,7 +113,7 @@ void Trainer::take(const Step& step) {
     garbage_.push_back(std::move(wrappers_.extract(step.wrapper).mapped()));
     break;
   case Step::Kind::Barrier:
-    world_.network.await(issue(Exchange::Kind::Model, 0));
+    transport_->await(issue(Exchange::Kind::Model, 0));
     break;
   case Step::Kind::Join:
     join(step);
@@ -157,7 +158,7 @@ void Trainer::collectGarbage() {
     garbage_.clear();
 }
 
-const Exchange& Trainer::issue(Exchange::Kind kind, double number) {
+const Exchange* Trainer::issue(Exchange::Kind kind, double number) {
   session_->passCollective();
   return transport_->sum({kind, 0}, {number});
 }
@@ -185,7 +186,7 @@ void Trainer::join(const Step& step) {
   for (const auto& [index, wrapped] : wrappers_)
     own[index] = wrapped->model.values();
   session_->attendAll(true);
-  while (world_.network.await(issue(Exchange::Kind::Join, 0)).numbers.front() > 0) {
+  while (transport_->await(issue(Exchange::Kind::Join, 0)).front() > 0) {
     session_->requireInStep();
     session_->shadow();
     record(number++, /*hasInputs=*/false);
@@ -197,7 +198,7 @@ void Trainer::join(const Step& step) {
     if (wrapped->model.values() != own[index])
       throw std::logic_error("a rank has not got its own gradients back");
   }
-  world_.network.await(issue(Exchange::Kind::Model, 0));
+  transport_->await(issue(Exchange::Kind::Model, 0));
 }
 
 void Trainer::begin(const Pass& pass) {
@@ -227,8 +228,8 @@ void Trainer::run(llvm::ArrayRef<Event> events) {
     world_.fibers.mayYield();
     if (!id) {
       session_->yieldToModel();
-      if (const Exchange& issued = issue(Exchange::Kind::Model, 0); !world_.dice.oneIn(4))
-        world_.network.await(issued);
+      if (const Exchange* issued = issue(Exchange::Kind::Model, 0); !world_.dice.oneIn(4))
+        transport_->await(issued);
       continue;
     }
     Wrapped& wrapped = *wrappers_.at(wrapper);
@@ -279,7 +280,8 @@ void Trainer::backward(const Pass& pass, size_t number) {
 void Trainer::record(size_t number, bool hasInputs) {
   for (const auto& [index, wrapped] : wrappers_) {
     world_.ledger[{step_, number, index}][rank_] = {
-        hasInputs ? std::optional(wrapped->local) : std::nullopt, wrapped->model.values()};
+        hasInputs ? std::optional(wrapped->local) : std::nullopt, wrapped->model.values(),
+        wrapped->model.takeRewritten()};
   }
 }
 

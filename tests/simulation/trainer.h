@@ -13,6 +13,7 @@ struct Outcome {
   /// Counted by the trainer, apart from the model. Nothing on a rank that is out of inputs.
   std::optional<Values> local;
   Values result;
+  ParameterIds rewritten;
 };
 
 /// By step, by pass within it, by wrapper, and then by rank.
@@ -52,7 +53,7 @@ private:
   void wrap(size_t index);
   /// Garbage collection frees a dropped wrapper at different moments on different ranks.
   void collectGarbage();
-  const Exchange& issue(Exchange::Kind kind, double number);
+  const Exchange* issue(Exchange::Kind kind, double number);
   void join(const Step& step);
   void backward(const Pass& pass, size_t number);
   void begin(const Pass& pass);
