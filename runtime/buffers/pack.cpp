@@ -6,8 +6,6 @@
 #include <ATen/ops/_foreach_zero.h>
 #include <ATen/ops/mul.h>
 
-#include <cstring>
-
 namespace gradplan {
 namespace {
 
@@ -17,19 +15,8 @@ constexpr size_t kSmallOnDevice = 64 << 10;
 
 /// A device copies a whole list in a few kernels.
 void copyAll(at::TensorList targets, at::TensorList sources) {
-  std::vector<at::Tensor> to;
-  std::vector<at::Tensor> from;
-  for (size_t i = 0; i < targets.size(); ++i) {
-    const at::Tensor& target = targets[i];
-    if (!target.is_cpu() || target.nbytes() >= kSmallOnCpu || !hasSameLayout(target, sources[i])) {
-      to.push_back(target);
-      from.push_back(sources[i]);
-    } else if (target.numel() > 0) {
-      std::memmove(target.mutable_data_ptr(), sources[i].const_data_ptr(), target.nbytes());
-    }
-  }
-  if (!to.empty())
-    at::_foreach_copy_(to, from);
+  if (!targets.empty())
+    at::_foreach_copy_(targets, sources);
 }
 
 } // namespace

@@ -1,34 +1,12 @@
 #include "runtime/buffers/rows.h"
 
-#include "runtime/buffers/pack.h"
-
-#include <cstring>
-#include <span>
-
 namespace gradplan {
 namespace {
 
-/// On a CPU, an operator would spend most of its time on a mask the size of the table.
-at::Tensor rowsWithOtherBytes(const at::Tensor& now, const at::Tensor& sent) {
-  at::Tensor changed = at::empty({now.size(0)}, now.options().dtype(at::kByte));
-  const size_t width = now.size(1) * now.element_size();
-  const auto* ours = static_cast<const char*>(now.const_data_ptr());
-  const auto* theirs = static_cast<const char*>(sent.const_data_ptr());
-  for (uint8_t& row : std::span(changed.mutable_data_ptr<uint8_t>(), changed.numel())) {
-    row = std::memcmp(ours, theirs, width) != 0 ? 1 : 0;
-    ours += width;
-    theirs += width;
-  }
-  return changed;
-}
-
 /// One byte for each row. Marking one that has not changed costs only time.
 at::Tensor changedRows(const at::Tensor& table, const at::Tensor& now, const at::Tensor& sent) {
-  if (now.defined() && sent.defined()) {
-    return sent.is_cpu() && hasSameLayout(sent, now)
-               ? rowsWithOtherBytes(now, sent)
-               : now.ne(sent).contiguous().view(at::kByte).amax(1);
-  }
+  if (now.defined() && sent.defined())
+    return now.ne(sent).contiguous().view(at::kByte).amax(1);
   // By bits, or a negative zero would stay on one rank alone.
   if (const at::Tensor& only = now.defined() ? now : sent; only.defined())
     return only.resolve_conj()

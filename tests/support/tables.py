@@ -39,7 +39,7 @@ def plan_to_split(model, step, folder):
 
 def wrap_split(folder, tied, by_columns=False, **options):
     model = Parts(language_model, table=nn.Embedding(ROWS, WIDTH), chain=Chain(2, reentrant=True))
-    if by_columns:  # Its rows are then compared by operators, as on a GPU.
+    if by_columns:
         model.table.weight.data = model.table.weight.data.T.contiguous().T
     plan = plan_to_split(model, lambda net, *_: cost(net(torch.arange(4), tied)).backward(), folder)
     return wrap_with_twin(model, plan=plan, **{"bucket_cap_mb": None} | options)
