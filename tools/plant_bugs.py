@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-_SIMULATION = ("build/cmake/tests/simulation/simulation_tests",)
+_SIMULATION = ("build/cmake/tests/simulation/simulation_tests", "--gtest_fail_fast")
 _BUILD_SIMULATION = ("cmake", "--build", "build/cmake", "--target", "simulation_tests")
 _PROPERTIES = ("pytest", "-q", "tests/rounds/test_properties.py::test_random_jobs")
 _ORDER = ("pytest", "-q", "-x", "tests/rounds/test_order.py")
@@ -118,7 +118,7 @@ def _is_caught(bug: Bug) -> bool:
     # Both runners exit with 1 for a failed test, and otherwise if they could not run it.
     caught = [subprocess.run(check, capture_output=True).returncode == 1 for check in bug.checks]
     for check, is_caught in zip(bug.checks, caught, strict=True):
-        print(f"{bug.name}: {'caught' if is_caught else 'MISSED'} by {check[-1]}", flush=True)
+        print(f"{bug.name}: {'caught' if is_caught else 'MISSED'} by {' '.join(check)}", flush=True)
     return all(caught)
 
 
