@@ -141,7 +141,7 @@ private:
   void settle() {
     const Events events = deviate(usual_);
     for (int round = 0; round < 10; ++round)
-      sameOnAllRanks(events).needsNoRepair = round >= 4;
+      sameOnAllRanks(events).isSteady = true;
   }
 
   void cycle() {

@@ -32,8 +32,8 @@ struct Step {
   std::vector<std::vector<Pass>> passes;
   bool zeroesGradients = false;
   bool countsIdleRanks = true;
-  /// The job has been steady for so long that the plan must fit.
-  bool needsNoRepair = false;
+  /// All rounds so far have been alike.
+  bool isSteady = false;
 };
 
 struct Wrapper {

@@ -125,19 +125,20 @@ void Trainer::take(const Step& step) {
       else if (world_.dice.oneIn(3))
         wrapped->model.writeUnseen(world_.dice.below(wrapped->model.size()), 1000);
     }
-    const int64_t before = repairs();
     for (const Pass& pass : step.passes[rank_])
       backward(pass, 0);
-    if (step.needsNoRepair && repairs() != before)
-      throw std::logic_error("a steady job still needs repairs");
+    if (step.isSteady)
+      checkThatRepairsEnd();
   }
 }
 
-int64_t Trainer::repairs() const {
-  int64_t total = 0;
-  for (const auto& [index, wrapped] : wrappers_)
-    total += wrapped->replica.counts().repairs;
-  return total;
+// They need not be the first rounds. A wrapper's wrong plan may show only once the one before it
+// has a new plan, and no longer holds its buckets back.
+void Trainer::checkThatRepairsEnd() const {
+  for (const auto& [index, wrapped] : wrappers_) {
+    if (wrapped->replica.counts().repairs > Replanner::kFirstPatience + 1)
+      throw std::logic_error("a steady job still needs repairs");
+  }
 }
 
 void Trainer::wrap(size_t index) {

@@ -59,7 +59,7 @@ private:
   void begin(const Pass& pass);
   void run(llvm::ArrayRef<Event> events);
   void record(size_t number, bool hasInputs);
-  int64_t repairs() const;
+  void checkThatRepairsEnd() const;
 
   World world_;
   int rank_;
