@@ -136,7 +136,7 @@ void Trainer::take(const Step& step) {
 // has a new plan, and no longer holds its buckets back.
 void Trainer::checkThatRepairsEnd() const {
   for (const auto& [index, wrapped] : wrappers_) {
-    if (wrapped->replica.counts().repairs > Replanner::kFirstPatience + 1)
+    if (std::cmp_greater(wrapped->replica.counts().repairs, Replanner::kFirstPatience + 1))
       throw std::logic_error("a steady job still needs repairs");
   }
 }
