@@ -48,7 +48,7 @@ endfunction()
 
 # The layers, lowest first. Those above the line know nothing of LibTorch.
 
-# A layer is the sources of one folder. tests/test_layers.py says which it may include.
+# A layer is the sources of one folder. tests/tooling/test_layers.py says which it may include.
 function(add_layer name folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${folder}/*.cpp")
   add_library(gradplan_${name} STATIC ${sources})

@@ -1,9 +1,7 @@
 """Parameters that a model gains after it has been wrapped."""
 
-import contextlib
 import copy
 import io
-import warnings
 
 import pytest
 import torch
@@ -17,15 +15,7 @@ from support.devices import checking
 from support.models import WIDTH, Chain, Parts, cost, data, plain_step
 from support.ranks import assert_same_on_all_ranks, from_all_ranks, on_ranks
 from support.reference import run_step
-
-
-@contextlib.contextmanager
-def reports():
-    found = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield found
-    found += [str(each.message) for each in caught if "added or replaced" in str(each.message)]
+from support.warned import warnings_with
 
 
 def run_parts(model, x):
@@ -75,7 +65,7 @@ def test_an_averaged_copy_may_be_attached_and_rebuilt(rank, known_at_wrapping, t
             rebuild(model)
         return train(wrapper(model, find_unused_parameters=True, **options), rank, before=rebuild)
 
-    with reports() as found:
+    with warnings_with("added or replaced") as found:
         actual = result(PlannedDataParallel, strict=True)
     assert found == []
     assert_same_state(actual, result(DistributedDataParallel))
@@ -97,7 +87,7 @@ def test_one_that_is_reduced_by_hand_trains_as_under_ddp_with_one_warning(rank, 
             net.module.function = lambda model, x: model.late(model.body(x))
         return train(net, rank, step)
 
-    with reports() as found:
+    with warnings_with("added or replaced") as found:
         actual = result(PlannedDataParallel)
     assert len(found) == 1 and "not averaged" in found[0]
     assert "'late.layers.0.weight'" in found[0] and "'late.layers.0.bias'" in found[0]
@@ -133,7 +123,7 @@ def test_one_that_the_forward_creates_is_reported(rank):
         return run_parts(model, x)
 
     net = PlannedDataParallel(Parts(grow, body=Chain(1), head=nn.Identity()))
-    with reports() as found:
+    with warnings_with("added or replaced") as found:
         run_step(plain_step, net, rank, 0)
     assert len(found) == 1 and "'head.layers.0.weight'" in found[0] and "3 more" in found[0]
 
@@ -143,7 +133,7 @@ def test_a_replacement_is_refused_by_the_forward_that_uses_it(rank):
     net = PlannedDataParallel(Chain(3))
     spare = net.module.layers[2] = nn.Linear(WIDTH, WIDTH)
     torch.manual_seed(rank)
-    with reports() as found:
+    with warnings_with("added or replaced") as found:
         cost(net(spare(data()), route=[0, 1])).backward()
     assert len(found) == 1
     with torch.no_grad():
@@ -156,7 +146,7 @@ def test_a_replacement_is_refused_by_the_forward_that_uses_it(rank):
 def test_a_replacement_that_a_reentrant_checkpoint_hides_is_reported_by_backward(rank):
     net = PlannedDataParallel(Chain(3, reentrant=True))
     net.module.layers[1].bias = nn.Parameter(torch.zeros(WIDTH))
-    with reports() as found:
+    with warnings_with("added or replaced") as found:
         run_step(plain_step, net, rank, 0)
     assert len(found) == 1 and "'layers.1.bias'" in found[0]
 

@@ -1,7 +1,6 @@
 """Backstops for ranks that train apart."""
 
 import contextlib
-import warnings
 
 import pytest
 import torch
@@ -13,15 +12,7 @@ from gradplan import PlannedDataParallel
 from support.models import Chain, Parts, cost, data, plain_step
 from support.ranks import assert_same_on_all_ranks, on_ranks
 from support.reference import run_step
-
-
-@contextlib.contextmanager
-def complaints():
-    said = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield said
-    said += [str(w.message) for w in caught if str(w.message).startswith("gradplan")]
+from support.warned import warnings_with
 
 
 def train(net, rank, steps, step=plain_step, after=lambda index: None):
@@ -59,7 +50,7 @@ def test_weights_that_differ_are_named_once(rank, change):
     model = Parts(
         lambda m, x: m.chain(x) + 0 * m.wide(x).sum(), chain=Chain(), wide=nn.Linear(8, 512)
     )
-    with complaints() as said:
+    with warnings_with("gradplan") as said:
         train(PlannedDataParallel(model), rank, 10, after=after)
     assert (
         len(said) == 1 and "round 5, the ranks have different values of 'wide.weight'." in said[0]
@@ -77,7 +68,7 @@ def test_under_strict_a_skipped_step_is_an_error_on_all_ranks(rank, dtype):
 
 @on_ranks()
 def test_steps_with_no_round_between_them_are_named_once(rank):
-    with complaints() as said:
+    with warnings_with("gradplan") as said:
         train(PlannedDataParallel(Chain()), rank, 4, assigning_step)
     assert len(said) == 1 and "stepped 'layers.0.weight' twice with no averaging" in said[0]
     with pytest.raises(RuntimeError, match="twice with no averaging"):
@@ -88,7 +79,7 @@ def test_steps_with_no_round_between_them_are_named_once(rank):
 def test_sound_training_gets_no_complaint(rank):
     net, bystander = PlannedDataParallel(Chain(), strict=True), Chain(1)
     halves = [torch.optim.SGD(net.module.layers[i::2].parameters(), 0.01) for i in range(2)]
-    with complaints() as said:
+    with warnings_with("gradplan") as said:
         for index in range(9):
             net.zero_grad()
             run_step(plain_step, net, rank, index)
@@ -130,7 +121,7 @@ def test_local_sgd_goes_on(rank, how):
     if how == "hook":
         state = local_sgd.PostLocalSGDState(None, None, 1, post_local_gradient_allreduce=False)
         net.register_comm_hook(state, local_sgd.post_localSGD_hook)
-    with complaints() as said:
+    with warnings_with("gradplan") as said:
         train(net, rank, 10, step, lambda _: averager.average_parameters(net.parameters()))
     assert len(said) <= (how == "hook")
     assert_same_on_all_ranks(net.parameters())

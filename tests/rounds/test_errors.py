@@ -1,10 +1,8 @@
 """What cannot go on stops, on all ranks, with its cause."""
 
-import contextlib
 import gc
 import os
 import time
-import warnings
 import weakref
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from gradplan import MismatchError, PlannedDataParallel
 from support.models import WIDTH, Chain, Parts, cost, data, in_backward, plain_step
 from support.ranks import on_ranks
 from support.reference import check_step, wrap_with_twin
+from support.warned import warnings_with
 
 
 def out_of_memory():
@@ -201,15 +200,6 @@ def test_a_cast_on_one_rank_raises_on_all(rank):
         cost(net.to(dtype)(data().to(dtype))).backward()
 
 
-@contextlib.contextmanager
-def gradplan_warnings():
-    messages = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield messages
-    messages += [str(w.message) for w in caught if "gradplan:" in str(w.message)]
-
-
 @on_ranks()
 def test_parameters_that_never_train_are_reported_once_with_their_cause(rank):
     def forward(m, x, index):
@@ -225,7 +215,7 @@ def test_parameters_that_never_train_are_reported_once_with_their_cause(rank):
     net = PlannedDataParallel(model)
     by_step = []
     for index in range(6):
-        with gradplan_warnings() as messages:
+        with warnings_with("gradplan:") as messages:
             cost(net(torch.randn(2, WIDTH), index)).backward()
         by_step.append(messages)
 
