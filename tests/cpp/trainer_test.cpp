@@ -120,6 +120,17 @@ TEST(Wrapper, RunsAnyCodeAsAForwardAndBackwardOnAnyThread) {
   EXPECT_THAT(net.takeTimeline(), HasSubstr("bucket 0"));
 }
 
+// Each rank says goodbye while the other may be closing its sockets.
+TEST(DataParallel, SurvivesPeersThatLeaveAtTheSameTime) {
+  for (int i = 0; i < 100; ++i) {
+    const at::Tensor weight = at::ones({1}).requires_grad_();
+    DataParallel parallel({{"weight", weight}}, world().group, {});
+    parallel.connectWith(makeSideGloo);
+    (weight * world().rank()).sum().backward();
+    ASSERT_EQ(weight.grad().item<double>(), (world().size() - 1) / 2.0);
+  }
+}
+
 TEST(DataParallel, ConnectsThroughAnyFactoryOrNone) {
   const std::vector<std::function<void(DataParallel&)>> routes{
       [](DataParallel& parallel) { parallel.connect(makeGloo); },

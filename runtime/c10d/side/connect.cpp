@@ -5,6 +5,7 @@
 
 #include "planner/ir/error.h"
 #include "runtime/c10d/group_message.h"
+#include "runtime/c10d/side/sigpipe_guard.h"
 #include "runtime/protocol/messages/network_interfaces.h"
 
 #include <llvm/ADT/StringSet.h>
@@ -62,6 +63,7 @@ private:
 std::unique_ptr<SideChannel> connectSideChannel(const Group& group, c10::Device device,
                                                 const c10::intrusive_ptr<c10d::Store>& store,
                                                 const SideBackendFactory& makeBackend) {
+  const SigpipeGuard forGloosThreadsAndOurs;
   Connector connector(group, device);
   llvm::StringSet<> tried;
   std::string interface;

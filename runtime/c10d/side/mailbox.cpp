@@ -1,5 +1,7 @@
 #include "runtime/c10d/side/mailbox.h"
 
+#include "runtime/c10d/side/sigpipe_guard.h"
+
 #include <ATen/ops/tensor.h>
 #include <ATen/record_function.h>
 #include <llvm/ADT/STLExtras.h>
@@ -21,6 +23,7 @@ void unlessClosed(llvm::function_ref<void()> step) {
   const at::DisableRecordFunctionGuard unprofiled;
   // The caller may be inside a mode of the trainer's, and holds a lock that must not need the GIL.
   const c10::impl::ExcludeDispatchKeyGuard plain(c10::python_ks);
+  const SigpipeGuard survivable;
   try {
     step();
   } catch (const std::exception&) { // NOLINT(bugprone-empty-catch)
