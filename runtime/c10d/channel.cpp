@@ -16,9 +16,9 @@ namespace {
 
 constexpr std::chrono::milliseconds kSlice(100);
 
-/// DDP never cuts a gradient, so scripts give tiny caps to get small buckets. Thousands of
+/// DDP never cuts a gradient, so scripts give tiny caps to get small buckets. Hundreds of
 /// collectives for one gradient would make them many times slower.
-constexpr int64_t kMostTinyPieces = 128;
+constexpr int64_t kMostTinyPieces = 16;
 constexpr int64_t kTinyPieceBytes = 64 << 10;
 
 /// Null for a group that has none there, or is written in Python.

@@ -84,7 +84,7 @@ def test_nothing_is_sent_for_a_parameter_that_no_rank_uses(rank):
 
 
 @on_ranks(device="cpu")
-def test_a_tiny_cap_does_not_cut_a_gradient_into_thousands_of_pieces(rank):
+def test_a_tiny_cap_does_not_cut_a_gradient_into_hundreds_of_pieces(rank):
     def step(net, rank, index):
         cost(net(torch.randn(2, 256))).backward()
 
@@ -92,7 +92,7 @@ def test_a_tiny_cap_does_not_cut_a_gradient_into_thousands_of_pieces(rank):
     net = check_training(model, step, steps=2, bucket_cap_mb=64 / 2**20)
     with logged_collectives() as log:
         step(net, rank, 0)
-    assert [sizes for name, sizes, _ in log if "all_reduce" in name] == [[[512]]] * 128
+    assert [sizes for name, sizes, _ in log if "all_reduce" in name] == [[[4096]]] * 16
 
 
 @on_ranks(device="cpu")
