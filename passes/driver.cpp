@@ -3,8 +3,8 @@
 #include "planner/cost/cost_model.h"
 #include "planner/cost/links.h"
 #include "planner/ir/error.h"
-#include "planner/ir/graph_text.h"
-#include "planner/ir/schedule_text.h"
+#include "planner/ir/text/graph_text.h"
+#include "planner/ir/text/schedule_text.h"
 
 namespace gradplan {
 namespace {

@@ -3,7 +3,7 @@
 #include "passes/driver.h"
 #include "planner/cost/cost_model.h"
 #include "planner/cost/links.h"
-#include "planner/ir/schedule_text.h"
+#include "planner/ir/text/schedule_text.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
 #include "planner/report/words.h"
@@ -19,7 +19,7 @@ namespace py = pybind11;
 template <typename T>
 T orRaise(llvm::Expected<T> result) {
   if (!result)
-    throw py::value_error(printable(llvm::toString(result.takeError())));
+    throw py::value_error(llvm::toString(result.takeError()));
   return std::move(*result);
 }
 

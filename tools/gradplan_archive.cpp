@@ -3,8 +3,8 @@
 #include "gradplan/tracing.h"
 #include "passes/driver.h"
 #include "planner/ir/error.h"
-#include "planner/ir/schedule_text.h"
-#include "planner/ir/text_file.h"
+#include "planner/ir/text/schedule_text.h"
+#include "planner/ir/text/text_file.h"
 #include "planner/report/explain.h"
 #include "tools/tool.h"
 

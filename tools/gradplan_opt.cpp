@@ -3,9 +3,9 @@
 #include "passes/driver.h"
 #include "planner/cost/cost_model.h"
 #include "planner/ir/error.h"
-#include "planner/ir/graph_text.h"
-#include "planner/ir/schedule_text.h"
-#include "planner/ir/text_file.h"
+#include "planner/ir/text/graph_text.h"
+#include "planner/ir/text/schedule_text.h"
+#include "planner/ir/text/text_file.h"
 #include "planner/report/explain.h"
 #include "tools/tool.h"
 

@@ -65,6 +65,13 @@ BUGS = [
     ),
     Bug(
         "a sum for the mean",
+        "runtime/protocol/transport.h",
+        "1.0 / divisor_.value_or(nominalSize())",
+        "1.0 / divisor_.value_or(1)",
+        [_SIMULATION],
+    ),
+    Bug(
+        "packing does not scale",
         "runtime/buffers/bucket_buffer.cpp",
         "pack(channel.share());",
         "pack(1);",

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "planner/ir/error.h"
+
 #include <llvm/Support/CommandLine.h>
 #include <llvm/Support/Error.h>
 #include <llvm/Support/WithColor.h>
@@ -20,7 +22,14 @@ struct Tool {
     llvm::cl::SetVersionPrinter(
         [name = name](llvm::raw_ostream& out) { out << name << " " GRADPLAN_VERSION "\n"; });
     llvm::cl::ParseCommandLineOptions(argc, argv, overview);
-    if (llvm::Error error = run(arguments)) {
+    const auto attempt = [&]() -> llvm::Error {
+      try {
+        return run(arguments);
+      } catch (const std::bad_alloc&) {
+        return makeError("there is not enough memory for this input");
+      }
+    };
+    if (llvm::Error error = attempt()) {
       llvm::WithColor::error(llvm::errs(), name) << llvm::toString(std::move(error)) << '\n';
       return statusOnError;
     }

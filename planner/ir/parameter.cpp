@@ -19,7 +19,7 @@ std::string describe(llvm::ArrayRef<Parameter> parameters, size_t index) {
     return "missing";
   const Parameter& parameter = parameters[index];
   const std::string device = parameter.device ? compose(" on device {0}", parameter.device) : "";
-  return compose("'{0}' {1}{2}", parameter.name, parameter.type(), device);
+  return compose("'{0}' {1}{2}", printable(parameter.name), parameter.type(), device);
 }
 
 } // namespace

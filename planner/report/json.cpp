@@ -1,19 +1,18 @@
 #include "planner/report/json.h"
 
-#include "planner/report/words.h"
+#include "planner/ir/text/printable.h"
 
 #include <llvm/ADT/StringExtras.h>
 
 namespace gradplan {
 
-Json::Json(llvm::StringRef words) : text_("\"") {
-  for (const char c : asUtf8(words)) {
-    if (static_cast<unsigned char>(c) < ' ' || c == '"' || c == '\\')
-      text_ += "\\u00" + llvm::toHex(llvm::StringRef(&c, 1));
-    else
-      text_ += c;
-  }
-  text_ += '"';
+Json::Json(llvm::StringRef words) {
+  const auto escape = [](uint32_t point, llvm::StringRef /*bytes*/) {
+    return "\\u" + llvm::utohexstr(0x10000 + point).substr(1);
+  };
+  for (const char c : asUtf8(words))
+    text_ += c == '"' || c == '\\' ? escape(c, {}) : std::string(1, c);
+  text_ = '"' + escapeControls(text_, escape) + '"';
 }
 
 Json Json::enclose(char open, llvm::ArrayRef<std::string> parts, char close) {

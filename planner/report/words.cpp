@@ -3,7 +3,6 @@
 #include "planner/ir/error.h"
 
 #include <llvm/ADT/StringExtras.h>
-#include <llvm/Support/ConvertUTF.h>
 
 namespace gradplan {
 
@@ -24,31 +23,6 @@ std::string sizeInWords(int64_t bytes) {
 
 std::string timeInWords(Microseconds time) {
   return compose("{0:f1} ms", static_cast<double>(time) / 1000);
-}
-
-std::string asUtf8(llvm::StringRef text) {
-  std::string valid;
-  while (!text.empty()) {
-    const bool isLegal = llvm::isLegalUTF8Sequence(text.bytes_begin(), text.bytes_end());
-    const size_t size = isLegal ? llvm::getNumBytesForUTF8(*text.bytes_begin()) : 1;
-    valid += isLegal ? text.take_front(size) : llvm::StringRef("\uFFFD");
-    text = text.drop_front(size);
-  }
-  return valid;
-}
-
-std::string printable(llvm::StringRef text) {
-  const std::string valid = asUtf8(text);
-  std::string safe;
-  for (llvm::StringRef rest = valid; !rest.empty();) {
-    const auto byte = [&](size_t i) { return static_cast<unsigned char>(rest[i]); };
-    const bool isWideControl = byte(0) == 0xC2 && byte(1) < 0xA0;
-    const llvm::StringRef unit = rest.take_front(isWideControl ? 2 : 1);
-    safe += byte(0) < ' ' || byte(0) == 0x7F || isWideControl ? '\\' + llvm::toHex(unit.take_back())
-                                                              : unit.str();
-    rest = rest.drop_front(unit.size());
-  }
-  return safe;
 }
 
 std::string describe(const Sharing& sharing) {

@@ -16,12 +16,6 @@ std::string counted(size_t count, llvm::StringRef noun);
 std::string sizeInWords(int64_t bytes);
 std::string timeInWords(Microseconds time);
 
-/// With a replacement character for each byte that is not.
-std::string asUtf8(llvm::StringRef text);
-
-/// Also spells out control characters, so that a name cannot drive a terminal.
-std::string printable(llvm::StringRef text);
-
 std::string describe(const Sharing& sharing);
 llvm::StringRef describe(RowsReason reason);
 llvm::StringRef describe(BucketReason reason);

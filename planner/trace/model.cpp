@@ -1,5 +1,6 @@
 #include "planner/trace/model.h"
 
+#include "planner/ir/text/printable.h"
 #include "planner/trace/values.h"
 
 namespace gradplan {
@@ -53,6 +54,10 @@ Model::Model(llvm::ArrayRef<std::pair<std::string, at::Tensor>> parameters) {
   }
 }
 
+std::string Model::name(ParameterId id) const {
+  return printable(names_[id].front());
+}
+
 std::optional<ParameterId> Model::find(Leaf leaf) const {
   const auto found = ids_.find(leaf);
   return found == ids_.end() ? std::nullopt : std::optional(found->second);
@@ -76,7 +81,7 @@ std::vector<Parameter> Model::describe() const {
       devices.push_back(tensor.device());
     const DType dtype = dtypeOf(tensor);
     parameters.push_back({
-        .name = name(id),
+        .name = names_[id].front(),
         .dtype = dtype,
         .shape = {tensor.sizes().begin(), tensor.sizes().end()},
         .device = static_cast<uint32_t>(llvm::find(devices, tensor.device()) - devices.begin()),

@@ -35,7 +35,8 @@ public:
   const at::Tensor& tensor(ParameterId id) const { return tensors_[id]; }
   /// That of the first parameter.
   c10::Device device() const { return tensors_.empty() ? c10::kCPU : tensors_.front().device(); }
-  const std::string& name(ParameterId id) const { return names_[id].front(); }
+  /// For messages, so with control characters spelled out.
+  std::string name(ParameterId id) const;
 
   std::optional<ParameterId> find(Leaf leaf) const;
   /// Leaves out those of other models.

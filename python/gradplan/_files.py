@@ -12,12 +12,16 @@ _LARGEST_BYTES = 2**30
 
 
 def read_bytes(path: PathLike) -> bytes:
+    content = bytearray()
     with Path(path).open("rb") as file:
         is_huge = os.fstat(file.fileno()).st_size > _LARGEST_BYTES
-        content = b"" if is_huge else file.read(_LARGEST_BYTES + 1)
-    if is_huge or len(content) > _LARGEST_BYTES:
+        # A pipe has no size, and `read` reserves all that it is asked for.
+        while not is_huge and (chunk := file.read(2**20)):
+            content += chunk
+            is_huge = len(content) > _LARGEST_BYTES
+    if is_huge:
         raise ValueError(f"gradplan: '{path}' is larger than the limit of 1 GiB")
-    return content
+    return bytes(content)
 
 
 def read_text(path: PathLike) -> str:

@@ -18,11 +18,12 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 
-from gradplan import _comm_hooks, _files, _join, _native
-from gradplan._ddp_surface import MIB, DdpSurface
-from gradplan._outputs import find_tensors
+from gradplan import _files, _native
+from gradplan._ddp import comm_hooks, join
+from gradplan._ddp.surface import MIB, DdpSurface
+from gradplan._ddp.unsupported import or_stock_ddp, refuse
+from gradplan._module.outputs import find_tensors
 from gradplan._runtime import Runtime, Settings, default_group
-from gradplan._unsupported import or_stock_ddp, refuse
 
 # torch.compile splits its graph by `bucket_bytes_cap`, and asserts on one that is too small.
 _DEFAULT_SPLIT_BYTES = 25 * MIB
@@ -177,8 +178,6 @@ class PlannedDataParallel(DdpSurface):
         output_device: Device | None,
     ) -> None:
         devices = {parameter.device for parameter in parameters}
-        if len({device.type for device in devices}) > 1:
-            raise ValueError(f"gradplan: the parameters are on several kinds of device: {devices}")
         self.device = parameters[0].device
         self.device_type = self.device.type
         self.is_multi_device_module = len(devices) > 1
@@ -225,6 +224,7 @@ class PlannedDataParallel(DdpSurface):
 
     def _prepare_to_train(self) -> None:
         inventory = self._inventory()
+        # The runtime checks this too, where torch is new enough to tell it.
         if self.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
             refuse("CUDA graph capture", "A replay would skip the hooks that guard the plan.")
         if self._runtime.native is None and any(p.requires_grad for _, p in inventory.parameters):
@@ -284,17 +284,17 @@ class PlannedDataParallel(DdpSurface):
             if self._runtime.syncs:
                 newcomers.watch_backward(outputs, self._runtime.settings.strict)
 
-    def register_comm_hook(self, state: object, hook: _comm_hooks.Hook) -> None:
+    def register_comm_hook(self, state: object, hook: comm_hooks.Hook) -> None:
         """Torch's fp16 and bf16 hooks overlap with backward. Any other runs when it has ended."""
         if not callable(hook):
             raise TypeError("gradplan: a communication hook must be callable")
         self._runtime.set_comm_hook(state, hook)
 
     def _register_builtin_comm_hook(self, comm_hook_type: dist.BuiltinCommHookType) -> None:
-        self.register_comm_hook(self.process_group, _comm_hooks.builtin_hook(comm_hook_type))
+        self.register_comm_hook(self.process_group, comm_hooks.builtin_hook(comm_hook_type))
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return _join.ShadowHook(self, bool(kwargs.get("divide_by_initial_world_size", True)))
+        return join.ShadowHook(self, bool(kwargs.get("divide_by_initial_world_size", True)))
 
     def counts(self) -> Counts:
         """Totals on this rank since wrapping."""

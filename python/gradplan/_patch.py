@@ -11,7 +11,7 @@ from typing import Any
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from gradplan import _files
-from gradplan._likeness import with_likeness
+from gradplan._ddp.likeness import with_likeness
 from gradplan._parallel import PlannedDataParallel
 
 

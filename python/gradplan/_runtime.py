@@ -11,8 +11,10 @@ from typing import Any, Literal
 import torch.distributed as dist
 from torch import nn
 
-from gradplan import _comm_hooks, _native, _optimizers
-from gradplan._inventory import Inventory
+from gradplan import _native
+from gradplan._ddp import comm_hooks
+from gradplan._module import optimizers
+from gradplan._module.inventory import Inventory
 
 atexit.register(_native.say_goodbye)
 
@@ -50,7 +52,7 @@ class Runtime:
         self.settings = settings
         self.native: _native.DataParallel | None = None
         self.on_uneven_inputs: Literal["shadow", "throw"] | None = None
-        self.comm_hook: tuple[object, _comm_hooks.Hook] | None = None
+        self.comm_hook: tuple[object, comm_hooks.Hook] | None = None
         self._inventory: Inventory | None = None
         self._syncs_once_connected = syncs
 
@@ -79,9 +81,9 @@ class Runtime:
         connect(side, inventory.buffers() if with_buffers else [])
         if self.native is None:
             self.native = native
-            _optimizers.watch_steps()
+            optimizers.watch_steps()
             if self.comm_hook:
-                _comm_hooks.install(native, self.group, *self.comm_hook)
+                comm_hooks.install(native, self.group, *self.comm_hook)
         return native
 
     def _make_native(self, inventory: Inventory) -> _native.DataParallel:
@@ -89,13 +91,13 @@ class Runtime:
         native.syncs_gradients = self._syncs_once_connected
         return native
 
-    def set_comm_hook(self, state: object, hook: _comm_hooks.Hook) -> None:
+    def set_comm_hook(self, state: object, hook: comm_hooks.Hook) -> None:
         """As under DDP, a copy does not get it."""
         if self.comm_hook:
             raise RuntimeError("gradplan: a communication hook can be registered only once")
         self.comm_hook = state, hook
         if self.native:
-            _comm_hooks.install(self.native, self.group, state, hook)
+            comm_hooks.install(self.native, self.group, state, hook)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Runtime:
         return Runtime(self.group, self.settings, self.syncs)

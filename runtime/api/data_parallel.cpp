@@ -1,11 +1,12 @@
 #include "gradplan/data_parallel.h"
 
 #include "planner/cost/cost_model.h"
-#include "planner/ir/graph_text.h"
-#include "planner/ir/schedule_text.h"
+#include "planner/ir/text/graph_text.h"
+#include "planner/ir/text/schedule_text.h"
 #include "planner/report/explain.h"
 #include "planner/trace/forward_tracer.h"
 #include "runtime/api/coordinator.h"
+#include "runtime/device/streams.h"
 
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
@@ -35,12 +36,9 @@ JoinPolicy joinPolicyOf(UnevenInputs policy) {
 }
 
 ParameterIds idsIn(const Model& model, at::TensorList parameters) {
-  ParameterIds ids;
-  for (const at::Tensor& parameter : parameters) {
-    if (const auto id = model.find(parameter.unsafeGetTensorImpl()))
-      ids.push_back(*id);
-  }
-  return ids;
+  std::vector<Leaf> leaves(parameters.size());
+  llvm::transform(parameters, leaves.begin(), std::mem_fn(&at::Tensor::unsafeGetTensorImpl));
+  return model.findAll(leaves);
 }
 
 } // namespace
@@ -57,6 +55,9 @@ DataParallel::Forward::Forward(DataParallel& owner) {
   const bool isCheckpointed = engine::isInCustomForward();
   if ((!c10::GradMode::is_enabled() && !isCheckpointed) || Coordinator::isInherited(*owner.model_))
     return;
+  TORCH_CHECK_NOT_IMPLEMENTED(!isCapturing(currentStream(owner.model_->model.device())),
+                              "gradplan does not support CUDA graph capture. A replay would skip "
+                              "the hooks that guard the plan.");
   const auto lock = Coordinator::get().lock();
   Coordinator::get().beforeForward(*owner.model_);
   state_ = std::make_unique<State>();

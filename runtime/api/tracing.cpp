@@ -2,7 +2,7 @@
 
 #include "gradplan/script.h"
 #include "planner/ir/error.h"
-#include "planner/ir/graph_text.h"
+#include "planner/ir/text/graph_text.h"
 #include "planner/trace/archive.h"
 #include "planner/trace/step_tracer.h"
 

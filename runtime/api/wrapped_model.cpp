@@ -2,20 +2,25 @@
 
 #include "planner/cost/cost_model.h"
 #include "planner/ir/error.h"
-#include "planner/ir/schedule_text.h"
+#include "planner/ir/text/schedule_text.h"
 #include "runtime/api/torch_host.h"
 
 namespace gradplan {
 namespace {
 
 Model makeModel(const NamedTensors& parameters) {
-  for (const auto& [name, tensor] : parameters) {
+  for (const auto& [rawName, tensor] : parameters) {
+    const std::string name = printable(rawName);
     TORCH_CHECK_VALUE(tensor.is_leaf(), "gradplan: parameter '", name, "' is not a leaf tensor");
     TORCH_CHECK_VALUE(!tensor.is_meta(), "gradplan: parameter '", name,
                       "' is on the meta device; load the weights before wrapping");
     TORCH_CHECK_VALUE(!tensor.requires_grad() || dtypeOf(tensor) != DType::Opaque,
                       "gradplan: cannot average the gradient of '", name, "', a ", tensor.layout(),
                       " tensor of ", tensor.scalar_type(), "; freeze it or have it ignored");
+    const c10::Device first = parameters.front().second.device();
+    TORCH_CHECK_VALUE(tensor.device().type() == first.type(),
+                      "gradplan: the parameters are on several kinds of device: ", first, ", and ",
+                      tensor.device(), " for '", name, "'");
   }
   return Model(parameters);
 }
@@ -69,8 +74,8 @@ std::string WrappedModel::describe(const NamedTensors& moduleBuffers) const {
   const std::optional<Schedule>& given = replica.plans.schedule();
   text += given ? "a plan\n" + print(*given) : "no plan\n";
   for (const auto& [name, buffer] : moduleBuffers)
-    text +=
-        c10::str("buffer '", name, "' (", buffer.scalar_type(), ", shape ", buffer.sizes(), ")\n");
+    text += c10::str("buffer '", printable(name), "' (", buffer.scalar_type(), ", shape ",
+                     buffer.sizes(), ")\n");
   return text;
 }
 

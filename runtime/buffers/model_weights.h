@@ -16,7 +16,7 @@ public:
   void use(const Channel& channel) { channel_ = &channel; }
 
   size_t size() const override { return model_.size(); }
-  const std::string& name(ParameterId id) const override { return model_.name(id); }
+  std::string name(ParameterId id) const override { return model_.name(id); }
   std::vector<Parameter> describe() const override { return model_.describe(); }
   bool isOnDevice() const override { return !model_.device().is_cpu(); }
 

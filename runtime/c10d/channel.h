@@ -18,9 +18,7 @@ public:
   /// Among the ranks that answer. In a group of torch's `fake` backend, that is this one alone.
   int rank() const override { return isAlone_ ? 0 : group_->getRank(); }
   int size() const override { return isAlone_ ? 1 : group_->getSize(); }
-  /// What turns a sum over the ranks into their mean.
-  double share() const { return 1.0 / divisor_.value_or(group_->getSize()); }
-  void divideBy(std::optional<int> ranks) override { divisor_ = ranks; }
+  int nominalSize() const override { return group_->getSize(); }
   /// The group's, which its owner may change at any time.
   std::chrono::milliseconds timeout() const;
 
@@ -57,7 +55,6 @@ private:
   /// Whether waiting for one of the group's collectives holds up the thread, as under Gloo.
   bool waitsOnHost_;
   int64_t generation_ = 0;
-  std::optional<int> divisor_;
   c10::intrusive_ptr<c10d::Store> store_;
   std::unique_ptr<SideChannel> side_;
 };

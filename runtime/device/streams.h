@@ -14,6 +14,14 @@ inline c10::Stream currentStream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
+/// False where torch is too old to tell.
+bool isCapturing(const auto& stream) {
+  if constexpr (requires { stream.is_capturing(); })
+    return stream.is_capturing();
+  else
+    return false;
+}
+
 /// Puts `waiting` behind all that `earlier` has been given so far.
 inline void waitForStream(c10::Stream waiting, c10::Stream earlier) {
   if (waiting == earlier)

@@ -30,12 +30,12 @@ public:
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
+  /// It exceeds `size` only in a group of torch's `fake` backend, whose other ranks never answer.
+  virtual int nominalSize() const { return size(); }
   /// Rises with each transport of the group, and is the same on all ranks.
   virtual int64_t generation() const = 0;
 
   virtual std::unique_ptr<Message> merge(Words words, Combine combine) const = 0;
-  /// What sums of gradients are divided by from now on, if not the size of the group.
-  virtual void divideBy(std::optional<int> ranks) = 0;
 
   /// These are those of a `Rendezvous`. `meet` waits, and returns whether all ranks have come.
   virtual void moveTo(Position position) = 0;
@@ -48,11 +48,19 @@ public:
   /// Tells the other ranks not to wait for this one.
   virtual void giveUp() = 0;
 
+  /// What sums of gradients are divided by from now on, if not the size of the group.
+  void divideBy(std::optional<int> ranks) { divisor_ = ranks; }
+  /// What turns a sum over the ranks into their mean.
+  double share() const { return 1.0 / divisor_.value_or(nominalSize()); }
+
   Words maxOverRanks(Words numbers) const;
   /// Each rank's numbers, of which all give the same count.
   std::vector<Words> gatherNumbers(llvm::ArrayRef<int64_t> numbers) const;
   /// The text of `root`, whose size all ranks know.
   std::string broadcastText(llvm::StringRef text, int64_t size, int root) const;
+
+private:
+  std::optional<int> divisor_;
 };
 
 /// Bytes as words, with zeros after them, and back.

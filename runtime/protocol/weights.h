@@ -12,7 +12,7 @@ public:
   virtual ~Weights() = default;
 
   virtual size_t size() const = 0;
-  virtual const std::string& name(ParameterId id) const = 0;
+  virtual std::string name(ParameterId id) const = 0;
   virtual std::vector<Parameter> describe() const = 0;
   virtual bool isOnDevice() const = 0;
 

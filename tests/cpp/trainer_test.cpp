@@ -170,6 +170,16 @@ TEST(Wrapper, WarnsOfATupleThatOneRankLeavesUnused) {
   EXPECT_TRUE(net.module()->weight.grad().isfinite().all().item<bool>());
 }
 
+TEST(Wrapper, WarnsOnceOfAParameterThatComesLater) {
+  PlannedDataParallel net(torch::nn::Linear(kWidth, 1), world().group);
+  net.module()->register_parameter("late", at::ones({1}));
+  Warnings warnings;
+  const c10::WarningUtils::WarningHandlerGuard listening(&warnings);
+  for (int step = 0; step < 5; ++step)
+    net(batch()).sum().backward();
+  EXPECT_THAT(warnings.texts, ElementsAre(HasSubstr("'late' was added or replaced")));
+}
+
 TEST(Wrapper, KeepsBuffersAsOnRankZero) {
   PlannedDataParallel net(torch::nn::BatchNorm1d(kWidth), world().group);
   net(at::full({4, kWidth}, 10.0 + world().rank())).sum().backward();

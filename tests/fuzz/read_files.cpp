@@ -3,8 +3,8 @@
 
 #include "passes/driver.h"
 #include "planner/cost/cost_model.h"
-#include "planner/ir/graph_text.h"
-#include "planner/ir/schedule_text.h"
+#include "planner/ir/text/graph_text.h"
+#include "planner/ir/text/schedule_text.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
 

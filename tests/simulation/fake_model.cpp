@@ -67,7 +67,7 @@ const Exchange* FakeModel::send(Exchange::Kind kind, const ParameterIds& ids, bo
   Numbers shares;
   for (const ParameterId id : ids) {
     name = digest(name) + id;
-    shares.push_back(blank ? 0 : gradients_[id].value.value_or(0) / transport_->divisor());
+    shares.push_back(blank ? 0 : gradients_[id].value.value_or(0) * transport_->share());
   }
   return transport_->sum({kind, name}, shares);
 }

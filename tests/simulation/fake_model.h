@@ -34,7 +34,7 @@ public:
   ParameterIds takeRewritten() { return std::exchange(rewritten_, {}); }
 
   size_t size() const override { return parameters_.size(); }
-  const std::string& name(ParameterId id) const override { return parameters_[id].name; }
+  std::string name(ParameterId id) const override { return parameters_[id].name; }
   std::vector<Parameter> describe() const override { return parameters_; }
   bool isOnDevice() const override { return false; }
   std::string describeLayout(ParameterId id) const override { return name(id); }

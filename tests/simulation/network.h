@@ -76,7 +76,6 @@ public:
   int64_t generation() const override { return generation_; }
 
   std::unique_ptr<Message> merge(Words words, Combine combine) const override;
-  void divideBy(std::optional<int> ranks) override { divisor_ = ranks; }
 
   void moveTo(Position position) override;
   bool meet(Position position) override;
@@ -90,7 +89,6 @@ public:
   const Numbers& await(const Exchange* exchange) const;
 
   Network& network() const { return network_; }
-  int divisor() const { return divisor_.value_or(size()); }
   const Exchange* sum(Exchange::Name name, const Numbers& numbers) const {
     return &network_.issue(rank_, name, {}, numbers);
   }
@@ -100,7 +98,6 @@ private:
   int rank_;
   int64_t generation_;
   Rendezvous& rendezvous_;
-  std::optional<int> divisor_;
 };
 
 } // namespace gradplan::simulation

@@ -1,7 +1,7 @@
 #include "tests/simulation/script.h"
 
 #include "planner/ir/error.h"
-#include "planner/ir/schedule_text.h"
+#include "planner/ir/text/schedule_text.h"
 
 namespace gradplan::simulation {
 namespace {

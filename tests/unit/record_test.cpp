@@ -1,4 +1,4 @@
-#include "planner/ir/record.h"
+#include "planner/ir/text/record_stream.h"
 
 #include "tests/unit/support.h"
 
@@ -7,6 +7,23 @@ namespace {
 
 constexpr FileFormat kFormat{"sample", 2};
 constexpr const char* kClean = "gradplan sample 2\n\nouter a key=1 @x {\n  inner\n  @y\n}\n\nend\n";
+
+void readInto(Record& parent, RecordStream& stream) {
+  while (const std::optional<Record> record = stream.next()) {
+    parent.body.push_back(*record);
+    if (record->opensBody)
+      readInto(parent.body.back(), stream);
+  }
+}
+
+llvm::Expected<Record> parseFile(FileFormat format, llvm::StringRef text) {
+  auto stream = RecordStream::open(format, text);
+  if (!stream)
+    return stream.takeError();
+  Record file;
+  readInto(file, *stream);
+  return file;
+}
 
 std::string reprint(llvm::StringRef text) {
   return printFile(kFormat, valueOf(parseFile(kFormat, text)));

@@ -1,5 +1,6 @@
 #include "planner/cost/cost_model.h"
 #include "planner/cost/links.h"
+#include "planner/ir/text/printable.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
 #include "planner/report/names.h"

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "planner/ir/graph_text.h"
-#include "planner/ir/schedule_text.h"
+#include "planner/ir/text/graph_text.h"
+#include "planner/ir/text/schedule_text.h"
 
 #include <gmock/gmock.h>
 

@@ -87,6 +87,9 @@ def main() -> None:
         status = 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
+    except MemoryError:
+        complain(BadInput("there is not enough memory for this input"))
+        status = _TROUBLE
     except (BadInput, ValueError, OSError) as error:
         complain(error)
         status = _TROUBLE

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ def _is_ours(path: Path) -> bool:
 
 
 def _trace_archive(path: str, recipe: Recipe) -> bytes:
+    if not zipfile.is_zipfile(path):  # Refused without the seconds and memory that torch takes.
+        raise BadInput(f"'{path}' is not a TorchScript archive, a trace or a plan")
     from gradplan import _native
 
     shape = recipe.input, recipe.batch_size, recipe.seq_len

@@ -10,7 +10,7 @@ import torch
 from gradplan._models import BadInput, Recipe
 from gradplan._models.batches import describe, make_batch
 from gradplan._models.step import blaming, seed, trace_step
-from gradplan._outputs import find_tensors
+from gradplan._module.outputs import find_tensors
 
 # For a config that names no class. A decoder is in the mapping for masked language models only if
 # it is an encoder as well.

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from gradplan import _native
-from gradplan._inventory import all_parameters
 from gradplan._models import BadInput, Recipe
 from gradplan._models.guesses import Guesses, is_users
 from gradplan._models.meta import like_an_accelerator
-from gradplan._outputs import find_tensors
+from gradplan._module.inventory import all_parameters
+from gradplan._module.outputs import find_tensors
 
 
 @contextlib.contextmanager

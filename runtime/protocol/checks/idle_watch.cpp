@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kNamesShown = 32;
 
 std::string warning(UnusedCause cause, llvm::ArrayRef<llvm::StringRef> names) {
-  std::string list = llvm::join(names.take_front(kNamesShown), ", ");
+  std::string list = printable(llvm::join(names.take_front(kNamesShown), ", "));
   if (names.size() > kNamesShown)
     list += compose(" and {0} more (the plan names them all)", names.size() - kNamesShown);
   return compose("gradplan: these trainable parameters have had no gradient on any rank: {0}. "

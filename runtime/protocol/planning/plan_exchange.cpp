@@ -2,7 +2,7 @@
 
 #include "passes/pipeline.h"
 #include "planner/ir/error.h"
-#include "planner/ir/schedule_text.h"
+#include "planner/ir/text/schedule_text.h"
 #include "runtime/protocol/agreement.h"
 
 namespace gradplan {

@@ -2,7 +2,7 @@
 
 #include "passes/pipeline.h"
 #include "planner/cost/links.h"
-#include "planner/ir/schedule_text.h"
+#include "planner/ir/text/schedule_text.h"
 #include "runtime/protocol/agreement.h"
 #include "runtime/protocol/errors.h"
 #include "runtime/protocol/planning/plan_exchange.h"

@@ -40,6 +40,7 @@ public:
   /// Runs any code that uses the module as one forward of it.
   template <typename Function>
   auto run(Function&& function) {
+    checkLateParameters();
     Forward scope(*this);
     syncBuffers();
     auto result = std::forward<Function>(function)();
@@ -53,6 +54,9 @@ protected:
   /// A collective, which copies rank 0's parameters and buffers.
   Wrapper(const NamedTensors& parameters, std::function<NamedTensors()> buffers, const Group& group,
           Options options);
+  /// This one also reports parameters that join the module later, and train unaveraged.
+  Wrapper(const std::function<NamedTensors()>& parameters, std::function<NamedTensors()> buffers,
+          const Group& group, const Options& options);
 
   /// LibTorch's modules are held by pointer, and TorchScript's by value.
   static auto& open(auto& module) {
@@ -75,6 +79,7 @@ protected:
 
 private:
   void syncBuffers();
+  void checkLateParameters();
   void finish(Forward& scope, const std::vector<c10::IValue>& outputs);
 
   /// A forward whose result is of another type is known by the autograd nodes that it made.
@@ -90,6 +95,11 @@ private:
   Group group_;
   std::function<NamedTensors()> buffers_;
   bool buffersAreDue_ = true;
+  std::function<NamedTensors()> parameters_;
+  /// Those that were wrapped, and those that have been reported.
+  NamedTensors known_;
+  bool isStrict_ = false;
+  int64_t nextCheckRound_ = 1;
 };
 
 /// Averages a module's gradients over the ranks of a group, as the Python class does.
@@ -99,10 +109,9 @@ private:
 template <typename Module>
 class PlannedDataParallel : public Wrapper {
 public:
-  PlannedDataParallel(Module module, const Group& group, Options options = {})
-      : Wrapper(
-            list(open(module).named_parameters()),
-            [module] { return list(open(module).named_buffers()); }, group, std::move(options)),
+  PlannedDataParallel(Module module, const Group& group, const Options& options = {})
+      : Wrapper([module] { return list(open(module).named_parameters()); },
+                [module] { return list(open(module).named_buffers()); }, group, options),
         module_(std::move(module)) {}
 
   Module& module() { return module_; }

@@ -1,4 +1,4 @@
-#include "planner/ir/record_reader.h"
+#include "planner/ir/text/record_reader.h"
 
 #include <llvm/ADT/StringExtras.h>
 
@@ -25,16 +25,23 @@ bool parseType(llvm::StringRef text, Parameter& parameter) {
 
 } // namespace
 
+Record RecordReader::readFile(llvm::function_ref<bool(Record&)> read) {
+  Record file{.opensBody = true};
+  readBody(file, read);
+  file.line = stream_.line();
+  return file;
+}
+
 void RecordReader::readBody(Record& parent, llvm::function_ref<bool(Record&)> read) {
-  for (Record& record : std::exchange(parent.body, {})) {
-    if (!error_.empty())
-      return;
-    if (read(record))
-      rejectRest(record);
-    else if (record.keyword.empty())
-      fail(record, "expected a keyword");
+  if (!std::exchange(parent.opensBody, false))
+    return;
+  while (std::optional<Record> record = error_.empty() ? stream_.next() : std::nullopt) {
+    if (read(*record))
+      rejectRest(*record);
+    else if (record->keyword.empty())
+      fail(*record, "expected a keyword");
     else
-      fail(record, compose("'{0}' does not belong here", record.keyword));
+      fail(*record, compose("'{0}' does not belong here", record->keyword));
   }
 }
 
@@ -147,14 +154,14 @@ ParameterIds RecordReader::parameters(Record& record) {
   return ids;
 }
 
-void RecordReader::rejectRest(const Record& record) {
+void RecordReader::rejectRest(Record& record) {
   if (!record.words.empty())
     fail(record, compose("unexpected '{0}'", record.words.front()));
   if (!record.fields.empty())
     fail(record, compose("unexpected '{0}='", record.fields.front().first));
   if (!record.symbols.empty())
     fail(record, compose("unexpected '@{0}'", record.symbols.front()));
-  if (!record.body.empty())
+  if (record.opensBody && stream_.next())
     fail(record, "this line cannot have a body");
 }
 

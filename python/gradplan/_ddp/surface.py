@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.parallel import distributed
 from torch.nn.parallel.distributed import DistributedDataParallel
 
-from gradplan._inventory import Inventory, named_buffers
-from gradplan._likeness import Likeness
-from gradplan._reducer import Logger, Reducer
+from gradplan._ddp.likeness import Likeness
+from gradplan._ddp.reducer import Logger, Reducer
+from gradplan._ddp.unsupported import become_stock, refuse
+from gradplan._module.inventory import Inventory, named_buffers
 from gradplan._runtime import Runtime
-from gradplan._unsupported import become_stock, refuse
 
 MIB = 1024 * 1024
 Value = TypeVar("Value")

@@ -2,7 +2,7 @@
 
 #include "planner/ir/error.h"
 #include "planner/ir/link.h"
-#include "planner/ir/record.h"
+#include "planner/ir/text/record_stream.h"
 
 #include <llvm/ADT/StringMap.h>
 
@@ -14,6 +14,10 @@ namespace gradplan {
 /// values, so that a format reads as a plain list of its parts.
 class RecordReader {
 public:
+  explicit RecordReader(RecordStream stream) : stream_(stream) {}
+
+  /// The same as `readBody`, for the records at the top of the file. Returns its `end`.
+  Record readFile(llvm::function_ref<bool(Record&)> read);
   /// Calls `read` on each record in the body of `parent`, then rejects whatever `read` did not
   /// take from it. `read` returns false for a keyword that does not belong there.
   void readBody(Record& parent, llvm::function_ref<bool(Record&)> read);
@@ -51,8 +55,9 @@ public:
 private:
   std::optional<int64_t> optionalNumber(Record& record, llvm::StringRef key, int64_t limit);
   int64_t number(Record& record, llvm::StringRef key, int64_t limit);
-  void rejectRest(const Record& record);
+  void rejectRest(Record& record);
 
+  RecordStream stream_;
   llvm::StringMap<ParameterId> ids_;
   std::string error_;
 };

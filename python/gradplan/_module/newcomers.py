@@ -80,7 +80,7 @@ class Newcomers:
 
 
 def _describe(names: list[str]) -> str:
-    first, *others = (f"'{name}'" for name in names[:_NAMES_SHOWN])
+    first, *others = map(repr, names[:_NAMES_SHOWN])
     if len(names) > _NAMES_SHOWN:
         others.append(f"and {len(names) - _NAMES_SHOWN} more")
     also = f" The same goes for {', '.join(others)}." if others else ""

@@ -1,6 +1,6 @@
-#include "planner/ir/schedule_text.h"
+#include "planner/ir/text/schedule_text.h"
 
-#include "planner/ir/record_reader.h"
+#include "planner/ir/text/record_reader.h"
 
 namespace gradplan {
 namespace {
@@ -121,8 +121,10 @@ private:
 
 class ScheduleReader : RecordReader {
 public:
-  llvm::Expected<Schedule> run(Record& file) {
-    readBody(file, [&](Record& record) { return read(record); });
+  using RecordReader::RecordReader;
+
+  llvm::Expected<Schedule> run() {
+    readFile([&](Record& record) { return read(record); });
     if (auto error = takeError())
       return error;
     if (program_ && firstVersion_ != Program())
@@ -297,10 +299,10 @@ std::string print(const Schedule& schedule) {
 }
 
 llvm::Expected<Schedule> parseSchedule(llvm::StringRef text) {
-  auto file = parseFile(kScheduleFormat, text);
+  auto file = RecordStream::open(kScheduleFormat, text);
   if (!file)
     return file.takeError();
-  return ScheduleReader().run(*file);
+  return ScheduleReader(*file).run();
 }
 
 } // namespace gradplan

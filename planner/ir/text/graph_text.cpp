@@ -1,6 +1,6 @@
-#include "planner/ir/graph_text.h"
+#include "planner/ir/text/graph_text.h"
 
-#include "planner/ir/record_reader.h"
+#include "planner/ir/text/record_reader.h"
 
 namespace gradplan {
 namespace {
@@ -83,10 +83,12 @@ private:
 
 class GraphReader : RecordReader {
 public:
-  llvm::Expected<Graph> run(Record& file) {
-    readBody(file, [&](Record& record) { return readTopLevel(record); });
+  using RecordReader::RecordReader;
+
+  llvm::Expected<Graph> run() {
+    const Record end = readFile([&](Record& record) { return readTopLevel(record); });
     if (!hasBackward_)
-      fail(file, "the graph has no 'backward'");
+      fail(end, "the graph has no 'backward'");
     if (auto error = takeError())
       return error;
     if (auto error = verify(graph_))
@@ -171,10 +173,10 @@ std::string print(const Graph& graph) {
 }
 
 llvm::Expected<Graph> parseGraph(llvm::StringRef text) {
-  auto file = parseFile(kGraphFormat, text);
+  auto file = RecordStream::open(kGraphFormat, text);
   if (!file)
     return file.takeError();
-  return GraphReader().run(*file);
+  return GraphReader(*file).run();
 }
 
 } // namespace gradplan

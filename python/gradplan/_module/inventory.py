@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradplan._newcomers import Newcomer, Newcomers
-from gradplan._unsupported import UnsupportedError
+from gradplan._ddp.unsupported import UnsupportedError
+from gradplan._module.newcomers import Newcomer, Newcomers
 
 NamedTensors = list[tuple[str, torch.Tensor]]
 
@@ -58,12 +58,12 @@ def _trains_directly(owner: nn.Module) -> bool:
 def _check_supported(name: str, parameter: torch.Tensor) -> None:
     if isinstance(parameter, nn.UninitializedParameter):
         raise RuntimeError(
-            f"gradplan: parameter '{name}' is not initialized; run one forward before wrapping"
+            f"gradplan: parameter {name!r} is not initialized; run one forward before wrapping"
         )
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     if isinstance(parameter, dtensor):
         raise UnsupportedError(
-            f"gradplan: parameter '{name}' is a DTensor; sharded parameters are not supported",
+            f"gradplan: parameter {name!r} is a DTensor; sharded parameters are not supported",
             feature="DTensor parameters",
         )
 

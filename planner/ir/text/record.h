@@ -22,7 +22,9 @@ struct Record {
   std::vector<std::pair<std::string, std::string>> fields;
   std::vector<std::string> symbols;
   std::vector<Record> body;
+  /// Set by `RecordStream`.
   unsigned line = 0;
+  bool opensBody = false;
 
   Record& word(llvm::StringRef text);
   Record& flag(llvm::StringRef name, bool isSet);
@@ -43,10 +45,7 @@ struct FileFormat {
 /// Prints the body of `file` between the header and the `end` line.
 std::string printFile(FileFormat format, const Record& file);
 
-/// Reads a file of this kind, of this or an older version, into the body of the result.
-llvm::Expected<Record> parseFile(FileFormat format, llvm::StringRef text);
-
-/// Whether the header names this kind, whatever follows it.
-bool isFileOfKind(FileFormat format, llvm::StringRef text);
+/// Whether a word with this byte in it needs no quotes.
+bool isBare(char c);
 
 } // namespace gradplan

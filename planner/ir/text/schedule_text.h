@@ -1,7 +1,7 @@
 #pragma once
 
-#include "planner/ir/record.h"
 #include "planner/ir/schedule.h"
+#include "planner/ir/text/record_stream.h"
 
 namespace gradplan {
 

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "planner/ir/text/record.h"
+
+#include <optional>
+
+namespace gradplan {
+
+/// Hands out a file's records one at a time, so that a wrong file is refused before it takes
+/// memory. It refers to the text, which must outlive it.
+class RecordStream {
+public:
+  /// Checks the syntax of a whole file of this kind, and of this or an older version.
+  static llvm::Expected<RecordStream> open(FileFormat format, llvm::StringRef text);
+
+  /// Nothing at the `}` that closes a body, and at the `end` of the file. A record's `body` stays
+  /// empty: if it `opensBody`, those records come next.
+  std::optional<Record> next();
+  /// Of the line that was read last.
+  unsigned line() const { return number_; }
+
+private:
+  friend bool isFileOfKind(FileFormat format, llvm::StringRef text);
+  class LineParser;
+
+  explicit RecordStream(llvm::StringRef text);
+  /// Skips blank lines. A blank result means that the file is over.
+  llvm::Expected<LineParser> nextLine();
+  /// An empty record where the file does not start with one.
+  Record readHeader();
+  llvm::Error checkRest();
+  llvm::Error checkNothingFollows(const Record& end);
+
+  llvm::StringRef rest_;
+  unsigned number_ = 0;
+};
+
+/// Whether the header names this kind, whatever follows it.
+bool isFileOfKind(FileFormat format, llvm::StringRef text);
+
+} // namespace gradplan

@@ -1,0 +1,1 @@
+"""What libraries and scripts expect of DistributedDataParallel."""

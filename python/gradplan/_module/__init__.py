@@ -1,0 +1,1 @@
+"""Watches the wrapped module: its parameters, its outputs and the optimizers that step it."""
