@@ -56,7 +56,7 @@ public:
     Microseconds bestCost = INT64_MAX;
     Microseconds delay = kNoDeadline;
     while (const auto cuts = cutWithin(delay)) {
-      const Microseconds launches = link_.latency * std::ssize(*cuts);
+      const Microseconds launches = link_.launchTime() * std::ssize(*cuts);
       if (launches >= bestCost)
         break;
       delay = delayOf(*cuts);

@@ -1,5 +1,6 @@
 #include "passes/driver.h"
 
+#include "passes/pricing.h"
 #include "planner/cost/cost_model.h"
 #include "planner/cost/links.h"
 #include "planner/ir/error.h"
@@ -9,14 +10,64 @@
 namespace gradplan {
 namespace {
 
-llvm::Expected<Link> linkFor(const Target& target, const std::optional<Link>& traced) {
+llvm::Expected<Link> linkFor(const Target& target, const Findings& findings) {
+  const std::optional<Link>& traced = findings.link;
   const uint32_t ranks = target.ranks.value_or(traced ? traced->ranks : kUsualRanks);
-  if (traced && !target.link)
+  if (traced && !target.link && !target.gpusPerNode && !target.nicsPerNode) {
+    if (traced->ranks == 1 && traced->launch && ranks > 1)
+      return makeError("it is for one rank, and so has no link; give --link");
     return ranks == traced->ranks ? *traced : scaleToRanks(*traced, ranks);
-  auto named = parseLink(target.link.value_or(kUsualLink));
-  if (!named)
-    return named.takeError();
-  return scaleToRanks(*named, ranks);
+  }
+  Cluster cluster{target.link.value_or(kUsualLink), ranks, target.gpusPerNode, target.nicsPerNode};
+  if (findings.memory)
+    cluster.peerBandwidth = findings.memory->job.device.peerBandwidth;
+  return linkOf(cluster);
+}
+
+bool changesJob(const Target& target) {
+  return target.device || target.optimizer || target.microBatches || target.gradientViews ||
+         target.ddpSetting;
+}
+
+llvm::Expected<Findings> analyzeForJob(llvm::StringRef text, const Target& target) {
+  auto graph = isFileOfKind(kScheduleFormat, text) ? Graph() : parseGraph(text);
+  if (!graph)
+    return graph.takeError();
+  const std::optional<Profile>& profile = graph->profile;
+  if (!profile)
+    return makeError("a plan, or the trace of a live run, has no record of each operator, so its "
+                     "device and training loop cannot change; plan from the model, or from a trace "
+                     "that --save-trace wrote");
+  const Job& job = profile->job;
+  if (target.device && target.device->isCpu != job.device.isCpu)
+    return makeError("it was traced with a {0}'s kernels; plan from the model instead",
+                     job.device.isCpu ? "CPU" : "GPU");
+  const Training& traced = job.training;
+  trainWith(*graph, {target.optimizer.value_or(traced.optimizer),
+                     target.microBatches.value_or(traced.microBatches),
+                     target.gradientViews || traced.gradientViews,
+                     target.ddpSetting ? target.ddpSetting : traced.ddpSetting});
+  if (target.device)
+    priceFor(*graph, *target.device);
+  return Pipeline::standard().analyze(*graph);
+}
+
+llvm::Expected<Findings> analyzeFor(llvm::StringRef text, const Target& target) {
+  if (changesJob(target))
+    return analyzeForJob(text, target);
+  auto analysis = analyzeText(Pipeline::standard(), text);
+  if (!analysis)
+    return analysis.takeError();
+  return std::move(analysis->findings);
+}
+
+PlanOptions optionsFor(const Target& target, const Findings& findings, const Link& link) {
+  PlanOptions options{.bucketCapBytes = target.bucketCapBytes};
+  if (!options.bucketCapBytes && findings.memory && findings.memory->job.training.gradientViews)
+    options.bucketCapBytes = kDdpBucketBytes; // As the wrapper does.
+  for (const Table& table : link.ranks == 1 ? findings.tables : std::vector<Table>())
+    options.wholeTables.push_back(table.parameter);
+  return options;
 }
 
 } // namespace
@@ -34,19 +85,22 @@ llvm::Expected<Schedule> analyzeText(const Pipeline& pipeline, llvm::StringRef t
 }
 
 llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target) {
-  if (target.ranks.value_or(2) < 2 || target.ranks > uint32_t{INT32_MAX})
-    return makeError("the number of ranks must be from 2 to {0}", INT32_MAX);
+  for (const auto& count :
+       {target.ranks, target.gpusPerNode, target.nicsPerNode, target.microBatches}) {
+    if (count == 0U || count > uint32_t{INT32_MAX})
+      return makeError("a number of ranks, GPUs, NICs or micro-batches must be from 1 to {0}",
+                       INT32_MAX);
+  }
   if (target.bucketCapBytes.value_or(1) <= 0)
     return makeError("the bucket cap must be positive");
-  const Pipeline pipeline = Pipeline::standard();
-  auto analysis = analyzeText(pipeline, text);
-  if (!analysis)
-    return analysis;
-  auto link = linkFor(target, analysis->findings.link);
+  auto findings = analyzeFor(text, target);
+  if (!findings)
+    return findings.takeError();
+  auto link = linkFor(target, *findings);
   if (!link)
     return link.takeError();
-  analysis->findings.link = *link;
-  return pipeline.decide(analysis->findings, {.bucketCapBytes = target.bucketCapBytes});
+  findings->link = *link;
+  return Pipeline::standard().decide(*findings, optionsFor(target, *findings, *link));
 }
 
 llvm::Expected<Schedule> openText(llvm::StringRef text) {

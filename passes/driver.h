@@ -10,10 +10,19 @@ inline constexpr uint32_t kUsualRanks = 8;
 
 /// What a plan that is made ahead of time is for. What is not given stays as the trace has it.
 struct Target {
-  /// As `parseLink` reads it.
+  /// As a `Cluster` has it.
   std::optional<std::string> link;
   std::optional<uint32_t> ranks;
   std::optional<int64_t> bucketCapBytes;
+  std::optional<uint32_t> gpusPerNode;
+  std::optional<uint32_t> nicsPerNode;
+
+  // The rest needs a graph with a profile.
+  std::optional<Device> device;
+  std::optional<Optimizer> optimizer;
+  std::optional<uint32_t> microBatches;
+  bool gradientViews = false;
+  std::optional<DdpSetting> ddpSetting;
 };
 
 /// Analyses the text of a graph. That of a schedule is read as it is.

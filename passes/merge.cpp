@@ -101,7 +101,8 @@ Findings mergeRanks(llvm::ArrayRef<Findings> ranks) {
                   .tables = unite(ranks, &Findings::tables),
                   .chains = commonChains(ranks),
                   .verdicts = worstVerdicts(ranks),
-                  .assumptions = ranks.front().assumptions};
+                  .assumptions = ranks.front().assumptions,
+                  .memory = ranks.front().memory};
   for (const Findings& rank : ranks) {
     assert(rank.parameters.size() == merged.parameters.size());
     for (size_t id = 0; id < merged.parameters.size(); ++id)

@@ -37,6 +37,9 @@ void findTables(const Graph& graph, Findings& findings);
 /// Finds the chains of several forwards, if nothing in them depends on their order.
 void findChains(const Graph& graph, Findings& findings);
 
+/// Finds what the step holds over time, if the graph has a profile.
+void findMemoryUse(const Graph& graph, Findings& findings);
+
 /// Finds what stock DDP would do with this iteration, under each of its settings.
 void judgeStockDdp(const Graph& graph, Findings& findings);
 

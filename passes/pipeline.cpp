@@ -23,6 +23,7 @@ Pipeline Pipeline::standard() {
       {.name = "completion", .summary = "find when gradients complete", .analyze = findCompletion},
       {.name = "tables", .summary = "find embedding tables", .analyze = findTables},
       {.name = "chains", .summary = "find each forward's part of backward", .analyze = findChains},
+      {.name = "memory", .summary = "find memory over the step", .analyze = findMemoryUse},
       {.name = "ddp", .summary = "find what stock DDP would do", .analyze = judgeStockDdp},
       {.name = "rows", .summary = "send only touched rows where that pays", .decide = splitTables},
       {.name = "buckets", .summary = "group and order complete gradients", .decide = formBuckets},

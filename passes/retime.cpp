@@ -96,6 +96,7 @@ ParameterIds completionsToTime(const Findings& findings) {
 
 Findings retime(const Schedule& followed, const StepTimes& measured) {
   Findings findings = followed.findings;
+  findings.memory.reset(); // It is of the batch and the times that were planned for.
   findings.forwardDuration = std::min(measured.forward, kMaxTime);
   // The findings' times are those with no communication. One slow probe must not claim all of them.
   const Microseconds slowed = std::min(measured.backward, kMaxTime);
@@ -143,6 +144,7 @@ Findings spaceByBytes(Findings analysis) {
   }
   analysis.duration = lastAt + chain;
   analysis.forwardDuration = 0;
+  analysis.memory.reset();
   for (Segment& segment : analysis.segments)
     segment.at = segment.recompute = 0;
   for (Table& table : analysis.tables)

@@ -109,11 +109,19 @@ void bindDataParallel(py::module_& module) {
 
 void bindTracing(py::module_& module) {
   py::class_<StepTrace>(module, "StepTrace", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init([](const NamedTensors& parameters, double flopsPerSecond) {
+      .def(py::init([](const NamedTensors& parameters, std::vector<at::Tensor> buffers,
+                       std::string device, double flopsPerSecond) {
         const py::gil_scoped_release released;
-        return std::make_unique<StepTrace>(parameters, flopsPerSecond);
+        return std::make_unique<StepTrace>(
+            parameters, TraceOptions{std::move(device), flopsPerSecond, std::move(buffers),
+                                     /*metaActsAsDevice=*/true});
       }))
-      .def("begin_forward", &StepTrace::beginForward)
+      .def("begin_forward",
+           [](StepTrace& self, const std::vector<at::Tensor>& inputs) {
+             self.beginForwardOn(inputs);
+           })
+      .def("enter_module", &StepTrace::enterModule)
+      .def("leave_module", &StepTrace::leaveModule)
       .def("end_forward", [](StepTrace& self,
                              const std::vector<at::Tensor>& outputs) { self.endForward(outputs); })
       .def("passes", &StepTrace::passes)
@@ -125,7 +133,7 @@ void bindTracing(py::module_& module) {
 
   py::class_<ArchiveStep>(module, "ArchiveStep")
       .def(py::init<std::vector<std::string>, int64_t, int64_t, std::vector<std::string>, int,
-                    double>());
+                    double, std::string>());
   module.def("trace_archive", &traceArchive, WithoutGil());
 }
 

@@ -1,11 +1,14 @@
 // The planner alone. It loads no torch, so commands that only read a file start at once.
 
-#include "passes/driver.h"
+#include "passes/fit.h"
 #include "planner/cost/cost_model.h"
+#include "planner/cost/devices.h"
 #include "planner/cost/links.h"
 #include "planner/ir/text/schedule_text.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
+#include "planner/report/job_json.h"
+#include "planner/report/job_words.h"
 #include "planner/report/words.h"
 
 #include <pybind11/pybind11.h>
@@ -23,16 +26,71 @@ T orRaise(llvm::Expected<T> result) {
   return std::move(*result);
 }
 
-void bindPlanner(py::module_& module) {
+template <typename Enum>
+std::optional<Enum> enumerator(const std::optional<std::string>& word) {
+  const std::optional<Enum> value = word ? fromSpelling<Enum>(*word) : std::nullopt;
+  if (word && !value)
+    throw py::value_error("unknown choice: " + *word);
+  return value;
+}
+
+using Text = std::optional<std::string>;
+using Count = std::optional<uint32_t>;
+
+void bindTarget(py::module_& module) {
+  py::class_<Target>(module, "Target")
+      .def(py::init([](Text link, Count ranks, std::optional<int64_t> cap, Count gpusPerNode,
+                       Count nicsPerNode, const Text& device, const Text& optimizer,
+                       Count microBatches, bool gradientViews, const Text& ddpSetting) {
+             return Target{std::move(link),
+                           ranks,
+                           cap,
+                           gpusPerNode,
+                           nicsPerNode,
+                           device ? std::optional(orRaise(parseDevice(*device))) : std::nullopt,
+                           enumerator<Optimizer>(optimizer),
+                           microBatches,
+                           gradientViews,
+                           enumerator<DdpSetting>(ddpSetting)};
+           }),
+           py::arg("link") = py::none(), py::arg("ranks") = py::none(),
+           py::arg("bucket_cap_bytes") = py::none(), py::arg("gpus_per_node") = py::none(),
+           py::arg("nics_per_node") = py::none(), py::arg("device") = py::none(),
+           py::arg("optimizer") = py::none(), py::arg("micro_batches") = py::none(),
+           py::arg("gradient_views") = false, py::arg("ddp_setting") = py::none());
+
+  module.attr("DEVICES") = deviceNames();
+  module.attr("USUAL_DEVICE") = kUsualDevice;
+  module.attr("OPTIMIZERS") = Spelling<Optimizer>::words;
+  module.def("device_memory",
+             [](const std::string& text) { return orRaise(parseDevice(text)).memory; });
+  module.def("check_cluster", [](const Text& link, Count ranks, Count gpus, Count nics) {
+    orRaise(linkOf({link.value_or(kUsualLink), ranks.value_or(kUsualRanks), gpus, nics}));
+  });
+}
+
+void bindFit(py::module_& module) {
+  py::class_<FitTable>(module, "FitTable")
+      .def("words", [](const FitTable& self) { return describe(self); })
+      .def("json", [](const FitTable& self) { return fitAsJson(self).text() + '\n'; });
+  module.def("search_fit", [](const py::function& trace, std::vector<Count> checkpointEvery,
+                              bool mayQuantize, const Target& target) {
+    const auto traceStep = [&](const Setup& setup, int64_t batch) {
+      return trace(setup.checkpointEvery, setup.quantized, batch).cast<std::string>();
+    };
+    return orRaise(searchFit(traceStep, {std::move(checkpointEvery), mayQuantize}, target));
+  });
+}
+
+void bindSchedule(py::module_& module) {
   py::class_<Schedule>(module, "Schedule")
       .def_static("open", [](const std::string& text) { return orRaise(openText(text)); })
-      .def_static("plan",
-                  [](const std::string& text, std::optional<std::string> link,
-                     std::optional<uint32_t> ranks, std::optional<int64_t> cap) {
-                    return orRaise(planText(text, {std::move(link), ranks, cap}));
-                  })
+      .def_static("plan", [](const std::string& text,
+                             const Target& target) { return orRaise(planText(text, target)); })
       .def("text", [](const Schedule& self) { return py::bytes(print(self)); })
       .def("summary", summarize)
+      .def("answer",
+           [](const Schedule& self, bool colour) { return answer(self, predict(self), {colour}); })
       .def("words", [](const Schedule& self, bool colour,
                        bool brief) { return explain(self, predict(self), {colour, brief}); })
       .def("warnings", [](const Schedule& self,
@@ -45,12 +103,13 @@ void bindPlanner(py::module_& module) {
       .def("diff", [](const Schedule& self, const Schedule& other, bool withDecisions) {
         return diff(self, other, withDecisions ? DiffScope::Decisions : DiffScope::Findings);
       });
-  module.def("check_link", [](const std::string& text) { orRaise(parseLink(text)); });
 }
 
 } // namespace
 } // namespace gradplan
 
 PYBIND11_MODULE(_planner, module) {
-  gradplan::bindPlanner(module);
+  gradplan::bindTarget(module);
+  gradplan::bindSchedule(module);
+  gradplan::bindFit(module);
 }

@@ -2,6 +2,7 @@
 
 #include "gradplan/tracing.h"
 #include "passes/driver.h"
+#include "planner/cost/devices.h"
 #include "planner/ir/error.h"
 #include "planner/ir/text/schedule_text.h"
 #include "planner/ir/text/text_file.h"
@@ -36,13 +37,26 @@ struct CommandLine {
                                     cl::cat(category)};
   cl::opt<int> forwards{"forwards", cl::init(1), cl::desc("Forwards in a step"), cl::cat(category)};
   cl::opt<double> tflops{"tflops", cl::init(kUsualFlopsPerSecond / 1e12),
-                         cl::desc("What a device sustains (default: 150)"), cl::cat(category)};
+                         cl::desc("Plan for a GPU that sustains this in any type"),
+                         cl::cat(category)};
+  cl::opt<std::string> device{"device", cl::init(kUsualDevice),
+                              cl::desc("As gradplan plan takes it (default: a100-80gb)"),
+                              cl::cat(category)};
   cl::opt<unsigned> ranks{"ranks", cl::init(kUsualRanks),
                           cl::desc("Ranks to plan for (default: 8)"), cl::cat(category)};
-  cl::opt<std::string> link{"link", cl::init(kUsualLink),
-                            cl::desc("nvlink, infiniband (default), ethernet, or as 25GB/s,5us"),
-                            cl::cat(category)};
+  cl::opt<std::string> link{
+      "link", cl::init(kUsualLink),
+      cl::desc("nvlink, pcie, infiniband (default), ethernet, or as 25GB/s,5us"),
+      cl::cat(category)};
 };
+
+std::string deviceOf(const CommandLine& arguments) {
+  if (arguments.tflops.getNumOccurrences() == 0)
+    return arguments.device;
+  return arguments.device.getNumOccurrences() == 0
+             ? ""
+             : c10::str(arguments.device, ",", arguments.tflops.getValue(), "TFLOPS");
+}
 
 llvm::Expected<std::string> trace(const CommandLine& arguments) {
   try {
@@ -51,7 +65,8 @@ llvm::Expected<std::string> trace(const CommandLine& arguments) {
         {.inputs = {arguments.inputs.begin(), arguments.inputs.end()},
          .checkpoints = {arguments.checkpoints.begin(), arguments.checkpoints.end()},
          .forwards = arguments.forwards,
-         .flopsPerSecond = arguments.tflops * 1e12});
+         .flopsPerSecond = arguments.tflops * 1e12,
+         .device = deviceOf(arguments)});
   } catch (const c10::Error& error) {
     llvm::StringRef message = error.what_without_backtrace();
     message.consume_front("gradplan: ");

@@ -2,6 +2,7 @@
 
 #include "passes/driver.h"
 #include "planner/cost/cost_model.h"
+#include "planner/cost/links.h"
 #include "planner/ir/error.h"
 #include "planner/ir/text/graph_text.h"
 #include "planner/ir/text/schedule_text.h"
@@ -40,8 +41,7 @@ struct CommandLine {
   cl::opt<unsigned> bandwidth{"link-bandwidth", cl::value_desc("MB/s"),
                               cl::desc("Plan for this rate of all-reduce"), cl::cat(category)};
   cl::opt<unsigned> ranks{"link-ranks", cl::value_desc("count"),
-                          cl::desc("Scale the link to a ring of this many ranks"),
-                          cl::cat(category)};
+                          cl::desc("Scale the link to this many ranks"), cl::cat(category)};
   cl::opt<std::string> output{"o", cl::init("-"), cl::value_desc("file"),
                               cl::desc("Write here (default: standard output)"), cl::cat(category)};
 

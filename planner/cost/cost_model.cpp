@@ -1,20 +1,16 @@
 #include "planner/cost/cost_model.h"
 
+#include "planner/cost/memory_model.h"
+#include "planner/cost/remedies.h"
+
 #include <llvm/ADT/DenseMap.h>
 #include <llvm/ADT/STLExtras.h>
 
-#include <bit>
 #include <cmath>
 #include <map>
 
 namespace gradplan {
 namespace {
-
-/// Recursive doubling among a power of two. Each other rank sends to one of those, and hears back.
-int statusHops(uint32_t ranks) {
-  return ranks < 2 ? 0
-                   : std::countr_zero(std::bit_floor(ranks)) + (std::has_single_bit(ranks) ? 0 : 2);
-}
 
 /// The passes over a table that splitting it adds. An untied one is read once to find its rows,
 /// which takes less than the packing and copying back that it is spared.
@@ -106,28 +102,11 @@ Microseconds unavoidableTime(const Findings& findings, const Program& program,
   return exposed;
 }
 
-// A ring takes 2(n - 1) steps, in each of which a rank sends one nth of the bytes.
-Link scaleToRanks(const Link& link, uint32_t ranks) {
-  const double from = std::max(link.ranks, 2U);
-  const double to = std::max(ranks, 2U);
-  const double steps = (to - 1) / (from - 1);
-  const auto scaled = [](int64_t value, double factor, double limit) {
-    return static_cast<int64_t>(std::clamp(static_cast<double>(value) * factor, 1.0, limit));
-  };
-  Link result = link;
-  result.ranks = ranks;
-  result.latency = scaled(link.latency, steps, INT32_MAX);
-  result.bandwidth = scaled(link.bandwidth, to / from / steps, kMaxBandwidth);
-  result.status =
-      std::min(link.status * statusHops(ranks) / std::max(statusHops(link.ranks), 1), kMaxTime);
-  return result;
-}
-
 Microseconds predictSlowdown(const Findings& findings, const Program& program) {
   const Link link = findings.link.value_or(Link());
   Microseconds launches = 0;
   for (const Bucket& bucket : program.buckets)
-    launches = std::min(launches + (link.latency * bucket.pieces), kMaxTime);
+    launches = std::min(launches + (link.launchTime() * bucket.pieces), kMaxTime);
   return launches;
 }
 
@@ -149,8 +128,14 @@ Prediction predict(const Schedule& schedule) {
   Findings withoutStatus = schedule.findings;
   if (withoutStatus.link)
     withoutStatus.link->status = 0;
-  return {predictStep(schedule.findings, schedule.program),
-          predictStep(withoutStatus, ddpBuckets(schedule.findings))};
+  Prediction prediction{predictStep(schedule.findings, schedule.program),
+                        predictStep(withoutStatus, ddpBuckets(schedule.findings))};
+  if (const std::optional<MemoryUse>& use = schedule.findings.memory) {
+    JobPrediction job = predictJob(schedule, *use, prediction.planned);
+    job.remedies = findRemedies(schedule, *use, prediction.planned, job);
+    prediction.job = std::move(job);
+  }
+  return prediction;
 }
 
 // DDP closes a bucket once it has reached the cap, and keeps its first one small.

@@ -26,17 +26,14 @@ Microseconds rowExchangeTime(const Findings& findings, const Table& table);
 Microseconds unavoidableTime(const Findings& findings, const Program& program,
                              int64_t slowerPercent = 0);
 
-/// The same links joining another number of ranks in a ring. This is a prediction.
-Link scaleToRanks(const Link& link, uint32_t ranks);
-
 /// How a step would go if it kept to the findings.
 ///
 /// The link carries one bucket at a time, in order, each from when it is ready. Each launch also
-/// costs the backward thread one latency. The status message starts when backward ends, beside the
+/// slows the backward thread. The status message starts when backward ends, beside the
 /// last buckets. Touched rows go after both, and sparse gradients are left out.
 StepPrediction predictStep(const Findings& findings, const Program& program);
 
-/// That for the plan, and for DDP's default buckets.
+/// That for the plan and for DDP's default buckets, and the job's memory and speed.
 Prediction predict(const Schedule& schedule);
 
 /// How much slower the launches make backward itself.

@@ -54,6 +54,10 @@ llvm::Error verify(const Findings& findings) {
       chains && (chains->count < 2 || chains->firstAt >= chains->lastAt ||
                  chains->lastAt >= findings.duration))
     return makeError("'chains' must count two or more, which begin in turn before backward ends");
+  if (const auto& memory = findings.memory;
+      memory &&
+      (memory->samples.empty() || !std::ranges::is_sorted(memory->samples, {}, &MemorySample::at)))
+    return makeError("'memory' needs at least one 'use', and their times must not fall");
   return verifyOnePerParameter(findings, findings.completions, "complete");
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "planner/ir/link.h"
+#include "planner/ir/profile.h"
 
 #include <optional>
 #include <string>
@@ -29,6 +30,8 @@ struct Segment {
   int64_t savedBytes = 0;
   /// The trainable parameters inside it, at any depth.
   ParameterIds parameters;
+  /// The module that was checkpointed. It is empty if that is the model itself, or is not known.
+  std::string module;
 
   bool operator==(const Segment&) const = default;
 };
@@ -106,13 +109,6 @@ struct Chains {
 /// The first and the last chain each take a microsecond at least.
 inline constexpr Microseconds kShortestChainedBackward = 2;
 
-enum class DdpSetting : uint8_t { Default, FindUnused, StaticGraph };
-
-template <>
-struct Spelling<DdpSetting> {
-  static constexpr std::array words{"default", "find-unused", "static-graph"};
-};
-
 /// The first thing to go wrong under stock DDP. Those from `Twice` on raise.
 enum class DdpFault : uint8_t {
   None,
@@ -144,6 +140,32 @@ struct DdpVerdict {
   bool operator==(const DdpVerdict&) const = default;
 };
 
+/// What a step itself holds at one moment, in bytes.
+struct MemorySample {
+  Site site;
+  /// From the start of the step.
+  Microseconds at = 0;
+  int64_t gradients = 0;
+  /// What a forward or a recompute has made and keeps for backward.
+  int64_t activations = 0;
+  int64_t temporaries = 0;
+
+  int64_t total() const { return gradients + activations + temporaries; }
+
+  bool operator==(const MemorySample&) const = default;
+};
+
+/// A step's memory over time, less what the optimizer and the program add.
+struct MemoryUse {
+  Job job;
+  /// From the start of the step.
+  Microseconds backwardAt = 0;
+  /// The highest in each slice of time. The last is of what is left for the optimizer's step.
+  std::vector<MemorySample> samples;
+
+  bool operator==(const MemoryUse&) const = default;
+};
+
 /// What the analyses saw of an iteration. docs/formats.md has the text form.
 struct Findings {
   std::vector<Parameter> parameters;
@@ -163,6 +185,7 @@ struct Findings {
   Microseconds forwardDuration = 0;
   std::vector<DdpVerdict> verdicts;
   std::vector<std::string> assumptions;
+  std::optional<MemoryUse> memory;
 
   bool operator==(const Findings&) const = default;
 };

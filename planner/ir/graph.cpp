@@ -111,8 +111,22 @@ bool isIndifferentToOrder(llvm::StringRef nodeName) {
          (!nodeName.empty() && llvm::isDigit(nodeName.back()));
 }
 
+llvm::StringRef ownerOf(llvm::StringRef name) {
+  return name.contains('.') ? name.rsplit('.').first : "";
+}
+
+llvm::StringRef commonModule(llvm::StringRef a, llvm::StringRef b) {
+  const size_t same = std::ranges::mismatch(a, b).in1 - a.begin();
+  const auto endsThere = [&](llvm::StringRef name) {
+    return name.size() == same || name[same] == '.';
+  };
+  return endsThere(a) && endsThere(b) ? a.take_front(same) : ownerOf(a.take_front(same));
+}
+
 llvm::Error verify(const Graph& graph) {
   if (auto error = verify(graph.parameters))
+    return error;
+  if (auto error = graph.profile ? verify(*graph.profile) : llvm::Error::success())
     return error;
   return GraphVerifier(graph).run();
 }

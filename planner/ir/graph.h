@@ -1,6 +1,7 @@
 #pragma once
 
 #include "planner/ir/link.h"
+#include "planner/ir/profile.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -33,6 +34,8 @@ struct Forward {
   Microseconds duration = 0;
   /// `autograd.grad` has been through it already, as for a gradient penalty.
   bool differentiated = false;
+  /// Where it begins in the graph's profile, if there is one.
+  uint32_t firstKernel = 0;
 
   bool operator==(const Forward&) const = default;
 };
@@ -62,6 +65,8 @@ struct Recompute {
   ParameterIds reads;
   /// The activations that it made again, which the forward did not have to keep.
   int64_t savedBytes = 0;
+  /// The innermost module that holds all the parameters that it read, frozen ones included.
+  std::string module;
 
   bool operator==(const Recompute&) const = default;
 };
@@ -106,6 +111,8 @@ struct Graph {
   Microseconds duration = 0;
   /// What a trace without weights or data took for granted, in words.
   std::vector<std::string> assumptions;
+  /// A trace that is made ahead of time has one, and all its times are sums of its kernels'.
+  std::optional<Profile> profile;
 
   bool operator==(const Graph&) const = default;
 };
@@ -125,6 +132,12 @@ void walk(llvm::ArrayRef<Op> ops, llvm::function_ref<void(const Op&, Place)> vis
 /// Whether a node of this name may run at any time after its inputs are there. A custom function
 /// could keep a stack that counts on the engine's usual order.
 bool isIndifferentToOrder(llvm::StringRef nodeName);
+
+/// The module that holds the parameter or module of this name.
+llvm::StringRef ownerOf(llvm::StringRef name);
+
+/// The innermost module that is, or holds, both of these. The model itself has an empty name.
+llvm::StringRef commonModule(llvm::StringRef a, llvm::StringRef b);
 
 llvm::Error verify(const Graph& graph);
 

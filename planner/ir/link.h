@@ -13,6 +13,9 @@ inline constexpr int64_t kMaxMemoryBandwidth = 100'000'000'000;
 /// follows.
 inline constexpr Microseconds kDeviceSync = 500;
 
+/// What launching a collective on a GPU is assumed to cost backward. The transfer runs beside it.
+inline constexpr Microseconds kCollectiveLaunch = 10;
+
 /// What an all-reduce costs among these ranks. The defaults stand for a small Ethernet cluster.
 struct Link {
   uint32_t ranks = 2;
@@ -29,6 +32,10 @@ struct Link {
   /// Bytes that a pass over device memory reads or writes in a millisecond. With 0, passes are
   /// free.
   int64_t memoryBandwidth = 0;
+  /// What a launch costs backward, on a link between GPUs. Among CPUs it costs the whole latency.
+  std::optional<Microseconds> launch;
+
+  Microseconds launchTime() const { return launch.value_or(latency); }
 
   /// Rounds up, and leaves out the latency.
   Microseconds transferTime(int64_t bytes) const {

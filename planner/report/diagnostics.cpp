@@ -79,6 +79,10 @@ llvm::StringRef describe(DdpSetting setting) {
   return kWords[static_cast<size_t>(setting)];
 }
 
+bool isTrainersSetting(const Findings& findings, DdpSetting setting) {
+  return findings.memory && findings.memory->job.training.ddpSetting == setting;
+}
+
 std::vector<Diagnostic> diagnose(const Findings& findings) {
   std::map<UnusedCause, ParameterIds, std::greater<>> byCause;
   for (const Unused& unused : findings.unused)

@@ -17,6 +17,9 @@ llvm::StringRef outcomeOf(DdpFault fault);
 /// As a user would write it.
 llvm::StringRef describe(DdpSetting setting);
 
+/// Whether the job names a trainer that would pass this to stock DDP.
+bool isTrainersSetting(const Findings& findings, DdpSetting setting);
+
 /// Trainable parameters that get no gradient, all for one cause.
 struct Diagnostic {
   UnusedCause cause = UnusedCause::Unknown;

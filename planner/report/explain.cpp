@@ -2,6 +2,7 @@
 
 #include "planner/ir/error.h"
 #include "planner/report/diagnostics.h"
+#include "planner/report/job_words.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 
@@ -19,7 +20,9 @@ public:
   Explainer(const Findings& findings, TextStyle style) : findings_(findings), style_(style) {}
 
   std::string everything(const Schedule& schedule, const Prediction& predicted) {
-    line(0, summarize(schedule));
+    fit(predicted);
+    remedies(predicted);
+    heading(summarize(schedule), Colour::Plain);
     prediction(predicted);
     warnings();
     verdicts();
@@ -39,6 +42,17 @@ public:
     return text_;
   }
 
+  std::string answerAlone(const Schedule& schedule, const Prediction& predicted) {
+    fit(predicted);
+    if (!findings_.verdicts.empty() && findings_.link.value_or(Link()).ranks > 1)
+      line(0, verdictsInWords(findings_));
+    remedies(predicted);
+    heading(summarize(schedule), Colour::Plain);
+    if (findings_.unused.empty()) // Or they come with the warnings.
+      assumptions();
+    return text_;
+  }
+
   /// An assumption may be what is behind one.
   std::string warningsAlone() {
     warnings();
@@ -48,6 +62,26 @@ public:
   }
 
 private:
+  void fit(const Prediction& predicted) {
+    if (!predicted.job || !findings_.memory)
+      return;
+    const Job& job = findings_.memory->job;
+    const std::optional<bool> fits = predicted.job->fits;
+    const Colour ifKnown = fits == true ? Colour::Green : Colour::Red;
+    line(0, fitInWords(job.device, *predicted.job), fits ? ifKnown : Colour::Bold);
+    line(2, peakInWords(predicted.job->peak.site));
+    line(2, partsInWords(predicted.job->peak.parts));
+    line(0, speedInWords(job, *predicted.job));
+  }
+
+  void remedies(const Prediction& predicted) {
+    if (!predicted.job || predicted.job->remedies.empty())
+      return;
+    heading(predicted.job->fits == true ? "To use the spare memory" : "To make it fit");
+    for (const Remedy& remedy : predicted.job->remedies)
+      line(2, describe(remedy));
+  }
+
   void assumptions() {
     if (!findings_.assumptions.empty())
       heading("Assumed");
@@ -104,7 +138,8 @@ private:
       heading("Stock DDP, if every step is like this one");
     for (const DdpVerdict& verdict : findings_.verdicts) {
       const bool works = verdict.fault == DdpFault::None;
-      std::string words = compose("{0}: {1}", describe(verdict.setting), outcomeOf(verdict.fault));
+      std::string words =
+          compose("{0}: {1}", settingInWords(findings_, verdict.setting), outcomeOf(verdict.fault));
       if (verdict.parameter)
         words += " at " + foldNames(findings_, *verdict.parameter).front();
       line(2, words, works ? Colour::Green : Colour::Red);
@@ -206,6 +241,10 @@ private:
 
 std::string explain(const Schedule& schedule, const Prediction& prediction, TextStyle style) {
   return Explainer(schedule.findings, style).everything(schedule, prediction);
+}
+
+std::string answer(const Schedule& schedule, const Prediction& prediction, TextStyle style) {
+  return Explainer(schedule.findings, style).answerAlone(schedule, prediction);
 }
 
 std::string explainWarnings(const Findings& findings, TextStyle style) {

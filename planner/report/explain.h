@@ -15,6 +15,9 @@ struct TextStyle {
 
 std::string explain(const Schedule& schedule, const Prediction& prediction, TextStyle style = {});
 
+/// Whether the job fits, how fast it runs, what stock DDP would do, and what to change.
+std::string answer(const Schedule& schedule, const Prediction& prediction, TextStyle style = {});
+
 /// Only the parameters that get no gradient, if any, and what the trace assumed.
 std::string explainWarnings(const Findings& findings, TextStyle style = {});
 

@@ -2,6 +2,8 @@
 #include "planner/report/diagnostics.h"
 #include "planner/report/explain.h"
 #include "planner/report/figures.h"
+#include "planner/report/job_words.h"
+#include "planner/report/memory_chart.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 
@@ -29,6 +31,7 @@ th, td { text-align: left; vertical-align: top; padding: .3em 1em .3em 0;
 code { font-size: .88em; overflow-wrap: anywhere }
 figure, pre { margin: 0; overflow-x: auto }
 figcaption { color: var(--soft); font-size: .9em }
+figcaption span { white-space: nowrap }
 figcaption i { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 1em }
 svg { min-width: 700px; font-size: 14px; fill: var(--ink) }
 rect { stroke: var(--paper); fill: var(--fill) } rect.thin { stroke: none } i { background: var(--fill) }
@@ -37,6 +40,10 @@ rect { stroke: var(--paper); fill: var(--fill) } rect.thin { stroke: none } i { 
 .caption, .tick { font-size: 11px; text-anchor: middle; fill: var(--soft) }
 .caption { fill: #fff; pointer-events: none }
 .grid { stroke: var(--rule) } .end { stroke: var(--soft); stroke-dasharray: 3 }
+.weights { --fill: #66748a } .optimizer { --fill: #7a4fb5 } .buckets { --fill: #4f8a8b }
+.gradients { --fill: #0b6fb8 } .activations { --fill: #a8670a } .temporaries { --fill: #d9a53f }
+polygon { fill: var(--fill) } .limit { stroke: #d43c3c; stroke-width: 1.5 }
+.size { font-size: 11px; text-anchor: end; fill: var(--soft) } .note { font-size: 12px }
 .works { color: #1f8a4c } .raises, .diverges { color: #d43c3c }
 </style>
 )";
@@ -71,6 +78,21 @@ std::string advice(Advice advice) {
                                         escapeHtml(advice.cause), escapeHtml(advice.fix));
 }
 
+std::string memory(const MemoryUse& use, const JobPrediction& predicted) {
+  std::string key = "Predicted.";
+  for (const auto& [id, label, part] : kMemoryParts)
+    key += compose(R"( <span><i class="{0}"></i>{1} {2}</span>)", id, label,
+                   sizeInWords(predicted.peak.parts.*part));
+  std::string items;
+  for (const Remedy& remedy : predicted.remedies)
+    items += element("li", escapeHtml(describe(remedy)));
+  return element("p", element("b", escapeHtml(fitInWords(use.job.device, predicted))) +
+                          escapeHtml(speedInWords(use.job, predicted))) +
+         (items.empty() ? "" : element("ul", items)) + element("h2", "Memory") +
+         element("p", escapeHtml(peakInWords(predicted.peak.site))) +
+         element("figure", drawMemory(use, predicted) + element("figcaption", key));
+}
+
 std::string warnings(const Findings& findings) {
   std::string markup;
   for (const Diagnostic& diagnostic : diagnose(findings))
@@ -85,7 +107,7 @@ std::string timeline(const Schedule& schedule, const Prediction& predicted) {
     return row("td", {label, timeInWords(step.duration), timeInWords(step.exposed),
                       std::to_string(step.buckets.size())});
   };
-  return element("h2", "Timeline") +
+  return element("h2", "Timeline") + element("p", summarize(schedule)) +
          element("figure",
                  drawTimeline(schedule, predicted) + element("figcaption", kTimelineKey)) +
          element("p", compose("For {0}:", describe(schedule.findings.link.value_or(Link())))) +
@@ -98,7 +120,7 @@ std::string verdicts(const Findings& findings) {
   std::string rows;
   for (const DdpVerdict& verdict : findings.verdicts) {
     const std::string where = verdict.parameter ? names(findings, *verdict.parameter) + "<br>" : "";
-    rows += row("td", {describe(verdict.setting).str(),
+    rows += row("td", {settingInWords(findings, verdict.setting),
                        compose(R"(<b class="{0}">{0}</b>)", outcomeOf(verdict.fault)),
                        where + advice(adviceOn(verdict.fault))});
   }
@@ -129,7 +151,8 @@ std::string explainAsHtml(const Schedule& schedule, const Prediction& prediction
                           llvm::StringRef title) {
   const Findings& findings = schedule.findings;
   return kHead + element("title", escapeHtml(title)) + element("h1", escapeHtml(title)) +
-         element("p", summarize(schedule)) + warnings(findings) + timeline(schedule, prediction) +
+         (findings.memory && prediction.job ? memory(*findings.memory, *prediction.job) : "") +
+         warnings(findings) + timeline(schedule, prediction) +
          element("h2", "Segments and shared parameters") +
          element("figure", drawMap(schedule) +
                                element("figcaption", "Trainable parameters, in the model's order. "

@@ -1,20 +1,11 @@
 #include "planner/report/diagnostics.h"
 #include "planner/report/explain.h"
-#include "planner/report/json.h"
+#include "planner/report/job_json.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 
 namespace gradplan {
 namespace {
-
-template <typename Entries, typename Convert = std::identity>
-Json each(const Entries& entries, Convert convert = {}) {
-  std::vector<Json> items;
-  items.reserve(entries.size());
-  for (const auto& entry : entries)
-    items.emplace_back(convert(entry));
-  return Json::array(items);
-}
 
 class JsonReport {
 public:
@@ -24,10 +15,17 @@ public:
   Json run() const {
     const auto convert = [this](const auto& entry) { return this->from(entry); };
     const Link link = findings_.link.value_or(Link());
+    const std::optional<MemoryUse>& use = findings_.memory;
+    const std::optional<JobPrediction>& job = prediction_.job;
     return Json::object({
+        {"memory", use && job ? memoryAsJson(use->job.device, *job) : nullptr},
+        {"speed", job ? speedAsJson(*job) : nullptr},
+        {"advice", remediesAsJson(job ? job->remedies : std::vector<Remedy>())},
+        {"device", use ? deviceAsJson(use->job.device) : nullptr},
         {"assumptions", each(findings_.assumptions)},
         {"link", Json::object({{"ranks", link.ranks},
                                {"latency_us", link.latency},
+                               {"launch_us", link.launchTime()},
                                {"bytes_per_second", link.bandwidth * 1000},
                                {"status_us", link.status},
                                {"sync_us", link.sync},
@@ -68,6 +66,7 @@ private:
 
   Json from(const DdpVerdict& verdict) const {
     return Json::object({{"setting", spell(verdict.setting)},
+                         {"applies", isTrainersSetting(findings_, verdict.setting)},
                          {"outcome", outcomeOf(verdict.fault)},
                          {"kind", spell(verdict.fault)},
                          {"cause", adviceOn(verdict.fault).cause},
@@ -78,7 +77,7 @@ private:
   Json from(const Segment& segment) const {
     return Json::object({{"kind", spell(segment.kind)},
                          {"node", segment.node},
-                         {"module", commonModule(findings_, segment.parameters)},
+                         {"module", checkpointedModule(findings_, segment)},
                          {"forward", segment.forward ? Json(*segment.forward) : nullptr},
                          {"depth", segment.depth},
                          {"at_us", segment.at},

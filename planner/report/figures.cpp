@@ -100,16 +100,6 @@ void addLinkRow(Rows& rows, llvm::StringRef label, llvm::StringRef style,
   }
 }
 
-/// One, two or five times a power of ten, which gives at most eight ticks.
-Microseconds tickStep(Microseconds extent) {
-  for (Microseconds power = 100;; power *= 10) {
-    for (const Microseconds step : {power, 2 * power, 5 * power}) {
-      if (extent / step < 8)
-        return step;
-    }
-  }
-}
-
 /// Draws sets of parameters, each as runs of neighbours among the trainable ones.
 class Map {
 public:
@@ -158,6 +148,19 @@ std::string escapeHtml(llvm::StringRef text) {
   return out.str();
 }
 
+int64_t tickStep(int64_t extent, int64_t least) {
+  for (int64_t power = least;; power *= 10) {
+    for (const int64_t step : {power, 2 * power, 5 * power}) {
+      if (extent / step < 8)
+        return step;
+    }
+  }
+}
+
+std::string timeTick(Microseconds at, Microseconds step) {
+  return step < 1000 ? timeInWords(at) : compose("{0} ms", at / 1000);
+}
+
 std::string drawTimeline(const Schedule& schedule, const Prediction& prediction) {
   const auto& [findings, program] = schedule;
   std::vector<LinkBar> ours = bucketBars(prediction.planned);
@@ -178,9 +181,9 @@ std::string drawTimeline(const Schedule& schedule, const Prediction& prediction)
                         timeInWords(segment.recompute)));
   addLinkRow(rows, "Link, gradplan", "bucket", ours, findings.duration);
   addLinkRow(rows, "Link, DDP's buckets", "stock", stock, findings.duration);
-  const Microseconds step = tickStep(extent);
+  const Microseconds step = tickStep(extent, 100);
   for (Microseconds at = 0; at <= extent; at += step)
-    rows.addMark("grid", at, step < 1000 ? timeInWords(at) : compose("{0} ms", at / 1000));
+    rows.addMark("grid", at, timeTick(at, step));
   rows.addMark("end", findings.duration, "");
   return rows.finish("Timeline of backward and communication");
 }

@@ -10,6 +10,10 @@ namespace gradplan {
 /// Text that is safe in an element or a quoted attribute.
 std::string escapeHtml(llvm::StringRef text);
 
+/// One, two or five times `least` and a power of ten, which gives at most eight ticks.
+int64_t tickStep(int64_t extent, int64_t least);
+std::string timeTick(Microseconds at, Microseconds step);
+
 /// Backward, and the link under the plan and under DDP's buckets.
 std::string drawTimeline(const Schedule& schedule, const Prediction& prediction);
 

@@ -2,9 +2,12 @@
 
 #include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/StringRef.h>
+#include <llvm/Support/FormatVariadic.h>
 
 #include <concepts>
+#include <functional>
 #include <string>
+#include <vector>
 
 namespace gradplan {
 
@@ -16,6 +19,7 @@ public:
   Json(std::nullptr_t) : text_("null") {}
   Json(std::same_as<bool> auto flag) : text_(flag ? "true" : "false") {}
   Json(int64_t number) : text_(std::to_string(number)) {}
+  Json(std::same_as<double> auto number) : text_(llvm::formatv("{0:f3}", number)) {}
   Json(llvm::StringRef words);
   Json(const char* words) : Json(llvm::StringRef(words)) {}
   Json(const std::string& words) : Json(llvm::StringRef(words)) {}
@@ -30,5 +34,15 @@ private:
 
   std::string text_;
 };
+
+/// An array of what `convert` makes of each entry.
+template <typename Entries, typename Convert = std::identity>
+Json each(const Entries& entries, Convert convert = {}) {
+  std::vector<Json> items;
+  items.reserve(entries.size());
+  for (const auto& entry : entries)
+    items.emplace_back(convert(entry));
+  return Json::array(items);
+}
 
 } // namespace gradplan

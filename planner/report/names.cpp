@@ -1,6 +1,7 @@
 #include "planner/report/names.h"
 
 #include "planner/ir/error.h"
+#include "planner/ir/graph.h"
 #include "planner/report/words.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -93,22 +94,21 @@ std::vector<std::string> foldNames(const Findings& findings, llvm::ArrayRef<Para
   return lines;
 }
 
-std::string commonModule(const Findings& findings, llvm::ArrayRef<ParameterId> ids) {
-  std::optional<Path> common;
-  for (const ParameterId id : ids) {
-    Path owner = split(findings.parameters[id].name);
-    owner.pop_back();
-    if (common)
-      owner.erase(std::ranges::mismatch(owner, *common).in1, owner.end());
-    common = std::move(owner);
+std::string checkpointedModule(const Findings& findings, const Segment& segment) {
+  if (!segment.module.empty())
+    return segment.module;
+  std::optional<llvm::StringRef> common;
+  for (const ParameterId id : segment.parameters) {
+    const llvm::StringRef owner = ownerOf(findings.parameters[id].name);
+    common = commonModule(common.value_or(owner), owner);
   }
-  return llvm::join(common.value_or(Path()), ".");
+  return common.value_or("").str();
 }
 
 std::string moduleOf(const Findings& findings, const Segment& segment) {
-  if (segment.parameters.empty())
+  const std::string module = checkpointedModule(findings, segment);
+  if (module.empty() && segment.parameters.empty())
     return "(no trainable parameter)";
-  const std::string module = commonModule(findings, segment.parameters);
   return module.empty() ? llvm::join(foldNames(findings, segment.parameters), " ") : module;
 }
 

@@ -70,6 +70,8 @@ std::string describe(const Segment& segment) {
 }
 
 std::string describe(const Link& link) {
+  if (link.ranks == 1 && link.launch)
+    return "1 rank";
   return compose("{0}, where an all-reduce takes {1} us and moves {2}/s",
                  counted(link.ranks, "rank"), link.latency, sizeInWords(link.bandwidth * 1000));
 }

@@ -78,6 +78,7 @@ std::unique_ptr<at::ObserverContext> BackwardTracer::enter(const at::RecordFunct
     if (node.recomputedOperators++ == 0)
       node.recomputeStart = now();
     collectLeaves(call, node.recomputeReads);
+    collectConstants(call, node.recomputeConstants);
   }
   if (!isInner)
     node.activations.noteInputs(call);
@@ -184,11 +185,14 @@ public:
 private:
   std::vector<Op> buildBody(const TracedNode& node) const {
     std::vector<Op> body;
-    if (node.recomputedOperators > 0)
-      body.push_back(
-          {Recompute{node.recomputedOperators, node.recomputeTime,
-                     model_.findAll(node.recomputeReads.getArrayRef()), node.activations.bytes()},
-           node.recomputeStart});
+    if (node.recomputedOperators > 0) {
+      const ParameterIds reads = model_.findAll(node.recomputeReads.getArrayRef());
+      ParameterIds withFrozen = model_.findAll(node.recomputeConstants.getArrayRef());
+      llvm::append_range(withFrozen, reads);
+      body.push_back({Recompute{node.recomputedOperators, node.recomputeTime, reads,
+                                node.activations.bytes(), model_.commonOwner(withFrozen)},
+                      node.recomputeStart});
+    }
     for (const auto& [start, name] : node.collectives)
       body.push_back({Collective{name}, start});
     for (const TracedTask* task : node.tasks)

@@ -51,6 +51,7 @@ private:
     Microseconds recomputeStart = 0;
     Microseconds recomputeTime = 0;
     Leaves recomputeReads;
+    Leaves recomputeConstants;
     Activations activations;
 
     std::vector<std::pair<Microseconds, std::string>> collectives;

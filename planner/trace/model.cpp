@@ -1,5 +1,6 @@
 #include "planner/trace/model.h"
 
+#include "planner/ir/graph.h"
 #include "planner/ir/text/printable.h"
 #include "planner/trace/values.h"
 
@@ -10,6 +11,15 @@ void collectLeaves(const at::RecordFunction& call, Leaves& leaves) {
     forEachTensor(input, [&](const at::Tensor& tensor) {
       if (tensor.requires_grad() && tensor.is_leaf())
         leaves.insert(tensor.unsafeGetTensorImpl());
+    });
+  }
+}
+
+void collectConstants(const at::RecordFunction& call, Leaves& constants) {
+  for (const c10::IValue& input : call.inputs()) {
+    forEachTensor(input, [&](const at::Tensor& tensor) {
+      if (!tensor.requires_grad())
+        constants.insert(tensor.unsafeGetTensorImpl());
     });
   }
 }
@@ -70,6 +80,15 @@ ParameterIds Model::findAll(llvm::ArrayRef<Leaf> leaves) const {
       ids.push_back(*id);
   }
   return ids;
+}
+
+std::string Model::commonOwner(llvm::ArrayRef<ParameterId> ids) const {
+  std::optional<llvm::StringRef> common;
+  for (const ParameterId id : ids) {
+    const llvm::StringRef owner = ownerOf(names_[id].front());
+    common = commonModule(common.value_or(owner), owner);
+  }
+  return common.value_or("").str();
 }
 
 std::vector<Parameter> Model::describe() const {

@@ -19,6 +19,9 @@ using Leaves = llvm::SetVector<Leaf>;
 /// Adds the trainable leaves among an operator's inputs.
 void collectLeaves(const at::RecordFunction& call, Leaves& leaves);
 
+/// Adds the others that have no history, among which are the frozen parameters.
+void collectConstants(const at::RecordFunction& call, Leaves& constants);
+
 /// The type that autograd gives this parameter's gradient.
 at::ScalarType gradientType(const at::Tensor& parameter);
 
@@ -41,6 +44,9 @@ public:
   std::optional<ParameterId> find(Leaf leaf) const;
   /// Leaves out those of other models.
   ParameterIds findAll(llvm::ArrayRef<Leaf> leaves) const;
+
+  /// The innermost module that holds them all.
+  std::string commonOwner(llvm::ArrayRef<ParameterId> ids) const;
 
   /// The parameters as they are now.
   std::vector<Parameter> describe() const;

@@ -19,8 +19,8 @@ void forgetParentsTracer() {
 
 } // namespace
 
-StepTracer::StepTracer(Model model, double flopsPerSecond)
-    : model_(std::move(model)), clock_(flopsPerSecond),
+StepTracer::StepTracer(Model model, at::TensorList buffers, bool asCpu)
+    : model_(std::move(model)), profiler_(model_, buffers, asCpu),
       watch_(at::addGlobalCallback(at::RecordFunctionCallback(onBackwardNode)
                                        .scopes({at::RecordScope::BACKWARD_FUNCTION}))) {
   [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, forgetParentsTracer);
@@ -35,10 +35,10 @@ StepTracer::~StepTracer() {
 }
 
 Clock StepTracer::clock() const {
-  return [this] { return clock_.now(); };
+  return [this] { return profiler_.kernels(); };
 }
 
-void StepTracer::beginForward() {
+void StepTracer::beginForward(at::TensorList inputs) {
   if (openForwards_++ > 0 || engine::currentTask())
     return;
   // Under a reentrant checkpoint the model creates no nodes. The checkpoint's own stands for them.
@@ -46,7 +46,9 @@ void StepTracer::beginForward() {
   if (!isCheckpointed && !at::GradMode::is_enabled())
     return;
   forwards_.push_back(
-      {isCheckpointed ? engine::NodeRange::latest() : engine::NodeRange::startingNow()});
+      {isCheckpointed ? engine::NodeRange::latest() : engine::NodeRange::startingNow(),
+       profiler_.kernels()});
+  countBatch(inputs);
   forwardTracer_.emplace(clock());
   awaitsBackward_ = true;
 }
@@ -56,7 +58,28 @@ void StepTracer::endForward(at::TensorList outputs) {
     return;
   forwards_.back().nodes.endNow();
   forwards_.back().trace = forwardTracer_->build(model_, outputs);
+  forwards_.back().trace.firstKernel = forwards_.back().firstKernel;
   forwardTracer_.reset();
+}
+
+// Tokens are integers. Beside an input of another type, a mere list of them is taken for classes.
+void StepTracer::countBatch(at::TensorList inputs) {
+  if (inputs.empty() || inputs.front().dim() == 0 || inputs.front().is_nested())
+    return;
+  if (forwards_.size() == 1)
+    batch_.samples = inputs.front().size(0);
+  const auto* tokens = llvm::find_if(inputs, [&](const at::Tensor& input) {
+    return (input.scalar_type() == at::kLong || input.scalar_type() == at::kInt) &&
+           (input.is_same(inputs.front()) || input.dim() > 1);
+  });
+  batch_.tokens += tokens == inputs.end() ? 0 : tokens->numel();
+}
+
+void StepTracer::addProfile(Graph& graph, uint32_t backwardAt) {
+  Profile profile = profiler_.profile();
+  profile.job.batch = batch_;
+  profile.backwardAt = backwardAt;
+  graph.profile = std::move(profile);
 }
 
 std::unique_ptr<at::ObserverContext>
@@ -70,6 +93,7 @@ StepTracer::onBackwardNode(const at::RecordFunction& /*call*/) {
 
 void StepTracer::beginPass(const engine::GraphTask& task) {
   pass_ = engine::idOf(task);
+  passAt_ = profiler_.kernels();
   Graph graph;
   for (ParameterId id = 0; id < model_.size(); ++id) {
     if (const at::Tensor& gradient = model_.tensor(id).grad(); gradient.defined())
@@ -105,10 +129,11 @@ void StepTracer::endPass(Graph graph, llvm::ArrayRef<engine::NodeRange> forwards
     return;
   passes_ += 1;
   awaitsBackward_ = false;
+  addProfile(graph, passAt_);
   graph_ = std::move(graph);
 }
 
-Graph StepTracer::graph() const {
+Graph StepTracer::graph() {
   if (graph_) {
     Graph graph = *graph_;
     if (passes_ > 1)
@@ -123,6 +148,7 @@ Graph StepTracer::graph() const {
   Graph graph{.parameters = model_.describe()};
   for (const MarkedForward& forward : forwards_)
     graph.forwards.push_back(forward.trace);
+  addProfile(graph, profiler_.kernels());
   return graph;
 }
 

@@ -2,49 +2,61 @@
 
 #include "planner/trace/backward_tracer.h"
 #include "planner/trace/forward_tracer.h"
+#include "planner/trace/profile/profiler.h"
 
 #include <mutex>
 
 namespace gradplan {
 
-/// Traces a step that no wrapper takes part in, with times estimated from shapes.
+/// Traces a step that no wrapper takes part in, with a profile. Its times count kernels, until it
+/// is priced.
 ///
 /// Create it, run the step on this thread while marking the model's forwards, and take the graph.
 /// That is of the last backward pass to reach a parameter. At most one may exist at a time.
 class StepTracer {
 public:
-  StepTracer(Model model, double flopsPerSecond);
+  /// The other arguments are the `Profiler`'s.
+  StepTracer(Model model, at::TensorList buffers, bool asCpu);
   ~StepTracer();
   StepTracer(const StepTracer&) = delete;
   StepTracer& operator=(const StepTracer&) = delete;
 
-  void beginForward();
+  /// The inputs tell the size of the batch.
+  void beginForward(at::TensorList inputs);
   void endForward(at::TensorList outputs);
 
+  Profiler& profiler() { return profiler_; }
+
+  bool ranOnCpu() const { return model_.device().is_cpu(); }
   size_t passes() const { return passes_; }
   bool awaitsBackward() const { return awaitsBackward_; }
 
   /// Has no backward if no pass reached a parameter, and throws if there was no forward either.
-  Graph graph() const;
+  Graph graph();
 
 private:
   struct MarkedForward {
     engine::NodeRange nodes;
+    uint32_t firstKernel = 0;
     Forward trace;
   };
 
   static std::unique_ptr<at::ObserverContext> onBackwardNode(const at::RecordFunction& call);
   void beginPass(const engine::GraphTask& task);
   void endPass(Graph graph, llvm::ArrayRef<engine::NodeRange> forwards);
+  void countBatch(at::TensorList inputs);
+  void addProfile(Graph& graph, uint32_t backwardAt);
   Clock clock() const;
 
   Model model_;
-  ShapeClock clock_;
+  Profiler profiler_;
+  BatchSize batch_;
   at::CallbackHandle watch_;
   int openForwards_ = 0;
   std::optional<ForwardTracer> forwardTracer_;
   std::vector<MarkedForward> forwards_;
   std::optional<uint64_t> pass_;
+  uint32_t passAt_ = 0;
   std::optional<BackwardTracer> backwardTracer_;
   std::optional<Graph> graph_;
   size_t passes_ = 0;

@@ -1,9 +1,12 @@
 #include "gradplan/tracing.h"
 
 #include "gradplan/script.h"
+#include "passes/pricing.h"
+#include "planner/cost/devices.h"
 #include "planner/ir/error.h"
 #include "planner/ir/text/graph_text.h"
 #include "planner/trace/archive.h"
+#include "planner/trace/profile/meta_device.h"
 #include "planner/trace/step_tracer.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -12,12 +15,22 @@
 namespace gradplan {
 namespace {
 
-Graph graphOf(const StepTracer& tracer, double flopsPerSecond,
-              llvm::ArrayRef<std::string> assumptions) {
+Device deviceFor(const std::string& name, double flopsPerSecond) {
+  TORCH_CHECK_VALUE(flopsPerSecond >= 1e6, "gradplan: the compute rate is too low");
+  if (name.empty())
+    return deviceWithRate(flopsPerSecond);
+  auto device = parseDevice(name);
+  TORCH_CHECK_VALUE(device, "gradplan: ", llvm::toString(device.takeError()));
+  return *device;
+}
+
+Graph graphOf(StepTracer& tracer, const Device& device, llvm::ArrayRef<std::string> assumptions) {
   Graph graph = tracer.graph();
   graph.assumptions.insert(graph.assumptions.begin(), assumptions.begin(), assumptions.end());
-  graph.assumptions.push_back(
-      c10::str("Times are estimated from shapes, at ", flopsPerSecond / 1e12, " TFLOP/s."));
+  if (tracer.ranOnCpu() && !device.isCpu)
+    graph.assumptions.emplace_back(
+        "The step ran on the CPU, whose attention and dropout can keep more than a GPU's.");
+  priceFor(graph, device);
   return graph;
 }
 
@@ -41,7 +54,7 @@ void runStep(const CheckpointedScript& model, const std::vector<c10::IValue>& in
              StepTracer& tracer) {
   std::vector<at::Tensor> losses;
   for (int i = 0; i < forwards; ++i) {
-    tracer.beginForward();
+    tracer.beginForward(tensorsIn(c10::ivalue::Tuple::create(inputs)));
     const std::vector<at::Tensor> outputs = tensorsIn(model.forward(inputs));
     tracer.endForward(outputs);
     for (const at::Tensor& output : outputs) {
@@ -55,39 +68,66 @@ void runStep(const CheckpointedScript& model, const std::vector<c10::IValue>& in
 
 } // namespace
 
+struct StepTrace::State {
+  State(const NamedTensors& parameters, const TraceOptions& options)
+      : device(deviceFor(options.device, options.flopsPerSecond)),
+        tracer(Model(parameters), options.buffers, device.isCpu) {
+    if (options.metaActsAsDevice)
+      meta.emplace(device.isCpu);
+  }
+
+  Device device;
+  StepTracer tracer;
+  std::optional<MetaDevice> meta;
+};
+
 StepTrace::StepTrace(const NamedTensors& parameters, double flopsPerSecond)
-    : tracer_(std::make_unique<StepTracer>(Model(parameters), flopsPerSecond)),
-      flopsPerSecond_(flopsPerSecond) {}
+    : StepTrace(parameters, TraceOptions{.flopsPerSecond = flopsPerSecond}) {}
+
+StepTrace::StepTrace(const NamedTensors& parameters, const TraceOptions& options)
+    : state_(std::make_unique<State>(parameters, options)) {}
 
 StepTrace::~StepTrace() = default;
 
 void StepTrace::beginForward() {
-  tracer().beginForward();
+  beginForwardOn({});
+}
+
+void StepTrace::beginForwardOn(at::TensorList inputs) {
+  state().tracer.beginForward(inputs);
 }
 
 void StepTrace::endForward(at::TensorList outputs) {
-  tracer().endForward(outputs);
+  state().tracer.endForward(outputs);
+}
+
+void StepTrace::enterModule(std::string name) {
+  state().tracer.profiler().enterModule(std::move(name));
+}
+
+void StepTrace::leaveModule() {
+  state().tracer.profiler().leaveModule();
 }
 
 size_t StepTrace::passes() const {
-  return tracer().passes();
+  return state().tracer.passes();
 }
 
 bool StepTrace::awaitsBackward() const {
-  return tracer().awaitsBackward();
+  return state().tracer.awaitsBackward();
 }
 
 void StepTrace::close() {
-  tracer_.reset();
+  state_.reset();
 }
 
-StepTracer& StepTrace::tracer() const {
-  TORCH_CHECK(tracer_, "gradplan: this trace is closed");
-  return *tracer_;
+StepTrace::State& StepTrace::state() const {
+  TORCH_CHECK(state_, "gradplan: this trace is closed");
+  return *state_;
 }
 
 std::string StepTrace::graph(const std::vector<std::string>& assumptions) const {
-  return print(graphOf(tracer(), flopsPerSecond_, assumptions));
+  return print(graphOf(state().tracer, state().device, assumptions));
 }
 
 std::string traceArchive(const std::string& path, const ArchiveStep& step) {
@@ -104,7 +144,11 @@ std::string traceArchive(const std::string& path, const ArchiveStep& step) {
   TORCH_CHECK_VALUE(llvm::any_of(parameters, [](auto& p) { return p.second.requires_grad(); }),
                     "gradplan: the archive has no trainable parameter");
 
-  StepTracer tracer(Model(parameters), step.flopsPerSecond);
+  const Device device = deviceFor(step.device, step.flopsPerSecond);
+  std::vector<at::Tensor> buffers;
+  for (const at::Tensor& buffer : model.buffers())
+    buffers.push_back(buffer);
+  StepTracer tracer(Model(parameters), buffers, device.isCpu);
   const auto refuse = [&](llvm::StringRef error) {
     // The interpreter's traceback ends with the error itself.
     const llvm::StringRef last = error.trim().substr(error.trim().rfind('\n') + 1);
@@ -118,7 +162,7 @@ std::string traceArchive(const std::string& path, const ArchiveStep& step) {
   } catch (const std::exception& error) {
     refuse(error.what());
   }
-  Graph graph = graphOf(tracer, step.flopsPerSecond, assumptionsOf(model, step, types));
+  Graph graph = graphOf(tracer, device, assumptionsOf(model, step, types));
   addSources(model, graph.parameters);
   return print(graph);
 }

@@ -65,6 +65,8 @@ Link measureLink(const Channel& channel, c10::Device device, int64_t gradientByt
             .latency = std::min<Microseconds>(slowest[0], INT32_MAX),
             .status = std::min<Microseconds>(slowest[2], INT32_MAX),
             .sync = device.is_cpu() ? 0 : kDeviceSync};
+  if (!device.is_cpu())
+    link.launch = std::min(link.latency, kCollectiveLaunch);
   if (const Microseconds total = slowest[1]; probesBandwidth) {
     const Microseconds transfer = std::max({total - link.latency, total / 8, Microseconds{1}});
     link.bandwidth = std::clamp<int64_t>(bytes * 1000 / transfer, 1, kMaxBandwidth);

@@ -3,6 +3,7 @@
 
 #include "passes/driver.h"
 #include "planner/cost/cost_model.h"
+#include "planner/cost/devices.h"
 #include "planner/ir/text/graph_text.h"
 #include "planner/ir/text/schedule_text.h"
 #include "planner/report/diff.h"
@@ -36,6 +37,10 @@ void check(llvm::StringRef text) {
     require(diff(*opened, *opened, DiffScope::Decisions).empty());
     require(!explain(*planned, predict(*planned)).empty());
   }
+  auto repriced = planText(text, {.device = deviceWithRate(1e6), .microBatches = INT32_MAX});
+  if (repriced)
+    require(!answer(*repriced, predict(*repriced)).empty());
+  llvm::consumeError(repriced.takeError());
   llvm::consumeError(opened.takeError());
   require(!llvm::StringRef(llvm::toString(planned.takeError())).contains("broke the schedule"));
 }

@@ -14,7 +14,7 @@ from gradplan import PlannedDataParallel
 from gradplan._models import BadInput, Recipe
 from gradplan._models.dispatch import trace
 from gradplan._models.step import trace_step
-from gradplan._planner import Schedule
+from gradplan._planner import Schedule, Target
 from support.configs import FAMILIES, LLAMA_7B
 from support.models import Parts
 from support.programs import output_of
@@ -59,7 +59,7 @@ def test_a_live_run_needs_no_repair(rank, family, recipe, tmp_path):
     options, folder = RECIPES[recipe], tmp_path / str(rank)
     folder.mkdir()
     make_config().to_json_file(folder / "config.json")
-    plan = Schedule.plan(trace(str(folder), options), "ethernet", 2, 8192)
+    plan = Schedule.plan(trace(str(folder), options), Target("ethernet", 2, 8192))
     (folder / "plan").write_bytes(plan.text())
     if family == "mixtral":
         assert "Routing depends on data" in plan.words(False, True)

@@ -372,7 +372,7 @@ TEST(Rows, SplitALanguageModelsTiedTableOnEthernetButNotOnNvlink) {
     for (const uint32_t lookups : {1, 512, 2048}) {
       for (const std::string link : {"nvlink", "ethernet"}) {
         findings.tables.front().lookups = lookups;
-        findings.link = scaleToRanks(valueOf(parseLink(link)), 8);
+        findings.link = valueOf(linkOf({link, 8}));
         EXPECT_EQ(splitsFirstTable(findings, {}), link == "ethernet") << type << ' ' << lookups;
       }
     }

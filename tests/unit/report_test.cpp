@@ -1,5 +1,4 @@
 #include "planner/cost/cost_model.h"
-#include "planner/cost/links.h"
 #include "planner/ir/text/printable.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
@@ -57,24 +56,6 @@ TEST(Diff, LeavesOutTimesAndSeesOrder) {
   EXPECT_THAT(
       diff(plan(model), plan("parameter b f32[1]\nparameter a f32[1]"), DiffScope::Findings),
       HasSubstr("in another place"));
-}
-
-TEST(Links, AreNamedOrGivenInBytesOrBits) {
-  EXPECT_EQ(valueOf(parseLink("25GB/s,5us")), (Link{.ranks = 2,
-                                                    .latency = 10,
-                                                    .bandwidth = 25'000'000,
-                                                    .status = 100,
-                                                    .sync = kDeviceSync,
-                                                    .memoryBandwidth = 1'500'000'000}));
-  EXPECT_EQ(valueOf(parseLink("InfiniBand")), valueOf(parseLink("200 Gb/s, 0.005 ms")));
-  for (const char* text : {"", "wifi", "0GB/s", "nanGB/s", "1e9GB/s", "1GB/s,5", "-1Gb/s"})
-    EXPECT_THAT(errorOf(parseLink(text)), HasSubstr("is not a link")) << text;
-}
-
-TEST(Links, HaveAUsualOneForDevicesAndForCpus) {
-  EXPECT_EQ(usualLink(8, /*onDevice=*/true), scaleToRanks(valueOf(parseLink("infiniband")), 8));
-  EXPECT_EQ(usualLink(2, /*onDevice=*/false), Link());
-  EXPECT_EQ(usualLink(8, /*onDevice=*/false), scaleToRanks(Link(), 8));
 }
 
 /// Its one bucket outlasts backward by 2 ms.

@@ -5,7 +5,7 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from gradplan._planner import Schedule
+from gradplan._planner import Schedule, Target
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Prediction:
 def predict(plan: str, ranks: int | None = None) -> Prediction:
     """For the plan as it is, or planned again for more ranks on such links."""
     text = plan.encode()
-    schedule = Schedule.plan(text, None, ranks, None) if ranks else Schedule.open(text)
+    schedule = Schedule.plan(text, Target(ranks=ranks)) if ranks else Schedule.open(text)
     predicted = json.loads(schedule.json())["predicted"]["gradplan"]
     return Prediction(predicted["step_us"] / 1e6, predicted["exposed_us"] / 1e6)
 

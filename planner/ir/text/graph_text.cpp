@@ -1,6 +1,6 @@
 #include "planner/ir/text/graph_text.h"
 
-#include "planner/ir/text/record_reader.h"
+#include "planner/ir/text/profile_text.h"
 
 namespace gradplan {
 namespace {
@@ -19,6 +19,8 @@ public:
     for (const Forward& forward : graph_.forwards)
       addForward(file.add("forward").fieldUnless("duration", forward.duration, 0), forward);
     addOps(file.add("backward").field("duration", graph_.duration), graph_.backward);
+    if (graph_.profile)
+      addProfile(file, *graph_.profile);
     return printFile(kGraphFormat, file);
   }
 
@@ -29,6 +31,7 @@ private:
 
   void addForward(Record& record, const Forward& forward) const {
     record.flag("differentiated", forward.differentiated);
+    record.fieldUnless("first-kernel", forward.firstKernel, 0);
     for (const ParameterId id : forward.reads)
       name(record.add("read"), id);
     for (const ParameterId id : forward.noGradReads)
@@ -66,6 +69,8 @@ private:
     record.keyword = "recompute";
     record.field("duration", recompute.duration).field("operators", recompute.operators);
     name(record.fieldUnless("saves", recompute.savedBytes, 0), recompute.reads);
+    if (!recompute.module.empty())
+      record.field("module", recompute.module);
   }
 
   void fill(Record& record, const Accumulate& accumulate) const {
@@ -104,12 +109,15 @@ private:
       graph_.link = link(record);
     } else if (record.keyword == "assume") {
       graph_.assumptions.push_back(word(record, "a text"));
+    } else if (record.keyword == "profile" && !graph_.profile) {
+      graph_.profile = readProfile(*this, record);
     } else if (record.keyword == "carried") {
       graph_.carried.push_back(readAccumulate(record));
     } else if (record.keyword == "forward") {
       Forward& forward = graph_.forwards.emplace_back();
       forward.duration = optionalTime(record, "duration").value_or(0);
       forward.differentiated = flag(record, "differentiated");
+      forward.firstKernel = optionalCount(record, "first-kernel").value_or(0);
       readBody(record, [&](Record& child) { return readIntoForward(child, forward); });
     } else if (record.keyword == "backward" && !std::exchange(hasBackward_, true)) {
       graph_.duration = time(record, "duration");
@@ -149,8 +157,9 @@ private:
     else if (record.keyword == "task")
       op.kind = Task{};
     else if (record.keyword == "recompute")
-      op.kind = Recompute{count(record, "operators"), time(record, "duration"), parameters(record),
-                          bytesOrZero(record, "saves")};
+      op.kind =
+          Recompute{count(record, "operators"), time(record, "duration"), parameters(record),
+                    bytesOrZero(record, "saves"), optionalText(record, "module").value_or("")};
     else if (record.keyword == "accumulate")
       op.kind = readAccumulate(record);
     else if (record.keyword == "collective")

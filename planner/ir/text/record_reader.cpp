@@ -130,7 +130,8 @@ Link RecordReader::link(Record& record) {
       .cpuPercent = static_cast<uint32_t>(optionalNumber(record, "cpu", 100).value_or(0)),
       .status = optionalTime(record, "status").value_or(0),
       .sync = optionalTime(record, "sync").value_or(0),
-      .memoryBandwidth = optionalNumber(record, "memory", kMaxMemoryBandwidth).value_or(0)};
+      .memoryBandwidth = optionalNumber(record, "memory", kMaxMemoryBandwidth).value_or(0),
+      .launch = optionalNumber(record, "launch", kMaxCount / 2)};
   if (link.ranks == 0 || link.bandwidth == 0)
     fail(record, "a link needs at least one rank and some bandwidth");
   return link;
@@ -191,15 +192,18 @@ void addAssumptions(Record& file, llvm::ArrayRef<std::string> assumptions) {
 }
 
 void addLink(Record& file, const std::optional<Link>& link) {
-  if (link)
-    file.add("link")
-        .field("ranks", link->ranks)
-        .field("latency", link->latency)
-        .field("bandwidth", link->bandwidth)
-        .fieldUnless("cpu", link->cpuPercent, 0)
-        .fieldUnless("status", link->status, 0)
-        .fieldUnless("sync", link->sync, 0)
-        .fieldUnless("memory", link->memoryBandwidth, 0);
+  if (!link)
+    return;
+  Record& record = file.add("link")
+                       .field("ranks", link->ranks)
+                       .field("latency", link->latency)
+                       .field("bandwidth", link->bandwidth)
+                       .fieldUnless("cpu", link->cpuPercent, 0)
+                       .fieldUnless("status", link->status, 0)
+                       .fieldUnless("sync", link->sync, 0)
+                       .fieldUnless("memory", link->memoryBandwidth, 0);
+  if (link->launch)
+    record.field("launch", *link->launch);
 }
 
 Record& addSymbols(Record& record, llvm::ArrayRef<ParameterId> ids,

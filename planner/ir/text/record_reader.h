@@ -25,6 +25,8 @@ public:
   std::string word(Record& record, llvm::StringRef what);
   static bool flag(Record& record, llvm::StringRef name);
   static std::optional<std::string> optionalText(Record& record, llvm::StringRef key);
+  std::optional<int64_t> optionalNumber(Record& record, llvm::StringRef key, int64_t limit);
+  int64_t number(Record& record, llvm::StringRef key, int64_t limit);
   std::optional<uint32_t> optionalCount(Record& record, llvm::StringRef key);
   uint32_t count(Record& record, llvm::StringRef key);
   std::optional<Microseconds> optionalTime(Record& record, llvm::StringRef key);
@@ -53,8 +55,6 @@ public:
   llvm::Error takeError() const;
 
 private:
-  std::optional<int64_t> optionalNumber(Record& record, llvm::StringRef key, int64_t limit);
-  int64_t number(Record& record, llvm::StringRef key, int64_t limit);
   void rejectRest(Record& record);
 
   RecordStream stream_;

@@ -1,6 +1,6 @@
 #include "planner/ir/text/schedule_text.h"
 
-#include "planner/ir/text/record_reader.h"
+#include "planner/ir/text/profile_text.h"
 
 namespace gradplan {
 namespace {
@@ -29,6 +29,8 @@ public:
     addAll(findings_.tables);
     if (findings_.chains)
       add(*findings_.chains);
+    if (findings_.memory)
+      addMemoryUse(file_, *findings_.memory);
     addProgram(file_.add("program"));
     return printFile(kScheduleFormat, file_);
   }
@@ -50,6 +52,8 @@ private:
       record.field("forward", *segment.forward);
     record.fieldUnless("depth", segment.depth, 0).fieldUnless("at", segment.at, 0);
     record.field("recompute", segment.recompute).fieldUnless("saves", segment.savedBytes, 0);
+    if (!segment.module.empty())
+      record.field("module", segment.module);
     // One parameter a line, so that a diff shows which one moved.
     for (const ParameterId id : segment.parameters)
       addSymbols(record.add(""), id, findings_.parameters);
@@ -168,6 +172,8 @@ private:
       findings_.assumptions.push_back(word(record, "a text"));
     else if (record.keyword == "chains" && !findings_.chains)
       findings_.chains = readChains(record);
+    else if (record.keyword == "memory" && !findings_.memory)
+      findings_.memory = readMemoryUse(*this, record);
     else if (record.keyword == "forward")
       findings_.forwardDuration = time(record, "duration");
     else if (record.keyword == "backward")
@@ -206,7 +212,8 @@ private:
             .at = optionalTime(record, "at").value_or(0),
             .recompute = time(record, "recompute"),
             .savedBytes = bytesOrZero(record, "saves"),
-            .parameters = members(record)};
+            .parameters = members(record),
+            .module = optionalText(record, "module").value_or("")};
   }
 
   Sharing readSharing(Record& record) {

@@ -5,11 +5,12 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from gradplan import _files
-from gradplan._cli import model_options
+from gradplan import _files, _planner
+from gradplan._cli import options
 from gradplan._cli.terminal import complain, has_colour, progress, show
-from gradplan._models import BadInput
+from gradplan._models import BadInput, Recipe
 from gradplan._models.dispatch import trace
+from gradplan._models.search import search
 from gradplan._planner import Schedule
 
 _DIFFERENT = 1
@@ -23,12 +24,13 @@ def _open(path: str) -> Schedule:
         raise BadInput(f"{path}: {error}") from None
 
 
-def _make(arguments: Namespace) -> Schedule:
-    cap = arguments.bucket_cap_mb and max(1, int(arguments.bucket_cap_mb * 2**20))
+def _make(arguments: Namespace) -> tuple[Schedule, bytes]:
+    """With the graph that it was made from."""
+    target = options.target(arguments)
     with progress("Tracing the model"):
-        graph = trace(arguments.model, model_options.given(arguments))
+        graph = trace(arguments.model, options.of_model(arguments))
     try:
-        return Schedule.plan(graph, arguments.link, arguments.ranks, cap)
+        return Schedule.plan(graph, target), graph
     except ValueError as error:
         raise BadInput(f"{arguments.model}: {error}") from None
 
@@ -50,12 +52,32 @@ def _write(path: str, content: bytes) -> None:
 
 
 def plan(arguments: Namespace) -> int:
-    _check_output(arguments.output, arguments.model)
-    schedule = _make(arguments)
-    _write(arguments.output, schedule.text())
+    outputs = [path for path in (arguments.output, arguments.save_trace) if path is not None]
+    places = [path if path == "-" else Path(path).resolve() for path in outputs]
+    places += ["-"] if arguments.json else []
+    if len(set(places)) < len(places):
+        raise BadInput("--output, --save-trace and --json each need a place of their own")
+    for path in outputs:
+        _check_output(path, arguments.model)
+    schedule, graph = _make(arguments)
+    for path, content in (arguments.output, schedule.text()), (arguments.save_trace, graph):
+        if path is not None:
+            _write(path, content)
+    if "-" not in outputs:
+        show(schedule.json() if arguments.json else schedule.answer(has_colour(sys.stdout)))
+        sys.stdout.flush()
     print(schedule.warnings(has_colour(sys.stderr)), end="", file=sys.stderr)
-    if arguments.output != "-":
-        show(f"{schedule.summary()}\n")
+    return 0
+
+
+def fit(arguments: Namespace) -> int:
+    target, given = options.target(arguments), options.of_model(arguments)
+    device, _ = Recipe(**given).device_and_rate
+    if not device or _planner.device_memory(device) == 0:
+        raise BadInput("give the size of the device too, as in --device cpu,64GiB")
+    with progress("Loading the model") as report:
+        table = search(arguments.model, given, target, report)
+    show(table.json() if arguments.json else table.words())
     return 0
 
 
@@ -72,8 +94,7 @@ def explain(arguments: Namespace) -> int:
 
 
 def verify(arguments: Namespace) -> int:
-    names_target = any([arguments.link, arguments.ranks, arguments.bucket_cap_mb])
-    if arguments.model is None and (names_target or model_options.given(arguments)):
+    if arguments.model is None and options.any_given(arguments):
         raise BadInput("these options need a MODEL")
     try:
         schedule = _open(arguments.file)
@@ -83,7 +104,7 @@ def verify(arguments: Namespace) -> int:
     if arguments.model is None:
         show(f"The plan is sound. {schedule.summary()}\n")
         return 0
-    changes = schedule.diff(_make(arguments), names_target)
+    changes = schedule.diff(_make(arguments)[0], options.name_cluster(arguments))
     show(f"The model has left the plan:\n{changes}" if changes else "The plan fits the model.\n")
     return _DIFFERENT if changes else 0
 

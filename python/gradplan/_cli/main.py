@@ -6,7 +6,7 @@ import signal
 import sys
 
 from gradplan import _build
-from gradplan._cli import commands, model_options
+from gradplan._cli import commands, options
 from gradplan._cli.run import run
 from gradplan._cli.terminal import complain
 from gradplan._models import BadInput
@@ -17,13 +17,13 @@ _MODEL = """MODEL is one of:
                     returns (model, step), where step(model) returns the loss
   NAME, FOLDER      a Hugging Face model, of which only config.json is needed
   ARCHIVE           a TorchScript file. It cannot carry Python's checkpoints: see --checkpoint
-  TRACE             a file from save_trace(), or a plan to make again"""
+  TRACE             a file from --save-trace or save_trace(), or a plan to make again"""
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gradplan",
-        description="Plans when data-parallel training sends its gradients, and explains why.",
+        description="Plans data-parallel training: whether it fits, and when gradients are sent.",
     )
     parser.add_argument("--version", action="version", version=f"gradplan {_build.VERSION}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -39,11 +39,17 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(command=getattr(commands, name))
         return subparser
 
-    plan = command("plan", "plan a model ahead of time, with no GPU and no weights", _MODEL)
+    plan = command("plan", "say whether a job fits and plan it, with no GPU or weights", _MODEL)
     plan.add_argument("model", metavar="MODEL")
-    plan.add_argument("-o", "--output", metavar="FILE", required=True, help="or - for stdout")
-    model_options.add_target(plan)
-    model_options.add_model(plan)
+    plan.add_argument("-o", "--output", metavar="FILE", help="write the plan, or with - print it")
+    plan.add_argument("--save-trace", metavar="FILE", help="to plan again for another device")
+    plan.add_argument("--json", action="store_true", help="answer as `explain --json` does")
+    options.add_all(plan)
+
+    fit = command("fit", "find the largest batch for each way to run a job", _MODEL)
+    fit.add_argument("model", metavar="MODEL")
+    fit.add_argument("--json", action="store_true", help="for scripts")
+    options.add_all(fit, searches=True)
 
     explain = command("explain", "say what a plan found and decided", "FILE is a plan or a trace.")
     explain.add_argument("file", metavar="FILE")
@@ -62,8 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     verify.add_argument("file", metavar="FILE")
     verify.add_argument("model", metavar="MODEL", nargs="?")
-    model_options.add_target(verify)
-    model_options.add_model(verify)
+    options.add_all(verify)
 
     diff = command(
         "diff",

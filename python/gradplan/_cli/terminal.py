@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 
@@ -28,24 +28,27 @@ def complain(error: Exception) -> None:
 
 
 @contextlib.contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """On a terminal, one line that counts the seconds and is gone afterwards."""
+def progress(activity: str) -> Iterator[Callable[[str], None]]:
+    """On a terminal, one line that counts the seconds and is gone afterwards.
+
+    It gives a function that names the next activity. Without a terminal, each of those gets a line.
+    """
     if not sys.stderr.isatty():
-        yield
+        yield lambda following: print(following, file=sys.stderr, flush=True)
         return
-    start, done = time.monotonic(), threading.Event()
+    start, done, activities = time.monotonic(), threading.Event(), [activity]
 
     def tick() -> None:
         line = ""
         while not done.wait(0.5):
-            line = f"{activity} ({time.monotonic() - start:.0f} s)"
+            line = f"{activities[-1]} ({time.monotonic() - start:.0f} s)".ljust(len(line))
             print(line, end="\r", file=sys.stderr, flush=True)
         print(" " * len(line), end="\r", file=sys.stderr, flush=True)
 
     ticker = threading.Thread(target=tick, daemon=True)
     ticker.start()
     try:
-        yield
+        yield activities.append
     finally:
         done.set()
         ticker.join()

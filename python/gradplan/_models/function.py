@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import cast
 
 from torch import nn
 
 from gradplan._models import BadInput, Recipe
-from gradplan._models.step import blaming, seed, trace_step
+from gradplan._models.blame import blaming
+from gradplan._models.step import seed, trace_step
 
 
 def _load_file(path: Path) -> ModuleType:
@@ -43,7 +45,7 @@ def _wants_model(step: Callable[..., object]) -> bool:
     return first is not None and first.default is first.empty and first.kind <= first.VAR_POSITIONAL
 
 
-def trace(reference: str, recipe: Recipe) -> bytes:
+def _find(reference: str) -> Callable[..., object]:
     place, _, name = reference.rpartition(":")
     sys.argv = [place]  # A script may parse its own arguments when it is imported.
     seed()
@@ -53,11 +55,22 @@ def trace(reference: str, recipe: Recipe) -> bytes:
     function = getattr(module, name, None)
     if not callable(function):
         raise BadInput(f"{place} has no function '{name}'")
-    seed()
-    with blaming(reference):
-        result = function()
-    match result:
-        case (nn.Module() as model, step) if callable(step):
-            arguments = [model] if _wants_model(step) else []
-            return trace_step(model, lambda: step(*arguments), recipe)
-    raise BadInput(f"{reference} must return (model, step), and returned {type(result).__name__}")
+    return cast(Callable[..., object], function)
+
+
+class FunctionModel:
+    def __init__(self, reference: str, recipe: Recipe) -> None:
+        self._reference, self._recipe, self._function = reference, recipe, _find(reference)
+
+    def trace(self, batch_size: int | None) -> bytes:
+        name = self._reference
+        if batch_size and "batch_size" not in inspect.signature(self._function).parameters:
+            raise BadInput(f"to choose its batch, {name} must take an argument named batch_size")
+        seed()
+        with blaming(name):
+            result = self._function(batch_size=batch_size) if batch_size else self._function()
+        match result:
+            case (nn.Module() as model, step) if callable(step):
+                arguments = [model] if _wants_model(step) else []
+                return trace_step(model, lambda: step(*arguments), self._recipe)
+        raise BadInput(f"{name} must return (model, step), and returned {type(result).__name__}")

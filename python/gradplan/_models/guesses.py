@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradplan._models import known
+
 _aten = torch.ops.aten
 _LIBRARIES = tuple(
     f"{folder}/" for folder in [Path(torch.__file__).parent, Path(__file__).parents[1]]
@@ -45,7 +47,7 @@ def _grouped_product(func: Any, a: torch.Tensor, b: torch.Tensor, *rest: Any, **
 
 
 class Guesses(TorchDispatchMode):
-    """A tensor on the meta device gets the answer that ordinary, unpadded data would give."""
+    """A meta tensor whose values are not known gets the answer that unpadded data would give."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -77,6 +79,9 @@ class Guesses(TorchDispatchMode):
         operator, previous = func.overloadpacket, self._latest
         self._latest = operator
         kwargs = kwargs or {}
+        if known.is_known(func, args, kwargs):
+            return known.call_known(func, args, kwargs)
+        known.forget_overwritten(func, args, kwargs)
         if operator is _aten._to_copy and args[0].is_meta and kwargs.get("device") == _CPU:
             self._note("the values as zeros")
             return torch.zeros(
@@ -91,8 +96,7 @@ class Guesses(TorchDispatchMode):
             self._note(_NO_GUESS)
             return func(*args, **kwargs)
         if masks or operator in _SELECTORS:
-            self._note("every element as selected")
-            return self._select_all(operator, *args)
+            return self._select(operator, *args)
         is_test = args[0].dtype == torch.bool
         if operator is _aten.equal or (is_test and previous is _aten.all):
             self._note("the test as true")
@@ -100,16 +104,23 @@ class Guesses(TorchDispatchMode):
         self._note("the test as false" if is_test else "the number as 0")
         return torch.zeros((), dtype=args[0].dtype, device=_CPU).item()
 
-    @staticmethod
-    def _select_all(operator: Any, tensor: torch.Tensor, indices: Any = ()) -> Any:
+    def _selected(self, mask: torch.Tensor) -> int:
+        if (values := known.values_of(mask)) is not None:
+            return int(values.count_nonzero())
+        self._note("every element as selected")
+        return mask.numel()
+
+    def _select(self, operator: Any, tensor: torch.Tensor, indices: Any = ()) -> Any:
         if operator is _aten.nonzero:
-            return tensor.new_empty(tensor.numel(), tensor.dim(), dtype=torch.long)
+            return tensor.new_empty(self._selected(tensor), tensor.dim(), dtype=torch.long)
         if operator is _aten.masked_select:
-            return tensor.new_empty(torch.broadcast_shapes(tensor.shape, indices.shape).numel())
+            repeats = torch.broadcast_shapes(tensor.shape, indices.shape).numel() // indices.numel()
+            return tensor.new_empty(self._selected(indices) * repeats)
         positions = []
         for index in indices:
             if _is_mask(index):
-                positions += [index.new_empty(index.numel(), dtype=torch.long)] * index.dim()
+                chosen = tensor.new_empty(self._selected(index), dtype=torch.long)
+                positions += [chosen] * index.dim()
             else:
                 positions.append(index)
         return _aten.index(tensor, positions)

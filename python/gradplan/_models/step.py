@@ -1,36 +1,24 @@
 """Runs one step of a Python model under the tracer."""
 
 import contextlib
+import gc
 import random
 import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from gradplan import _native
 from gradplan._models import BadInput, Recipe
-from gradplan._models.guesses import Guesses, is_users
-from gradplan._models.meta import like_an_accelerator
+from gradplan._models.blame import blaming
+from gradplan._models.guesses import Guesses
+from gradplan._models.meta import autocast_on_meta
 from gradplan._module.inventory import all_parameters
 from gradplan._module.outputs import find_tensors
-
-
-@contextlib.contextmanager
-def blaming(culprit: str) -> Iterator[None]:
-    """Turns what another's code raises into one line."""
-    try:
-        yield
-    except BadInput:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
-        place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
-        reason = str(error).strip().partition("\n")[0][:300]
-        raise BadInput(f"{culprit} raised {type(error).__name__}{place}: {reason}") from None
 
 
 def seed() -> None:
@@ -41,21 +29,55 @@ def seed() -> None:
         sys.modules["numpy"].random.seed(0)
 
 
+def _hooks(model: nn.Module, tracer: _native.StepTrace) -> Iterator[Any]:
+    """Global ones, since a module with hooks of its own can act differently."""
+    names = {id(module): name for name, module in model.named_modules()}
+
+    def enter(module: nn.Module, _: object) -> None:
+        if id(module) in names:
+            tracer.enter_module(names[id(module)].encode(errors="replace"))
+
+    def leave(module: nn.Module, *_: object) -> None:
+        if id(module) in names:
+            tracer.leave_module()
+
+    def begin(_: nn.Module, *inputs: object) -> None:
+        tracer.begin_forward([x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor)])
+
+    yield nn.modules.module.register_module_forward_pre_hook(enter)
+    yield nn.modules.module.register_module_forward_hook(leave, always_call=True)
+    yield model.register_forward_pre_hook(begin, prepend=True, with_kwargs=True)
+    yield model.register_forward_hook(
+        lambda _, inputs, output: tracer.end_forward(find_tensors(output)), always_call=True
+    )
+
+
 @contextlib.contextmanager
 def _tracing(model: nn.Module, recipe: Recipe) -> Iterator[_native.StepTrace]:
     ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
-    parameters = [entry for entry in all_parameters(model) if entry[0] not in ignored]
+    everything = all_parameters(model)
+    parameters = [entry for entry in everything if entry[0] not in ignored]
     if not any(parameter.requires_grad for _, parameter in parameters):
         raise BadInput("the model has no trainable parameter")
-    tracer = _native.StepTrace(parameters, recipe.flops_per_second)
-    with (
-        contextlib.closing(tracer),
-        model.register_forward_pre_hook(lambda *_: tracer.begin_forward(), prepend=True),
-        model.register_forward_hook(
-            lambda _, inputs, output: tracer.end_forward(find_tensors(output)), always_call=True
-        ),
-    ):
+    others = [*model.buffers(), *(tensor for name, tensor in everything if name in ignored)]
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # When it runs would decide how long a tensor in a cycle lives.
+            gc.disable()
+            stack.callback(gc.enable)
+        if parameters[0][1].is_meta:
+            stack.enter_context(autocast_on_meta())
+        tracer = _native.StepTrace(parameters, others, *recipe.device_and_rate)
+        stack.callback(tracer.close)
+        for hook in _hooks(model, tracer):
+            stack.enter_context(hook)
         yield tracer
+
+
+def _run(model: nn.Module, step: Callable[[], object], autocast: str | None) -> object:
+    if autocast is None:
+        return step()
+    with torch.autocast(next(model.parameters()).device.type, getattr(torch, autocast)):
+        return step()
 
 
 def trace_step(
@@ -65,12 +87,12 @@ def trace_step(
     model.zero_grad()
     seed()
     guesses = Guesses()
-    with _tracing(model, recipe) as tracer, warnings.catch_warnings(), like_an_accelerator():
+    with _tracing(model, recipe) as tracer, warnings.catch_warnings():
         # The diagnostics say this where it matters. torch also says it of a no-grad pass.
         warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
         try:
             with blaming("the model"), guesses:
-                _finish(step(), tracer)
+                _finish(_run(model, step, recipe.autocast), tracer)
         except BadInput as error:
             raise BadInput(" ".join([str(error), *guesses.as_suspects()])) from None
         return tracer.graph([*assumptions, *guesses.in_words()])

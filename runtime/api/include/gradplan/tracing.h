@@ -6,23 +6,38 @@
 
 namespace gradplan {
 
-class StepTracer;
-
 /// About what a data-centre GPU sustains in half precision.
 inline constexpr double kUsualFlopsPerSecond = 150e12;
+
+struct TraceOptions {
+  /// As `gradplan plan --device` takes it. If empty, a GPU that does `flopsPerSecond` in any type.
+  std::string device;
+  double flopsPerSecond = kUsualFlopsPerSecond;
+  /// What the model holds beside the parameters. It counts among the weights.
+  std::vector<at::Tensor> buffers;
+  /// Attention, dropout and the CPU's autocast work on meta tensors as they would on that device.
+  /// This needs the meta kernels that torch registers when Python imports it.
+  bool metaActsAsDevice = false;
+};
 
 /// Watches one step on this thread, for as long as it lives. At most one may exist at a time.
 class GRADPLAN_API StepTrace {
 public:
   /// The parameters may be on the meta device.
   explicit StepTrace(const NamedTensors& parameters, double flopsPerSecond = kUsualFlopsPerSecond);
+  StepTrace(const NamedTensors& parameters, const TraceOptions& options);
   ~StepTrace();
   StepTrace(const StepTrace&) = delete;
   StepTrace& operator=(const StepTrace&) = delete;
 
-  /// Call these around each call of the model.
+  /// Call these around each call of the model. Its inputs tell the size of the batch.
   void beginForward();
+  void beginForwardOn(at::TensorList inputs);
   void endForward(at::TensorList outputs);
+
+  /// Call these around each call of a submodule, for reports to say where things happen.
+  void enterModule(std::string name);
+  void leaveModule();
 
   /// How many backward passes have reached a parameter, and whether a forward has run since.
   size_t passes() const;
@@ -35,10 +50,11 @@ public:
   void close();
 
 private:
-  StepTracer& tracer() const;
+  struct State;
 
-  std::unique_ptr<StepTracer> tracer_;
-  double flopsPerSecond_;
+  State& state() const;
+
+  std::unique_ptr<State> state_;
 };
 
 struct ArchiveStep {
@@ -50,6 +66,8 @@ struct ArchiveStep {
   std::vector<std::string> checkpoints;
   int forwards = 1;
   double flopsPerSecond = kUsualFlopsPerSecond;
+  /// As in `TraceOptions`.
+  std::string device;
 };
 
 /// Runs a TorchScript archive on zeros, with a loss over all its outputs. Returns a graph's text.

@@ -1,0 +1,144 @@
+// At any moment of a step, memory is a linear function of the batch. The peak is the highest of
+// those lines, so it is convex, and the line through two traced batches bounds it from below on
+// either side of them. That finds the largest batch in about three traces.
+
+#include "passes/fit.h"
+
+#include "planner/cost/cost_model.h"
+#include "planner/cost/memory_model.h"
+#include "planner/cost/remedies.h"
+#include "planner/ir/error.h"
+
+#include <map>
+
+namespace gradplan {
+namespace {
+
+/// Where a model's memory hardly grows with its batch, the search must end somewhere.
+constexpr int64_t kLargestBatch = 1 << 16;
+
+class FitSearch {
+public:
+  FitSearch(TraceStep trace, const Target& target) : trace_(trace), target_(target) {}
+
+  llvm::Error addRow(const Setup& setup) {
+    tried_.clear();
+    for (std::optional<int64_t> batch = 1; batch; batch = nextBatch()) {
+      if (auto error = tryBatch(setup, *batch))
+        return error;
+    }
+    const int64_t batch = largestThatFits();
+    table_.rows.push_back({setup, batch, tried_.at(std::max<int64_t>(batch, 1))});
+    return llvm::Error::success();
+  }
+
+  FitTable finish() {
+    double most = -1;
+    for (size_t i = 0; i < table_.rows.size(); ++i) {
+      const FitRow& row = table_.rows[i];
+      if (row.batch > 0 && row.predicted.samplesPerSecond > most)
+        std::tie(table_.fastest, most) = std::pair(i, row.predicted.samplesPerSecond);
+    }
+    if (!table_.fastest)
+      table_.remedies = table_.rows.back().predicted.remedies;
+    return table_;
+  }
+
+private:
+  llvm::Error tryBatch(const Setup& setup, int64_t batch) {
+    std::string& graph = graphs_[{setup.checkpointEvery, setup.quantized, batch}];
+    if (graph.empty())
+      graph = trace_(setup, batch);
+    Target target = target_;
+    target.gradientViews = setup.gradientViews;
+    auto schedule = planText(graph, target);
+    if (!schedule)
+      return schedule.takeError();
+    const Findings& findings = schedule->findings;
+    const std::optional<JobPrediction> predicted = predict(*schedule).job;
+    if (!predicted || !findings.memory || !predicted->fits)
+      return makeError("the size of the device is not known; give it, as in --device cpu,64GiB");
+    tried_[batch] = *predicted;
+    job_ = findings.memory->job;
+    job_.batch.samples = batch;
+    if (table_.rows.empty() && batch == 1)
+      table_ = {.device = job_.device,
+                .ranks = findings.link.value_or(Link()).ranks,
+                .assumptions = findings.assumptions};
+    return llvm::Error::success();
+  }
+
+  int64_t largestThatFits() const {
+    int64_t largest = 0;
+    for (const auto& [batch, predicted] : tried_)
+      largest = predicted.fits == true ? batch : largest;
+    return largest;
+  }
+
+  /// Where the line through two tried batches reaches the device's size.
+  double crossing(int64_t a, int64_t b) const {
+    const auto peakAt = [&](int64_t batch) {
+      return static_cast<double>(tried_.at(batch).peak.parts.total());
+    };
+    const double slope = (peakAt(b) - peakAt(a)) / static_cast<double>(b - a);
+    const double room = static_cast<double>(largestPeak(job_.device)) - peakAt(a);
+    return slope > 0 ? static_cast<double>(a) + (room / slope) : kLargestBatch;
+  }
+
+  std::optional<int64_t> nextBatch() const {
+    const int64_t low = largestThatFits();
+    if (low == 0)
+      return std::nullopt;
+    const auto fitting = tried_.find(low);
+    const auto tooLarge = std::next(fitting);
+    const bool isBracketed = tooLarge != tried_.end();
+
+    double bound = isBracketed ? static_cast<double>(tooLarge->first - 1) : kLargestBatch;
+    if (fitting != tried_.begin())
+      bound = std::min(bound, crossing(std::prev(fitting)->first, low));
+    if (isBracketed && std::next(tooLarge) != tried_.end())
+      bound = std::min(bound, crossing(tooLarge->first, std::next(tooLarge)->first));
+    const auto high = static_cast<int64_t>(std::max(bound, 0.0));
+    if (high <= low)
+      return std::nullopt;
+
+    Job job = job_;
+    job.batch.samples = low;
+    const int64_t guess = isBracketed ? static_cast<int64_t>(crossing(low, tooLarge->first))
+                                      : guessLargestBatch(job, fitting->second);
+    return std::clamp(guess, low + 1, high);
+  }
+
+  TraceStep trace_;
+  const Target& target_;
+  std::map<std::tuple<std::optional<uint32_t>, bool, int64_t>, std::string> graphs_;
+  /// For the row at hand, by batch.
+  std::map<int64_t, JobPrediction> tried_;
+  Job job_;
+  FitTable table_;
+};
+
+} // namespace
+
+llvm::Expected<FitTable> searchFit(TraceStep trace, const FitChoices& choices,
+                                   const Target& target) {
+  std::vector<Setup> setups;
+  for (const std::optional<uint32_t> every : choices.checkpointEvery)
+    setups.push_back({.checkpointEvery = every, .gradientViews = target.gradientViews});
+  if (setups.empty())
+    setups.push_back({.gradientViews = target.gradientViews});
+  // Each further row adds one saving to the one before it.
+  if (!target.gradientViews)
+    setups.push_back({.checkpointEvery = setups.back().checkpointEvery, .gradientViews = true});
+  if (choices.mayQuantize)
+    setups.push_back({setups.back().checkpointEvery, /*quantized=*/true, /*gradientViews=*/true});
+
+  FitSearch search(trace, target);
+  for (const Setup& setup : setups) {
+    if (auto error = search.addRow(setup))
+      return error;
+  }
+  return search.finish();
+}
+
+} // namespace gradplan

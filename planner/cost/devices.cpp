@@ -1,0 +1,151 @@
+#include "planner/cost/devices.h"
+
+#include "planner/cost/links.h"
+#include "planner/cost/units.h"
+#include "planner/ir/error.h"
+
+namespace gradplan {
+namespace {
+
+/// The maker's figures, for dense products that accumulate in float32.
+struct Datasheet {
+  llvm::StringRef name;
+  /// What the driver reports, which is a little under the nominal size.
+  double gibibytes;
+  double terabytesPerSecond;
+  double halfTflops;
+  double tf32Tflops;
+  double singleTflops;
+  /// The shares of the half-precision figure that large products and fused attention sustain.
+  double productShare;
+  double attentionShare;
+  /// The bus bandwidth of an all-reduce within a node, in bytes in a millisecond.
+  int64_t peerBandwidth;
+};
+
+constexpr int64_t kHopperNvlink = 450'000'000;
+
+constexpr std::array kDatasheets{
+    Datasheet{"a100-80gb", 79.2, 2.04, 312, 156, 19.5, 0.75, 0.55, kNvlinkBandwidth},
+    Datasheet{"a100-40gb", 39.4, 1.56, 312, 156, 19.5, 0.75, 0.55, kNvlinkBandwidth},
+    Datasheet{"h100", 79.2, 3.35, 989, 495, 67, 0.65, 0.35, kHopperNvlink},
+    Datasheet{"h200", 139.8, 4.8, 989, 495, 67, 0.65, 0.35, kHopperNvlink},
+    Datasheet{"b200", 178.3, 8, 2250, 1100, 75, 0.6, 0.2, 800'000'000},
+    Datasheet{"v100-32gb", 31.7, 0.9, 125, 15.7, 15.7, 0.7, 0.25, 120'000'000},
+    Datasheet{"l40s", 44.4, 0.86, 362, 183, 91.6, 0.6, 0.45, kPcieBandwidth},
+    Datasheet{"rtx-a6000", 47.5, 0.77, 155, 77, 38.7, 0.75, 0.55, kPcieBandwidth},
+    Datasheet{"a10", 22.1, 0.6, 125, 62.5, 31.2, 0.6, 0.45, kPcieBandwidth},
+    Datasheet{"l4", 22, 0.3, 121, 60, 30.3, 0.5, 0.4, kPcieBandwidth},
+    Datasheet{"t4", 14.7, 0.32, 65, 8.1, 8.1, 0.4, 0.2, kPcieBandwidth},
+    Datasheet{"rtx-5090", 31.4, 1.79, 210, 105, 105, 0.9, 0.8, kPcieBandwidth},
+    Datasheet{"rtx-4090", 23.6, 1.01, 165, 82.6, 82.6, 0.9, 0.8, kPcieBandwidth},
+    Datasheet{"rtx-3090", 23.7, 0.94, 71, 35.6, 35.6, 0.9, 0.8, kPcieBandwidth},
+};
+
+constexpr double kBandwidthShare = 0.8;
+constexpr double kSingleShare = 0.85;
+constexpr Microseconds kKernelLaunch = 5;
+/// A teraflop a second, in operations in a millisecond.
+constexpr double kTflops = 1e9;
+constexpr double kMostRate = 1e18;
+
+Device sustained(const Datasheet& sheet) {
+  const auto rate = [](double tflops) { return std::llround(tflops * kTflops); };
+  return {.name = sheet.name.str(),
+          .memory = std::llround(sheet.gibibytes * 0x1p30),
+          .bandwidth = std::llround(sheet.terabytesPerSecond * 1e9 * kBandwidthShare),
+          .peerBandwidth = sheet.peerBandwidth,
+          .rates = {rate(sheet.halfTflops * sheet.productShare),
+                    rate(sheet.halfTflops * sheet.attentionShare),
+                    rate(sheet.tf32Tflops * sheet.productShare),
+                    rate(sheet.singleTflops * std::min(kSingleShare, sheet.productShare + 0.1))},
+          .launch = kKernelLaunch};
+}
+
+/// A few cores of a laptop. CPUs differ too much for one set of figures to be right.
+Device cpu() {
+  constexpr int64_t kRate = 200'000'000;
+  return {.name = "cpu",
+          .isCpu = true,
+          .bandwidth = 20'000'000,
+          .peerBandwidth = kNvlinkBandwidth,
+          .rates = {kRate, kRate, kRate, kRate},
+          .launch = kKernelLaunch};
+}
+
+std::optional<Device> preset(llvm::StringRef name) {
+  const std::string wanted = name.trim().lower();
+  if (wanted == "cpu")
+    return cpu();
+  for (const Datasheet& sheet : kDatasheets) {
+    // `a100` stands for the first of its sizes, and `4090` for `rtx-4090`.
+    const auto [family, variant] = sheet.name.split('-');
+    if (wanted == sheet.name || wanted == (family == "rtx" ? variant : family))
+      return sustained(sheet);
+  }
+  return std::nullopt;
+}
+
+/// The first rate is for half precision, and moves the others with it. The second is for float32.
+void setRate(Device& device, int64_t rate, bool isFirst) {
+  const double factor = static_cast<double>(rate) / static_cast<double>(device.rates.front());
+  for (int64_t& each : device.rates)
+    each = isFirst ? std::llround(std::max(static_cast<double>(each) * factor, 1.0)) : each;
+  (isFirst ? device.rates.front() : device.rates.back()) = rate;
+}
+
+} // namespace
+
+std::vector<std::string> deviceNames() {
+  std::vector<std::string> names(kDatasheets.size());
+  llvm::transform(kDatasheets, names.begin(), [](auto& sheet) { return sheet.name.str(); });
+  names.emplace_back("cpu");
+  return names;
+}
+
+llvm::Expected<Device> parseDevice(llvm::StringRef text) {
+  llvm::SmallVector<llvm::StringRef> parts;
+  text.split(parts, ',');
+  const std::optional<Device> named = preset(parts.front());
+  Device device = named.value_or(sustained(kDatasheets.front()));
+  if (!named)
+    device.memory = 0;
+  if (!named || parts.size() > 1)
+    device.name = text.trim().str();
+
+  int rates = 0;
+  for (const llvm::StringRef part : llvm::drop_begin(parts, named ? 1 : 0)) {
+    if (const auto size = parseAmount(part, kSizeUnits, kMaxBytes))
+      device.memory = *size;
+    else if (const auto bandwidth = parseAmount(part, kRateUnits, kMaxBytes))
+      device.bandwidth = *bandwidth;
+    else if (const auto rate = parseAmount(part, {{"TFLOPS", kTflops}}, kMostRate);
+             rate && rates < 2)
+      setRate(device, *rate, /*isFirst=*/rates++ == 0);
+    else
+      return makeError("'{0}' is not a device; give one of {1}, or figures such as "
+                       "80GiB,2TB/s,250TFLOPS",
+                       text, llvm::join(deviceNames(), ", "));
+  }
+  return device;
+}
+
+Device deviceWithRate(double flopsPerSecond) {
+  constexpr int64_t kFlopsPerByte = 100;
+  const int64_t rate = std::llround(std::clamp(flopsPerSecond / 1000, 1e3, kMostRate));
+  return {.name = compose("{0:f2}TFLOPS", flopsPerSecond / 1e12),
+          .bandwidth = rate / kFlopsPerByte,
+          .peerBandwidth = kNvlinkBandwidth,
+          .rates = {rate, rate, rate, rate},
+          .launch = kKernelLaunch};
+}
+
+Microseconds kernelTime(const Device& device, const Kernel& kernel) {
+  const double milliseconds = std::max(
+      static_cast<double>(kernel.flops) / static_cast<double>(device.rate(kernel.arithmetic)),
+      static_cast<double>(kernel.bytes) / static_cast<double>(device.bandwidth));
+  return std::max<Microseconds>(std::llround(std::min(1000 * milliseconds, double{kMaxTime})),
+                                device.launch);
+}
+
+} // namespace gradplan

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "planner/ir/profile.h"
+
+namespace gradplan {
+
+inline constexpr const char* kUsualDevice = "a100-80gb";
+
+/// The device that a user names: a preset, figures such as `80GiB,2TB/s,250TFLOPS`, or a preset and
+/// the figures in which theirs differs.
+llvm::Expected<Device> parseDevice(llvm::StringRef text);
+
+/// The names of the presets.
+std::vector<std::string> deviceNames();
+
+/// A GPU of which only one rate is known, for all types.
+Device deviceWithRate(double flopsPerSecond);
+
+/// A kernel takes the longest of its arithmetic, its memory traffic and its launch.
+Microseconds kernelTime(const Device& device, const Kernel& kernel);
+
+} // namespace gradplan

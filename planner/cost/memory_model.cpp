@@ -1,0 +1,91 @@
+#include "planner/cost/memory_model.h"
+
+#include "planner/cost/devices.h"
+#include "planner/cost/optimizers.h"
+
+namespace gradplan {
+namespace {
+
+constexpr int64_t kFixedMargin = int64_t{1} << 30;
+constexpr int64_t kMarginPercent = 5;
+
+/// A tied table that is split keeps a copy of what it has sent.
+int64_t bucketMemory(const Schedule& schedule) {
+  const auto& [findings, program] = schedule;
+  int64_t bytes = 0;
+  for (const Bucket& bucket : program.buckets) {
+    for (const ParameterId id : bucket.parameters())
+      bytes += findings.parameters[id].bytes() * (program.splits(id) ? 2 : 1);
+  }
+  return bytes;
+}
+
+/// The gradients that have become views of their buckets by some time in backward.
+int64_t movedIntoBuckets(const Schedule& schedule, const StepPrediction& step, Microseconds time) {
+  const auto& [findings, program] = schedule;
+  int64_t bytes = 0;
+  for (const auto [bucket, transfer] : llvm::zip(program.buckets, step.buckets)) {
+    if (transfer.readyAt > time)
+      break;
+    for (const ParameterId id : bucket.parameters())
+      bytes += program.splits(id) ? 0 : findings.parameters[id].bytes();
+  }
+  return bytes;
+}
+
+double perSecond(int64_t count, uint32_t microBatches, Microseconds duration) {
+  return 1e6 * static_cast<double>(count) * microBatches /
+         static_cast<double>(std::max<Microseconds>(duration, 1));
+}
+
+} // namespace
+
+int64_t marginFor(const Device& device, int64_t peak) {
+  return device.isCpu ? 0 : kFixedMargin + (peak / 100 * kMarginPercent);
+}
+
+int64_t largestPeak(const Device& device) {
+  return device.isCpu ? device.memory
+                      : (device.memory - kFixedMargin) / (100 + kMarginPercent) * 100;
+}
+
+JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
+                         const StepPrediction& step) {
+  const auto& [device, training, batch, weights] = use.job;
+  const OptimizerCost optimizer = optimizerCost(training.optimizer, device, schedule.findings);
+  const int64_t buckets = bucketMemory(schedule);
+
+  JobPrediction job;
+  for (const MemorySample& sample : use.samples) {
+    const bool isUpdate = sample.site.stage == Stage::Update;
+    MemoryParts parts{.weights = weights,
+                      .gradients = sample.gradients,
+                      .buckets = buckets,
+                      .optimizer = optimizer.state,
+                      .activations = sample.activations,
+                      .temporaries = sample.temporaries + (isUpdate ? optimizer.temporaries : 0)};
+    // A micro-batch that does not sync moves nothing, and so has the higher peak.
+    if (training.gradientViews && (isUpdate || training.microBatches == 1)) {
+      const Microseconds time = isUpdate ? INT64_MAX : sample.at - use.backwardAt;
+      parts.gradients -= std::min(parts.gradients, movedIntoBuckets(schedule, step, time));
+    }
+    job.curve.push_back({sample.site, sample.at, parts});
+  }
+  job.peak = *std::ranges::max_element(job.curve, {}, [](auto& p) { return p.parts.total(); });
+  job.margin = marginFor(device, job.peak.parts.total());
+  if (device.memory > 0)
+    job.fits = job.peak.parts.total() <= largestPeak(device);
+
+  // Each micro-batch but the first adds its gradients to those that are there.
+  const MemorySample& end = use.samples.back();
+  const Microseconds adding = kernelTime(device, {.bytes = 3 * end.gradients});
+  const double total =
+      (static_cast<double>(end.at + adding) * training.microBatches) +
+      static_cast<double>(step.exposed - adding + kernelTime(device, {.bytes = optimizer.traffic}));
+  job.duration = static_cast<Microseconds>(std::min(total, 0x1p60));
+  job.tokensPerSecond = perSecond(batch.tokens, training.microBatches, job.duration);
+  job.samplesPerSecond = perSecond(batch.samples, training.microBatches, job.duration);
+  return job;
+}
+
+} // namespace gradplan

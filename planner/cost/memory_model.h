@@ -1,0 +1,20 @@
+#pragma once
+
+#include "planner/ir/prediction.h"
+#include "planner/ir/schedule.h"
+
+namespace gradplan {
+
+/// What a device must hold beyond a peak of its tensors: the driver's and the libraries' own
+/// memory, and blocks that the allocator has reserved and cannot use.
+int64_t marginFor(const Device& device, int64_t peak);
+
+/// The highest peak that fits on the device, whose size must be known.
+int64_t largestPeak(const Device& device);
+
+/// A steady step's memory and speed. `use` adds to the schedule's findings, and `step` is what
+/// `predictStep` says of it.
+JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
+                         const StepPrediction& step);
+
+} // namespace gradplan

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "planner/ir/findings.h"
+
+namespace gradplan {
+
+/// What an optimizer needs for the parameters that get a gradient, in bytes.
+struct OptimizerCost {
+  int64_t state = 0;
+  /// The most that its step holds beside that, and what it reads and writes.
+  int64_t temporaries = 0;
+  int64_t traffic = 0;
+};
+
+/// As torch's and bitsandbytes' optimizers work with their default arguments.
+OptimizerCost optimizerCost(Optimizer optimizer, const Device& device, const Findings& findings);
+
+} // namespace gradplan

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "planner/ir/parameter.h"
+
+namespace gradplan {
+
+/// The kinds of arithmetic that a device does at different rates. `Attention` is a fused attention
+/// kernel in half precision.
+enum class Arithmetic : uint8_t { Half, Attention, Tf32, Single };
+
+template <>
+struct Spelling<Arithmetic> {
+  static constexpr std::array words{"half", "attention", "tf32", "single"};
+};
+
+/// Above any device, and low enough that a few such sizes can be added up.
+inline constexpr int64_t kMaxBytes = int64_t{1} << 56;
+
+/// What a rank computes on. Its rates are those that it sustains, in a millisecond.
+struct Device {
+  std::string name;
+  bool isCpu = false;
+  /// With 0, its size is not known.
+  int64_t memory = 0;
+  /// Bytes of its own memory, and bytes to the other devices of its node.
+  int64_t bandwidth = 1;
+  int64_t peerBandwidth = 1;
+  /// Operations, for each `Arithmetic`.
+  std::array<int64_t, 4> rates{1, 1, 1, 1};
+  /// The least that an operator takes.
+  Microseconds launch = 1;
+
+  int64_t rate(Arithmetic arithmetic) const { return rates.at(static_cast<size_t>(arithmetic)); }
+
+  bool operator==(const Device&) const = default;
+};
+
+} // namespace gradplan

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "planner/ir/prediction.h"
+
+namespace gradplan {
+
+/// One way to run a job, whatever its batch.
+struct Setup {
+  /// Every nth layer is checkpointed. With 0 none is, and without it the model decides.
+  std::optional<uint32_t> checkpointEvery;
+  bool quantized = false;
+  bool gradientViews = false;
+
+  bool operator==(const Setup&) const = default;
+};
+
+/// The largest batch that fits. If none does it is 0, and the prediction is for a batch of one.
+struct FitRow {
+  Setup setup;
+  int64_t batch = 0;
+  JobPrediction predicted;
+};
+
+/// The ways in which a job fits on a device.
+struct FitTable {
+  Device device;
+  uint32_t ranks = 1;
+  std::vector<FitRow> rows;
+  /// Of the rows that fit.
+  std::optional<size_t> fastest;
+  /// If none does, what would help the most frugal.
+  std::vector<Remedy> remedies;
+  std::vector<std::string> assumptions;
+};
+
+} // namespace gradplan

@@ -1,0 +1,30 @@
+#include "planner/ir/profile.h"
+
+#include "planner/ir/error.h"
+
+namespace gradplan {
+
+std::vector<Microseconds> Profile::startTimes() const {
+  std::vector<Microseconds> times{0};
+  for (const Kernel& kernel : kernels)
+    times.push_back(std::min(times.back() + kernel.duration, kMaxTime));
+  return times;
+}
+
+llvm::Error verify(const Profile& profile) {
+  const size_t end = profile.kernels.size();
+  if (profile.backwardAt > end)
+    return makeError("backward begins after the profile's last kernel");
+  int64_t total = 0;
+  for (const Allocation& allocation : profile.allocations) {
+    if (allocation.freedAt > end || allocation.gradientAt > allocation.freedAt.value_or(end))
+      return makeError("an allocation at kernel {0} is used past its end or the profile's",
+                       allocation.madeAt);
+    total += allocation.bytes;
+    if (total > kMaxBytes)
+      return makeError("the step allocates more than 2^56 bytes");
+  }
+  return llvm::Error::success();
+}
+
+} // namespace gradplan

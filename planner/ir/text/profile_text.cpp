@@ -1,0 +1,194 @@
+#include "planner/ir/text/profile_text.h"
+
+namespace gradplan {
+namespace {
+
+/// Its sizes go on the record itself, and the rest in its body.
+void addJob(Record& record, const Job& job) {
+  const auto& [device, training, batch, weights] = job;
+  record.field("weights", weights)
+      .fieldUnless("samples", batch.samples, 0)
+      .fieldUnless("tokens", batch.tokens, 0);
+
+  Record& figures = record.add("device").word(device.isCpu ? "cpu" : "gpu").word(device.name);
+  figures.fieldUnless("memory", device.memory, 0).field("bandwidth", device.bandwidth);
+  figures.field("peer", device.peerBandwidth).field("launch", device.launch);
+  for (const auto [word, rate] : llvm::zip(Spelling<Arithmetic>::words, device.rates))
+    figures.field(word, rate);
+
+  Record& loop = record.add("training").word(spell(training.optimizer));
+  loop.flag("views", training.gradientViews).fieldUnless("micro-batches", training.microBatches, 1);
+  if (training.ddpSetting)
+    loop.word(spell(*training.ddpSetting));
+}
+
+Device readDevice(RecordReader& reader, Record& record) {
+  const auto positive = [&](llvm::StringRef key, int64_t limit) {
+    const int64_t value = reader.number(record, key, limit);
+    if (value == 0)
+      reader.fail(record, compose("a device needs more than {0}=0", key));
+    return value;
+  };
+  const std::string kind = reader.word(record, "cpu or gpu");
+  if (kind != "cpu" && kind != "gpu")
+    reader.fail(record, compose("'{0}' is not cpu or gpu", kind));
+  Device device{.name = reader.word(record, "a name"),
+                .isCpu = kind == "cpu",
+                .memory = reader.optionalNumber(record, "memory", kMaxBytes).value_or(0),
+                .bandwidth = positive("bandwidth", kMaxBytes),
+                .peerBandwidth = positive("peer", kMaxBandwidth),
+                .launch = positive("launch", INT32_MAX)};
+  for (auto [word, rate] : llvm::zip(Spelling<Arithmetic>::words, device.rates))
+    rate = positive(word, INT64_MAX);
+  return device;
+}
+
+Training readTraining(RecordReader& reader, Record& record) {
+  Training training{.optimizer = reader.enumerator<Optimizer>(record, "an optimizer"),
+                    .microBatches = reader.optionalCount(record, "micro-batches").value_or(1),
+                    .gradientViews = RecordReader::flag(record, "views")};
+  if (!record.words.empty())
+    training.ddpSetting = reader.enumerator<DdpSetting>(record, "a setting of DDP");
+  if (training.microBatches == 0)
+    reader.fail(record, "a step needs at least one micro-batch");
+  return training;
+}
+
+/// `readOther` gets the records of the body that are not the job's.
+Job readJob(RecordReader& reader, Record& record, llvm::function_ref<bool(Record&)> readOther) {
+  Job job{.batch = {reader.optionalNumber(record, "samples", kMaxBytes).value_or(0),
+                    reader.optionalNumber(record, "tokens", kMaxBytes).value_or(0)},
+          .weights = reader.number(record, "weights", kMaxBytes)};
+  bool hasDevice = false;
+  reader.readBody(record, [&](Record& child) {
+    if (child.keyword == "device" && !std::exchange(hasDevice, true))
+      job.device = readDevice(reader, child);
+    else if (child.keyword == "training")
+      job.training = readTraining(reader, child);
+    else
+      return readOther(child);
+    return true;
+  });
+  if (!hasDevice)
+    reader.fail(record, compose("'{0}' needs a 'device'", record.keyword));
+  return job;
+}
+
+void addAllocation(Record& parent, const Allocation& allocation) {
+  Record& record = parent.add("allocate").field("bytes", allocation.bytes);
+  if (allocation.freedAt)
+    record.field("lasts", *allocation.freedAt - allocation.madeAt);
+  if (allocation.gradientAt)
+    record.field("gradient-after", *allocation.gradientAt - allocation.madeAt);
+}
+
+Allocation readAllocation(RecordReader& reader, Record& record, uint32_t now) {
+  const auto later = [&](llvm::StringRef key) {
+    const std::optional<uint32_t> kernels = reader.optionalCount(record, key);
+    return kernels ? std::optional(now + *kernels) : std::nullopt;
+  };
+  return {reader.number(record, "bytes", kMaxBytes), now, later("lasts"), later("gradient-after")};
+}
+
+Record& addSite(Record& record, const Site& site) {
+  return record.word(spell(site.stage)).word(site.name);
+}
+
+Site readSite(RecordReader& reader, Record& record, std::string module) {
+  return {reader.enumerator<Stage>(record, "a stage"), reader.word(record, "an operator"),
+          std::move(module)};
+}
+
+/// Each kernel that follows gets a copy, so a long name would make a small file take much memory.
+std::string readModule(RecordReader& reader, Record& record) {
+  constexpr size_t kLongestName = 1024;
+  std::string name = reader.word(record, "a name");
+  if (name.size() > kLongestName)
+    reader.fail(record, compose("a module's name may have {0} bytes", kLongestName));
+  return name;
+}
+
+void addKernel(Record& parent, const Kernel& kernel) {
+  Record& record = addSite(parent.add("kernel"), kernel.site).field("duration", kernel.duration);
+  record.fieldUnless("bytes", kernel.bytes, 0).fieldUnless("flops", kernel.flops, 0);
+  if (kernel.arithmetic != Arithmetic::Half)
+    record.word(spell(kernel.arithmetic));
+}
+
+Kernel readKernel(RecordReader& reader, Record& record, const std::string& module) {
+  return {.site = readSite(reader, record, module),
+          .flops = reader.optionalNumber(record, "flops", INT64_MAX).value_or(0),
+          .arithmetic = record.words.empty()
+                            ? Arithmetic::Half
+                            : reader.enumerator<Arithmetic>(record, "a kind of arithmetic"),
+          .bytes = reader.optionalNumber(record, "bytes", INT64_MAX).value_or(0),
+          .duration = reader.time(record, "duration")};
+}
+
+} // namespace
+
+void addProfile(Record& file, const Profile& profile) {
+  Record& record = file.add("profile").field("backward-at", profile.backwardAt);
+  addJob(record, profile.job);
+  llvm::ArrayRef<Allocation> allocations = profile.allocations;
+  llvm::StringRef module;
+  for (size_t now = 0; now <= profile.kernels.size(); ++now) {
+    for (; !allocations.empty() && allocations.front().madeAt == now;
+         allocations = allocations.drop_front())
+      addAllocation(record, allocations.front());
+    if (now == profile.kernels.size())
+      break;
+    const Kernel& kernel = profile.kernels[now];
+    if (std::exchange(module, kernel.site.module) != kernel.site.module)
+      record.add("module").word(module);
+    addKernel(record, kernel);
+  }
+}
+
+Profile readProfile(RecordReader& reader, Record& record) {
+  Profile profile{.backwardAt = reader.count(record, "backward-at")};
+  std::string module;
+  profile.job = readJob(reader, record, [&](Record& child) {
+    if (child.keyword == "module")
+      module = readModule(reader, child);
+    else if (child.keyword == "kernel")
+      profile.kernels.push_back(readKernel(reader, child, module));
+    else if (child.keyword == "allocate")
+      profile.allocations.push_back(readAllocation(reader, child, profile.kernels.size()));
+    else
+      return false;
+    return true;
+  });
+  return profile;
+}
+
+void addMemoryUse(Record& file, const MemoryUse& memory) {
+  Record& record = file.add("memory").field("backward-at", memory.backwardAt);
+  addJob(record, memory.job);
+  for (const MemorySample& sample : memory.samples) {
+    Record& use = addSite(record.add("use"), sample.site).field("at", sample.at);
+    use.fieldUnless("gradients", sample.gradients, 0)
+        .fieldUnless("activations", sample.activations, 0)
+        .fieldUnless("temporaries", sample.temporaries, 0);
+    if (!sample.site.module.empty())
+      use.field("module", sample.site.module);
+  }
+}
+
+MemoryUse readMemoryUse(RecordReader& reader, Record& record) {
+  MemoryUse memory{.backwardAt = reader.time(record, "backward-at")};
+  memory.job = readJob(reader, record, [&](Record& use) {
+    if (use.keyword != "use")
+      return false;
+    const auto bytes = [&](llvm::StringRef key) {
+      return reader.optionalNumber(use, key, kMaxBytes).value_or(0);
+    };
+    memory.samples.push_back(
+        {readSite(reader, use, RecordReader::optionalText(use, "module").value_or("")),
+         reader.time(use, "at"), bytes("gradients"), bytes("activations"), bytes("temporaries")});
+    return true;
+  });
+  return memory;
+}
+
+} // namespace gradplan

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "planner/ir/spelling.h"
+
+#include <array>
+#include <cstdint>
+
+namespace gradplan {
+
+enum class Optimizer : uint8_t { AdamW, FusedAdamW, EightBitAdamW, Sgd, None };
+
+template <>
+struct Spelling<Optimizer> {
+  static constexpr std::array words{"adamw", "adamw-fused", "adamw-8bit", "sgd", "none"};
+};
+
+enum class DdpSetting : uint8_t { Default, FindUnused, StaticGraph };
+
+template <>
+struct Spelling<DdpSetting> {
+  static constexpr std::array words{"default", "find-unused", "static-graph"};
+};
+
+/// What the training loop does around the traced forward and backward.
+struct Training {
+  Optimizer optimizer = Optimizer::AdamW;
+  /// How many times they run for one step of the optimizer.
+  uint32_t microBatches = 1;
+  /// The wrapper has `gradient_as_bucket_view=True`.
+  bool gradientViews = false;
+  /// What the trainer would pass to stock DDP, if that is known.
+  std::optional<DdpSetting> ddpSetting;
+
+  bool operator==(const Training&) const = default;
+};
+
+} // namespace gradplan

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "planner/ir/fit.h"
+#include "planner/report/json.h"
+
+// docs/memory.md has the fields.
+
+namespace gradplan {
+
+Json deviceAsJson(const Device& device);
+Json memoryAsJson(const Device& device, const JobPrediction& predicted);
+Json speedAsJson(const JobPrediction& predicted);
+Json remediesAsJson(llvm::ArrayRef<Remedy> remedies);
+Json fitAsJson(const FitTable& table);
+
+} // namespace gradplan

@@ -1,0 +1,174 @@
+#include "planner/report/job_words.h"
+
+#include "planner/ir/error.h"
+#include "planner/report/diagnostics.h"
+#include "planner/report/words.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+#include <cmath>
+
+namespace gradplan {
+namespace {
+
+/// To three digits, which is more than a prediction deserves.
+std::string rateInWords(double rate) {
+  if (rate < 100)
+    return compose(rate < 10 ? "{0:f2}" : "{0:f1}", rate);
+  const double unit = std::pow(10, std::floor(std::log10(rate)) - 2);
+  return compose("{0:N}", std::llround(std::min(std::round(rate / unit) * unit, 1e18)));
+}
+
+std::string durationInWords(Microseconds time) {
+  return time < 1'000'000 ? timeInWords(time)
+                          : compose("{0:f2} s", static_cast<double>(time) / 1e6);
+}
+
+std::string checkpointsInWords(std::optional<uint32_t> every) {
+  if (!every)
+    return "as written";
+  if (*every < 2)
+    return *every == 0 ? "none" : "every layer";
+  return compose("1 layer in {0}", *every);
+}
+
+std::string savingsInWords(const Setup& setup) {
+  llvm::SmallVector<llvm::StringRef> savings;
+  if (setup.gradientViews)
+    savings.emplace_back("gradient views");
+  if (setup.quantized)
+    savings.emplace_back("nf4 base");
+  return llvm::join(savings, ", ");
+}
+
+} // namespace
+
+std::string fitInWords(const Device& device, const JobPrediction& predicted) {
+  const std::string peak = sizeInWords(predicted.peak.parts.total());
+  const std::string margin =
+      predicted.margin > 0 ? compose(" and a margin of {0}", sizeInWords(predicted.margin)) : "";
+  if (!predicted.fits)
+    return compose("A step needs {0}{1} on {2}.", peak, margin, device.name);
+  return compose("{0}: a step needs {1}{2}, of {3} on {4}.",
+                 *predicted.fits ? "It fits" : "It does not fit", peak, margin,
+                 sizeInWords(device.memory), device.name);
+}
+
+std::string peakInWords(const Site& site) {
+  if (site.stage == Stage::Update)
+    return "The peak is in the optimizer's step.";
+  return compose("The peak is in {0}, at {1}{2}{3}.",
+                 site.stage == Stage::Recompute ? "a recompute" : spell(site.stage), site.name,
+                 site.module.empty() ? "" : " in ", site.module);
+}
+
+std::string partsInWords(const MemoryParts& parts) {
+  std::vector<std::string> items;
+  for (const auto& [id, label, bytes] : kMemoryParts) {
+    if (parts.*bytes > 0)
+      items.push_back(compose("{0} {1}", label, sizeInWords(parts.*bytes)));
+  }
+  return llvm::join(items, ", ");
+}
+
+std::string speedInWords(const Job& job, const JobPrediction& predicted) {
+  std::string words = compose("A step takes about {0}", durationInWords(predicted.duration));
+  if (job.training.microBatches > 1)
+    words += compose(" for {0} micro-batches", job.training.microBatches);
+  if (job.batch.tokens > 0)
+    words += compose(": {0} tokens a second on each rank", rateInWords(predicted.tokensPerSecond));
+  else if (job.batch.samples > 0)
+    words +=
+        compose(": {0} samples a second on each rank", rateInWords(predicted.samplesPerSecond));
+  return words + '.';
+}
+
+std::string describe(const Remedy& remedy) {
+  const std::string size = sizeInWords(remedy.bytes);
+  switch (remedy.kind) {
+  case RemedyKind::Shard:
+    return compose(
+        "Shard it over at least {0} GPUs, as FSDP does. Weights, gradients and optimizer "
+        "state alone take {1}, so no whole replica fits.",
+        remedy.count, size);
+  case RemedyKind::Checkpoints:
+    return compose("Turn on gradient checkpointing, which frees most of {0} of activations.", size);
+  case RemedyKind::SmallerBatch:
+    return compose("Use a batch of about {0}, and accumulate gradients.", remedy.count);
+  case RemedyKind::ChunkedLoss:
+    return compose("Compute the loss in chunks, which frees most of {0} of temporaries.", size);
+  case RemedyKind::GradientViews:
+    return compose("Pass gradient_as_bucket_view=True, which frees {0}.", size);
+  case RemedyKind::EightBitOptimizer:
+    return compose("Use 8-bit AdamW, which frees {0}.", size);
+  case RemedyKind::Adapters:
+    return compose("Train LoRA adapters instead of all weights, which frees most of {0}.", size);
+  case RemedyKind::Quantize:
+    return compose("Quantize the frozen weights to nf4, which frees up to {0}.", size);
+  case RemedyKind::NoCheckpoints:
+    return compose("Turn off gradient checkpointing. That takes up to {0} more, and saves {1} of "
+                   "recompute in each batch.",
+                   size, durationInWords(remedy.time));
+  case RemedyKind::LargerBatch:
+    return compose("A batch of about {0} would fit. `gradplan fit` finds the largest.",
+                   remedy.count);
+  }
+  llvm_unreachable("unknown remedy");
+}
+
+std::string settingInWords(const Findings& findings, DdpSetting setting) {
+  return describe(setting).str() + (isTrainersSetting(findings, setting) ? " (the trainer's)" : "");
+}
+
+std::string verdictsInWords(const Findings& findings) {
+  Groups<std::vector<std::string>> settingsByOutcome;
+  for (const DdpVerdict& verdict : findings.verdicts) {
+    const std::string setting = verdict.setting == DdpSetting::Default
+                                    ? "by default"
+                                    : "with " + describe(verdict.setting).str();
+    if (isTrainersSetting(findings, verdict.setting))
+      return compose("Stock DDP {0} {1}, which is how the trainer runs it.",
+                     outcomeOf(verdict.fault), setting);
+    settingsByOutcome[outcomeOf(verdict.fault).str()].push_back(setting);
+  }
+  if (settingsByOutcome.size() == 1)
+    return compose("Stock DDP {0}, under each of its settings.", settingsByOutcome.front().first);
+  std::vector<std::string> clauses;
+  for (const auto& [outcome, settings] : settingsByOutcome)
+    clauses.push_back(compose("{0} {1}", outcome, llvm::join(settings, " or ")));
+  return compose("Stock DDP {0}.", llvm::join(clauses, ", and "));
+}
+
+std::string describe(const FitTable& table) {
+  const bool hasTokens = table.rows.front().predicted.tokensPerSecond > 0;
+  const auto line = [](auto&&... cells) {
+    return llvm::StringRef(compose("  {0,-14}{1,-26}{2,5}{3,12}{4,11}  {5}", cells...))
+               .rtrim()
+               .str() +
+           '\n';
+  };
+  std::string text = printable(
+      compose("The largest batch on each of {0}, with {1} on {2}:", counted(table.ranks, "rank"),
+              sizeInWords(table.device.memory), table.device.name));
+  text += "\n\n" +
+          line("Checkpoints", "With", "Batch", "Peak", hasTokens ? "Tokens/s" : "Samples/s", "");
+  for (size_t i = 0; i < table.rows.size(); ++i) {
+    const auto& [setup, batch, predicted] = table.rows[i];
+    const double rate = hasTokens ? predicted.tokensPerSecond : predicted.samplesPerSecond;
+    const char* ifFits = table.fastest == i ? "fastest" : "";
+    text +=
+        line(checkpointsInWords(setup.checkpointEvery), savingsInWords(setup),
+             batch > 0 ? std::to_string(batch) : "-", sizeInWords(predicted.peak.parts.total()),
+             batch > 0 ? rateInWords(rate) : "-", batch > 0 ? ifFits : "a batch of 1 does not fit");
+  }
+  if (!table.fastest)
+    text += "\nNo replica fits.\n";
+  for (const Remedy& remedy : table.remedies)
+    text += "  " + describe(remedy) + '\n';
+  text += "\nAssumed, for a batch of 1\n";
+  for (const std::string& assumption : table.assumptions)
+    text += "  " + printable(assumption) + '\n';
+  return text;
+}
+
+} // namespace gradplan

@@ -1,0 +1,33 @@
+"""Turns what another's code raises into one line."""
+
+import contextlib
+import json
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradplan._models import BadInput
+from gradplan._models.guesses import is_users
+
+_LONGEST_REASON = 400
+
+
+def reason_of(error: BaseException) -> str:
+    """Its first paragraph, since the first line often only announces the reason."""
+    reason = " ".join(str(error).strip().partition("\n\n")[0].split())[:_LONGEST_REASON]
+    if isinstance(error.__context__, json.JSONDecodeError):
+        return f"{reason.removesuffix('.')}: {error.__context__}"
+    return reason
+
+
+@contextlib.contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
+        place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+        kind = type(error).__name__
+        raise BadInput(f"{culprit} raised {kind}{place}: {reason_of(error)}") from None

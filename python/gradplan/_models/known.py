@@ -1,0 +1,73 @@
+"""Carries the values of token ids, masks and sizes beside their tensors on the meta device.
+
+A model steers by those: it counts an image's tokens, or checks whether a batch is packed.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+_LARGEST_BYTES = 2**25
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def with_values(values: torch.Tensor) -> torch.Tensor:
+    """The same tensor on the meta device, where it still knows its values."""
+    tensor = torch.empty_like(values, device=_META)
+    tensor.__dict__["known_values"] = values
+    return tensor
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    if not tensor.is_meta:
+        return tensor
+    values: torch.Tensor | None = tensor.__dict__.get("known_values")
+    return None if values is None or hasattr(values.untyped_storage(), "is_stale") else values
+
+
+def _tensors(values: Any) -> Iterator[torch.Tensor]:
+    for value in values if isinstance(values, list | tuple) else [values]:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(torch.Tensor, values_of, (args, kwargs))
+    return func(*args, **(kwargs | ({"device": _CPU} if "device" in kwargs else {})))
+
+
+def is_known(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this is a call on the meta device whose result follows from known values."""
+    on_meta = kwargs.get("device") == _META
+    for tensor in _tensors([args, list(kwargs.values())]):
+        if values_of(tensor) is None:
+            return False
+        on_meta |= tensor.is_meta
+    is_arbitrary = torch.Tag.nondeterministic_seeded in func.tags or "empty" in func.__name__
+    return on_meta and not is_arbitrary
+
+
+def call_known(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("device") == _CPU:
+        return _on_values(func, args, kwargs)
+    if not _READS_VALUES.isdisjoint(func.tags):
+        return tree_map_only(torch.Tensor, with_values, _on_values(func, args, kwargs))
+    result = func(*args, **kwargs)
+    tensors = list(_tensors(result))
+    if all(tensor.untyped_storage().nbytes() <= _LARGEST_BYTES for tensor in tensors):
+        for tensor, values in zip(tensors, _tensors(_on_values(func, args, kwargs)), strict=True):
+            tensor.__dict__["known_values"] = values
+    return result
+
+
+def forget_overwritten(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """For a call whose result is not known. All views of what it writes to lose their values."""
+    if func._schema.is_mutable:
+        for tensor in _tensors([args[:1], kwargs.get("out")]):
+            if tensor.is_meta and (values := values_of(tensor)) is not None:
+                values.untyped_storage().__dict__["is_stale"] = True

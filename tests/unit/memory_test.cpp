@@ -1,0 +1,142 @@
+#include "passes/fit.h"
+#include "passes/pricing.h"
+#include "planner/cost/cost_model.h"
+#include "planner/cost/devices.h"
+#include "planner/ir/error.h"
+#include "tests/unit/support.h"
+
+#include <random>
+
+namespace gradplan {
+namespace {
+
+/// Two layers of 4,000 bytes each, and one activation. The loss has a temporary.
+std::string twoLayers(int64_t activation, int64_t temporary) {
+  return compose(R"(gradplan graph 2
+    parameter a f32[1000]
+    parameter b f32[1000]
+    forward duration=2 {{
+      reach @a @b
+    }
+    backward duration=3 {{
+      accumulate at=2 @b
+      accumulate at=3 @a
+    }
+    profile backward-at=2 weights=8000 samples=1 tokens=100 {{
+      device cpu small memory=1000000 bandwidth=1000000 peer=1000000 launch=1 half=1 attention=1 tf32=1 single=1
+      training none
+      allocate bytes={0} lasts=4
+      kernel forward mm duration=1 bytes=100000
+      kernel forward mm duration=1 bytes=200000
+      allocate bytes={1} lasts=1
+      kernel backward _log_softmax_backward_data duration=1 bytes=300000
+      allocate bytes=4000 gradient-after=1
+      kernel backward mm duration=1 bytes=400000
+      allocate bytes=4000 gradient-after=1
+      kernel backward mm duration=1 bytes=500000
+    }
+    end)",
+                 activation, temporary);
+}
+
+JobPrediction predicted(const std::string& graph, const Target& target) {
+  return predict(valueOf(planText(graph, target))).job.value_or(JobPrediction());
+}
+
+TEST(Memory, PeaksWhereTheSumIsHighest) {
+  const MemoryPoint inLoss = predicted(twoLayers(1000, 9000), {}).peak;
+  EXPECT_EQ(inLoss.site.name, "_log_softmax_backward_data");
+  EXPECT_EQ(inLoss.parts.activations, 1000);
+  EXPECT_EQ(inLoss.parts.temporaries, 9000);
+  EXPECT_EQ(inLoss.parts.total(), 8000 + 8000 + 1000 + 9000);
+
+  const MemoryPoint inUpdate =
+      predicted(twoLayers(1000, 9000), {.optimizer = Optimizer::AdamW}).peak;
+  EXPECT_EQ(inUpdate.site.stage, Stage::Update);
+  EXPECT_EQ(inUpdate.parts.optimizer, 16'000);
+  EXPECT_EQ(inUpdate.parts.temporaries, 3 * 4000);
+}
+
+TEST(Memory, HoldsTheGradientsThroughoutUnderAccumulation) {
+  const JobPrediction job = predicted(twoLayers(1000, 9000), {.microBatches = 4});
+  EXPECT_EQ(job.peak.parts.gradients, 8000);
+  EXPECT_EQ(job.peak.parts.temporaries, 9000);
+  const Schedule plan = valueOf(planText(twoLayers(1, 1), {.microBatches = 4}));
+  EXPECT_EQ(plan.findings.verdicts.back().fault, DdpFault::Accumulation);
+}
+
+TEST(Memory, LosesAGradientThatBecomesAViewWhenItsBucketGoes) {
+  const Target copies{.bucketCapBytes = 4000};
+  const Target views{.bucketCapBytes = 4000, .gradientViews = true};
+  EXPECT_EQ(predicted(twoLayers(0, 0), copies).peak.parts.gradients, 8000);
+  EXPECT_EQ(predicted(twoLayers(0, 0), views).peak.parts.gradients, 4000);
+}
+
+TEST(Memory, ComesWithRemediesThatSuitWhatIsTooLarge) {
+  const auto kinds = [](const JobPrediction& job) {
+    std::vector<RemedyKind> all(job.remedies.size());
+    llvm::transform(job.remedies, all.begin(), [](const Remedy& remedy) { return remedy.kind; });
+    return all;
+  };
+  using enum RemedyKind;
+  EXPECT_THAT(kinds(predicted(twoLayers(1000, 0), {})), ElementsAre(LargerBatch));
+  EXPECT_THAT(kinds(predicted(twoLayers(999'000, 999'000), {})),
+              ElementsAre(Checkpoints, ChunkedLoss));
+  Device tiny = valueOf(parseDevice("cpu"));
+  tiny.memory = 10'000;
+  const JobPrediction job =
+      predicted(twoLayers(1000, 1000), {.device = tiny, .optimizer = Optimizer::AdamW});
+  EXPECT_THAT(kinds(job), ElementsAre(Shard, Adapters));
+  EXPECT_EQ(job.remedies.front().count, 32'000 / (10'000 - 2000));
+}
+
+TEST(Pricing, MovesEveryTimeAndCanBeDoneAgain) {
+  Graph graph = valueOf(parseGraph(twoLayers(1, 1)));
+  const Graph traced = graph;
+  price(graph, [](const Kernel& kernel) { return kernel.bytes / 1000; });
+  EXPECT_EQ(graph.forwards.front().duration, 300);
+  EXPECT_EQ(graph.backward.front().start, 700);
+  EXPECT_EQ(graph.duration, 1200);
+  EXPECT_EQ(valueOf(parseGraph(print(graph))), graph);
+  price(graph, [](const Kernel&) { return 1; });
+  EXPECT_EQ(graph, traced);
+}
+
+TEST(Profiles, ThatAreUnsoundAreRefused) {
+  for (const auto& [sound, unsound, error] :
+       {std::tuple("backward-at=2", "backward-at=6", "after the profile's last kernel"),
+        {"lasts=4", "lasts=6", "past its end"},
+        {"bandwidth=1000000", "bandwidth=0", "more than bandwidth=0"},
+        {"training none", "training none micro-batches=0", "at least one micro-batch"},
+        {"device cpu", "device tpu", "not cpu or gpu"}}) {
+    std::string text = twoLayers(1, 1);
+    text.replace(text.find(sound), std::strlen(sound), unsound);
+    EXPECT_THAT(errorOf(parseGraph(text)), HasSubstr(error));
+  }
+}
+
+TEST(Fit, FindsWhatTryingEveryBatchWouldInFewTraces) {
+  for (unsigned trial = 0; trial < 30; ++trial) {
+    std::mt19937 random(trial);
+    const int64_t slope = 4000 + (random() % 100'000);
+    const int64_t fixed = random() % 1'100'000;
+    const auto graphFor = [&](int64_t batch) {
+      return twoLayers(slope * batch, std::max<int64_t>(fixed - (slope * batch / 2), 1));
+    };
+    int traces = 0;
+    const auto trace = [&](const gradplan::Setup&, int64_t batch) {
+      traces += 1;
+      return graphFor(batch);
+    };
+    const FitTable table = valueOf(searchFit(trace, {}, {.gradientViews = true}));
+    int64_t largest = 0;
+    while (predicted(graphFor(largest + 1), {.gradientViews = true}).fits == true)
+      largest += 1;
+    EXPECT_EQ(table.rows.front().batch, largest) << trial;
+    EXPECT_EQ(table.fastest.has_value(), largest > 0) << trial;
+    EXPECT_LE(traces, 6) << trial;
+  }
+}
+
+} // namespace
+} // namespace gradplan
