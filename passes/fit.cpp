@@ -10,6 +10,7 @@
 #include "planner/ir/error.h"
 
 #include <map>
+#include <numeric>
 
 namespace gradplan {
 namespace {
@@ -102,11 +103,13 @@ private:
     if (high <= low)
       return std::nullopt;
 
+    // Near the answer the bound is exact. Far from it, or where the peak is flat, halve or double.
+    if (isBracketed)
+      return high < tooLarge->first - 1 ? high : std::midpoint(high, low);
     Job job = job_;
     job.batch.samples = low;
-    const int64_t guess = isBracketed ? static_cast<int64_t>(crossing(low, tooLarge->first))
-                                      : guessLargestBatch(job, fitting->second);
-    return std::clamp(guess, low + 1, high);
+    const int64_t growth = tried_.size() == 1 ? 2 : 4;
+    return std::min(std::max(guessLargestBatch(job, fitting->second), growth * low), high);
   }
 
   TraceStep trace_;

@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+pytest_plugins = ["support.command"]
+
 # Ranks inherit these. One thread each keeps them from crowding one another out.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["TORCH_FR_BUFFER_SIZE"] = "100000"  # The flight recorder logs the collectives.

@@ -26,8 +26,8 @@ struct Datasheet {
 constexpr int64_t kHopperNvlink = 450'000'000;
 
 constexpr std::array kDatasheets{
-    Datasheet{"a100-80gb", 79.2, 2.04, 312, 156, 19.5, 0.75, 0.55, kNvlinkBandwidth},
-    Datasheet{"a100-40gb", 39.4, 1.56, 312, 156, 19.5, 0.75, 0.55, kNvlinkBandwidth},
+    Datasheet{"a100-80gb", 79.2, 2.04, 312, 156, 19.5, 0.75, 0.5, kNvlinkBandwidth},
+    Datasheet{"a100-40gb", 39.4, 1.56, 312, 156, 19.5, 0.75, 0.5, kNvlinkBandwidth},
     Datasheet{"h100", 79.2, 3.35, 989, 495, 67, 0.65, 0.35, kHopperNvlink},
     Datasheet{"h200", 139.8, 4.8, 989, 495, 67, 0.65, 0.35, kHopperNvlink},
     Datasheet{"b200", 178.3, 8, 2250, 1100, 75, 0.6, 0.2, 800'000'000},
@@ -42,7 +42,8 @@ constexpr std::array kDatasheets{
     Datasheet{"rtx-3090", 23.7, 0.94, 71, 35.6, 35.6, 0.9, 0.8, kPcieBandwidth},
 };
 
-constexpr double kBandwidthShare = 0.8;
+constexpr double kBandwidthShare = 0.75;
+constexpr double kUnalignedShare = 0.4;
 constexpr double kSingleShare = 0.85;
 constexpr Microseconds kKernelLaunch = 5;
 /// A teraflop a second, in operations in a millisecond.
@@ -56,6 +57,7 @@ Device sustained(const Datasheet& sheet) {
           .bandwidth = std::llround(sheet.terabytesPerSecond * 1e9 * kBandwidthShare),
           .peerBandwidth = sheet.peerBandwidth,
           .rates = {rate(sheet.halfTflops * sheet.productShare),
+                    rate(sheet.halfTflops * sheet.productShare * kUnalignedShare),
                     rate(sheet.halfTflops * sheet.attentionShare),
                     rate(sheet.tf32Tflops * sheet.productShare),
                     rate(sheet.singleTflops * std::min(kSingleShare, sheet.productShare + 0.1))},
@@ -69,7 +71,7 @@ Device cpu() {
           .isCpu = true,
           .bandwidth = 20'000'000,
           .peerBandwidth = kNvlinkBandwidth,
-          .rates = {kRate, kRate, kRate, kRate},
+          .rates = {kRate, kRate, kRate, kRate, kRate},
           .launch = kKernelLaunch};
 }
 
@@ -136,16 +138,15 @@ Device deviceWithRate(double flopsPerSecond) {
   return {.name = compose("{0:f2}TFLOPS", flopsPerSecond / 1e12),
           .bandwidth = rate / kFlopsPerByte,
           .peerBandwidth = kNvlinkBandwidth,
-          .rates = {rate, rate, rate, rate},
+          .rates = {rate, rate, rate, rate, rate},
           .launch = kKernelLaunch};
 }
 
 Microseconds kernelTime(const Device& device, const Kernel& kernel) {
-  const double milliseconds = std::max(
-      static_cast<double>(kernel.flops) / static_cast<double>(device.rate(kernel.arithmetic)),
-      static_cast<double>(kernel.bytes) / static_cast<double>(device.bandwidth));
-  return std::max<Microseconds>(std::llround(std::min(1000 * milliseconds, double{kMaxTime})),
-                                device.launch);
+  const double milliseconds =
+      (static_cast<double>(kernel.flops) / static_cast<double>(device.rate(kernel.arithmetic))) +
+      (static_cast<double>(kernel.bytes) / static_cast<double>(device.bandwidth));
+  return device.launch + std::llround(std::min(1000 * milliseconds, double{kMaxTime}));
 }
 
 } // namespace gradplan

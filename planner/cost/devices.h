@@ -16,7 +16,7 @@ std::vector<std::string> deviceNames();
 /// A GPU of which only one rate is known, for all types.
 Device deviceWithRate(double flopsPerSecond);
 
-/// A kernel takes the longest of its arithmetic, its memory traffic and its launch.
+/// A kernel takes the time of its launch, its memory traffic and its arithmetic, one after another.
 Microseconds kernelTime(const Device& device, const Kernel& kernel);
 
 } // namespace gradplan

@@ -4,13 +4,13 @@
 
 namespace gradplan {
 
-/// The kinds of arithmetic that a device does at different rates. `Attention` is a fused attention
-/// kernel in half precision.
-enum class Arithmetic : uint8_t { Half, Attention, Tf32, Single };
+/// The kinds of arithmetic that a device does at different rates. The first three are in half
+/// precision: a product, one with a side that is no multiple of 8, and fused attention.
+enum class Arithmetic : uint8_t { Half, Unaligned, Attention, Tf32, Single };
 
 template <>
 struct Spelling<Arithmetic> {
-  static constexpr std::array words{"half", "attention", "tf32", "single"};
+  static constexpr std::array words{"half", "unaligned", "attention", "tf32", "single"};
 };
 
 /// Above any device, and low enough that a few such sizes can be added up.
@@ -26,8 +26,8 @@ struct Device {
   int64_t bandwidth = 1;
   int64_t peerBandwidth = 1;
   /// Operations, for each `Arithmetic`.
-  std::array<int64_t, 4> rates{1, 1, 1, 1};
-  /// The least that an operator takes.
+  std::array<int64_t, 5> rates{1, 1, 1, 1, 1};
+  /// What a kernel takes before it does any work.
   Microseconds launch = 1;
 
   int64_t rate(Arithmetic arithmetic) const { return rates.at(static_cast<size_t>(arithmetic)); }

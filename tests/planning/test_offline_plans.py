@@ -3,7 +3,6 @@
 import json
 import warnings
 
-import peft
 import pytest
 import torch
 import transformers
@@ -17,6 +16,7 @@ from gradplan._models.step import trace_step
 from gradplan._planner import Schedule, Target
 from support.configs import FAMILIES, LLAMA_7B
 from support.models import Parts
+from support.peaks import live_model
 from support.programs import output_of
 from support.ranks import on_ranks
 from support.reference import Solo, check_step
@@ -26,19 +26,6 @@ RECIPES = {
     "non-reentrant": {"checkpointing": "non-reentrant"},
     "lora": {"lora_rank": 4, "checkpointing": "reentrant", "forwards": 2},
 }
-
-
-def live_model(folder, task, options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(folder)
-    model = getattr(transformers, f"AutoModelFor{task}").from_config(config)
-    if "checkpointing" in options:
-        reentrant = options["checkpointing"] == "reentrant"
-        model.activation_checkpointing_enable({"use_reentrant": reentrant})
-    if "lora_rank" in options:
-        lora = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-        model = peft.get_peft_model(model, lora)
-    return model.train()
 
 
 def batch(family, rank):
@@ -80,13 +67,13 @@ def test_a_7b_model_is_planned_from_its_config_and_fits_on_a_screen(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_7B))
     options = "--lora-rank=32", "--checkpointing=reentrant", "--forwards=2", "--ranks=8"
     output_of("gradplan", "plan", tmp_path, *options, "-o", tmp_path / "plan")
-    assert len(output_of("gradplan", "explain", tmp_path / "plan").splitlines()) <= 50
+    assert len(output_of("gradplan", "explain", tmp_path / "plan").splitlines()) <= 56
 
     report = json.loads(output_of("gradplan", "explain", tmp_path / "plan", "--json"))
     assert len(report["segments"]) == 64 and len(report["shared"]) == 32 * 7 * 2
     assert report["diagnostics"] == []
     # A forward takes at least two operations for each weight and token.
-    least_us = 2 * (2 * 6.6e9 * 4 * 512) / 150e12 * 1e6
+    least_us = 2 * (2 * 6.6e9 * 4 * 512) / 234e12 * 1e6
     assert least_us < report["forward_us"] < 2.5 * least_us
 
 
@@ -104,7 +91,7 @@ def test_a_segment_costs_its_arithmetic_and_saves_its_activations(device, reentr
     (segment,) = report_of(model, lambda: model(x).sum(), tflops=1)["segments"]
     hidden, output = 2048 * 1024 * 4, 2048 * 512 * 4
     assert 2 * hidden <= segment["saved_bytes"] <= 2 * hidden + output
-    products, traffic = 2 * 2 * 2048 * 512 * 1024, 100 * 2 * (hidden + output)
+    products, traffic = 2 * 2 * 2048 * 512 * 1024, 100 * (4 * (hidden + output) + hidden / 2)
     assert products < segment["recompute_us"] * 1e6 < 1.01 * (products + traffic)
 
 

@@ -43,3 +43,41 @@ LLAMA_7B = {
     "max_position_embeddings": 4096,
     "torch_dtype": "float16",
 }
+
+_TEXT = _DECODER | {"head_dim": 8}
+_TOWER = _SMALL | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+_MARKS = {"image_token_id": 90, "video_token_id": 91, "vision_start_token_id": 92}
+_GRID = {"depth": 2, "num_heads": 2, "hidden_size": 32, "patch_size": 4}
+_EAR = {"encoder_layers": 1, "encoder_attention_heads": 2, "d_model": 32, "max_source_positions": 8}
+
+MULTIMODAL = {
+    "llava": lambda: hf.LlavaConfig(
+        vision_config=hf.CLIPVisionConfig(**_TOWER),
+        text_config=hf.LlamaConfig(**_TEXT),
+        image_token_index=90,
+        vision_feature_layer=-1,
+    ),
+    "qwen2.5-vl": lambda: hf.Qwen2_5_VLConfig(
+        vision_config=_GRID | {"out_hidden_size": 32, "intermediate_size": 64, "window_size": 32},
+        text_config=_DECODER | {"rope_parameters": _ROPE},
+        **_MARKS,
+    ),
+    "qwen3-vl": lambda: hf.Qwen3VLConfig(
+        vision_config=_GRID | {"out_hidden_size": 32, "deepstack_visual_indexes": [0]},
+        text_config=_TEXT | {"rope_parameters": _ROPE, "dtype": "bfloat16"},
+        **_MARKS,
+    ),
+    "gemma3": lambda: hf.Gemma3Config(
+        vision_config=_TOWER | {"vision_use_head": False},
+        text_config=_TEXT,
+        mm_tokens_per_image=4,
+        image_token_index=90,
+    ),
+    "idefics3": lambda: hf.Idefics3Config(
+        vision_config=_TOWER, text_config=_TEXT | {"pad_token_id": 0}, image_token_id=90
+    ),
+    "qwen2-audio": lambda: hf.Qwen2AudioConfig(
+        audio_config=_EAR, text_config=_DECODER, audio_token_index=90
+    ),
+}

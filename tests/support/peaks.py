@@ -1,4 +1,6 @@
-"""Measures the peak of a real training step with torch's profiler, apart from our own accounting."""
+"""Measures the peak of a real training step with torch's profiler."""
+
+import gc
 
 import peft
 import torch
@@ -32,31 +34,32 @@ def live_model(folder, task, options):
 
 
 def measure_peak(model, batch, options, optimizer="adamw", micro_batches=1, views=False):
-    """The most bytes that are allocated in a steady step, from the wrapper's construction on."""
+    """The most bytes of tensors at any moment of a steady step."""
     held = [*model.parameters(), *model.buffers(), *batch.values()]
     before = sum({t.data_ptr(): t.untyped_storage().nbytes() for t in held}.values())
     autocast = getattr(torch, options.get("autocast", "bfloat16"))
 
-    def backward():
-        with torch.autocast("cpu", autocast, enabled="autocast" in options):
-            loss = sum(net(**batch).loss for _ in range(options.get("forwards", 1)))
-        loss.backward()
-
-    def step():
-        with net.no_sync():
-            for _ in range(micro_batches - 1):
-                backward()
-        backward()
-        stepper.step()
-        stepper.zero_grad()
-
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    def train():
         net = PlannedDataParallel(model, gradient_as_bucket_view=views)
         stepper = OPTIMIZERS[optimizer]([p for p in model.parameters() if p.requires_grad])
-        step()
-        step()
-        with torch.profiler.record_function("steady"):
-            step()
+
+        def backward():
+            with torch.autocast("cpu", autocast, enabled="autocast" in options):
+                loss = sum(net(**batch).loss for _ in range(options.get("forwards", 1)))
+            loss.backward()
+
+        for name in "first", "second", "steady":
+            with torch.profiler.record_function(name):
+                with net.no_sync():
+                    for _ in range(micro_batches - 1):
+                        backward()
+                backward()
+                stepper.step()
+                stepper.zero_grad()
+
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        train()
+        gc.collect()
 
     events = profiler.profiler.kineto_results.events()
     steady = next(event.start_ns() for event in events if event.name() == "steady")
@@ -65,4 +68,5 @@ def measure_peak(model, batch, options, optimizer="adamw", micro_batches=1, view
     for time, change in sorted(changes, key=lambda entry: entry[0]):
         total += change
         peak = max(peak, total) if time >= steady else 0
-    return before + peak
+    # What seems left are the first step's buffers that Gloo's threads freed, out of its sight.
+    return before + peak - total

@@ -67,14 +67,12 @@ TEST(Devices, AreNamedOrGivenInFigures) {
     EXPECT_THAT(errorOf(parseDevice(text)), HasSubstr("is not a device")) << text;
 }
 
-TEST(Devices, TakeTheLongestOfArithmeticTrafficAndLaunch) {
+TEST(Devices, AddUpLaunchTrafficAndArithmetic) {
   const Device device = valueOf(parseDevice("1TB/s,100TFLOPS,10TFLOPS"));
   Kernel kernel{.flops = 100'000'000'000, .bytes = 500'000'000};
-  EXPECT_EQ(kernelTime(device, kernel), 1000);
+  EXPECT_EQ(kernelTime(device, kernel), 5 + 500 + 1000);
   kernel.arithmetic = Arithmetic::Single;
-  EXPECT_EQ(kernelTime(device, kernel), 10'000);
-  EXPECT_EQ(kernelTime(device, {.flops = 1, .bytes = 500'000'000}), 500);
-  EXPECT_EQ(kernelTime(device, {}), device.launch);
+  EXPECT_EQ(kernelTime(device, kernel), 5 + 500 + 10'000);
 }
 
 } // namespace

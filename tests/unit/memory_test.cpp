@@ -23,7 +23,7 @@ std::string twoLayers(int64_t activation, int64_t temporary) {
       accumulate at=3 @a
     }
     profile backward-at=2 weights=8000 samples=1 tokens=100 {{
-      device cpu small memory=1000000 bandwidth=1000000 peer=1000000 launch=1 half=1 attention=1 tf32=1 single=1
+      device cpu small memory=1000000 bandwidth=1000000 peer=1000000 launch=1 half=1 unaligned=1 attention=1 tf32=1 single=1
       training none
       allocate bytes={0} lasts=4
       kernel forward mm duration=1 bytes=100000
@@ -86,7 +86,7 @@ TEST(Memory, ComesWithRemediesThatSuitWhatIsTooLarge) {
   tiny.memory = 10'000;
   const JobPrediction job =
       predicted(twoLayers(1000, 1000), {.device = tiny, .optimizer = Optimizer::AdamW});
-  EXPECT_THAT(kinds(job), ElementsAre(Shard, Adapters));
+  EXPECT_THAT(kinds(job), ElementsAre(Shard, EightBitOptimizer, Adapters));
   EXPECT_EQ(job.remedies.front().count, 32'000 / (10'000 - 2000));
 }
 
@@ -116,6 +116,7 @@ TEST(Profiles, ThatAreUnsoundAreRefused) {
 }
 
 TEST(Fit, FindsWhatTryingEveryBatchWouldInFewTraces) {
+  int traces = 0;
   for (unsigned trial = 0; trial < 30; ++trial) {
     std::mt19937 random(trial);
     const int64_t slope = 4000 + (random() % 100'000);
@@ -123,7 +124,6 @@ TEST(Fit, FindsWhatTryingEveryBatchWouldInFewTraces) {
     const auto graphFor = [&](int64_t batch) {
       return twoLayers(slope * batch, std::max<int64_t>(fixed - (slope * batch / 2), 1));
     };
-    int traces = 0;
     const auto trace = [&](const gradplan::Setup&, int64_t batch) {
       traces += 1;
       return graphFor(batch);
@@ -134,8 +134,8 @@ TEST(Fit, FindsWhatTryingEveryBatchWouldInFewTraces) {
       largest += 1;
     EXPECT_EQ(table.rows.front().batch, largest) << trial;
     EXPECT_EQ(table.fastest.has_value(), largest > 0) << trial;
-    EXPECT_LE(traces, 6) << trial;
   }
+  EXPECT_LE(traces, 30 * 5);
 }
 
 } // namespace

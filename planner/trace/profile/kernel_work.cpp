@@ -56,8 +56,17 @@ double flopsOf(const OperatorCall& call) {
 }
 
 Arithmetic arithmeticOf(const OperatorCall& call) {
-  if (call.in.front().itemsize() <= 2)
-    return isAttention(call.name()) ? Arithmetic::Attention : Arithmetic::Half;
+  if (call.in.front().itemsize() <= 2) {
+    if (isAttention(call.name()))
+      return Arithmetic::Attention;
+    // Tensor cores load 16 bytes at a time, and so need rows that start at such a multiple.
+    const auto isUnaligned = [](const at::Tensor& matrix) {
+      return matrix.dim() > 1 && std::max(matrix.stride(-1), matrix.stride(-2)) % 8 != 0;
+    };
+    const bool isSlow = !call.name().contains("convolution") &&
+                        (llvm::any_of(call.in, isUnaligned) || isUnaligned(call.out.front()));
+    return isSlow ? Arithmetic::Unaligned : Arithmetic::Half;
+  }
   const auto use =
       call.name().contains("convolution") ? at::Float32Op::CONV : at::Float32Op::MATMUL;
   const bool allowsTf32 = at::globalContext().float32Precision(at::Float32Backend::CUDA, use) ==
@@ -80,6 +89,8 @@ double bytesRead(const OperatorCall& call) {
     return bytesOf(call.out);
   if (name.contains("_like") || name.contains("new_") || name.contains("nll_loss"))
     return 0;
+  if (name.contains("softmax") || name.contains("_norm")) // A pass for the sums, and another.
+    return 2 * bytesOf(call.in);
   const bool overwrites = name == "copy_" || name == "fill_" || name == "zero_";
   return bytesOf(llvm::ArrayRef<at::Tensor>(call.in).drop_front(overwrites ? 1 : 0));
 }

@@ -56,7 +56,8 @@ bool isSumOfGradients(const at::RecordFunction& call) {
 
 struct Profiler::Running : at::ObserverContext {
   Running(const c10::OperatorHandle& op, const at::RecordFunction& call)
-      : op(op), arguments(call.inputs().begin(), call.inputs().end()), isInPlaceOnDevice(isSumOfGradients(call)) {}
+      : op(op), arguments(call.inputs().begin(), call.inputs().end()),
+        isInPlaceOnDevice(isSumOfGradients(call)) {}
 
   c10::OperatorHandle op;
   std::vector<c10::IValue> arguments;

@@ -35,11 +35,11 @@ class Batches:
             length = _TEXT_IN_TRIAL + sum(medium.length for medium in media)
             self._model(**on_meta(self._make_sample(length, media), 1))
 
-        media, missing = find_media(self._model, run)
+        media, refusals = find_media(self._model, run)
         self.caveats += [
-            f"The batch has no {kind}, as the model took none of the usual layouts. So those "
-            "parameters only seem unused; to train them, plan it as file.py:function."
-            for kind in missing
+            f"The batch has no {kind}, since the model refused the usual layouts ({reason}). So "
+            "the parameters for it only seem unused. To include it, plan as file.py:function."
+            for kind, reason in refusals.items()
         ]
         return media
 
@@ -95,6 +95,11 @@ class Batches:
         sample = {main: tokens if main == "input_ids" else self._blank(main)}
         if self._contrasts():
             sample["pixel_values"] = self._blank("pixel_values")
+        if (
+            "input_ids" in self._takes
+            and self._takes["input_ids"].default is inspect.Parameter.empty
+        ):
+            sample["input_ids"] = tokens
         for medium in media:
             sample |= medium.inputs
             for name in "token_type_ids", "mm_token_type_ids":

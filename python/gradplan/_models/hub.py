@@ -63,7 +63,8 @@ class HubModel:
     def __init__(self, name: str, recipe: Recipe) -> None:
         config = configs.load_config(name)
         model_class = configs.choose_class(config, recipe.model_class)
-        config.get_text_config().use_cache = False
+        if recipe.trainer:
+            config.get_text_config().use_cache = False
         drops_layers = configs.keep_every_layer(config)
         stored = configs.stored_quantization(config)
         quantization = recipe.quantize or (stored if recipe.lora_rank else None)

@@ -3,14 +3,16 @@
 A model steers by those: it counts an image's tokens, or checks whether a batch is packed.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
-_LARGEST_BYTES = 2**25
+LARGEST_KNOWN_BYTES = 2**26
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -26,6 +28,25 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor
     values: torch.Tensor | None = tensor.__dict__.get("known_values")
     return None if values is None or hasattr(values.untyped_storage(), "is_stale") else values
+
+
+@contextlib.contextmanager
+def keeping_constants() -> Iterator[None]:
+    """These put numbers on the meta device without any operator that could carry them."""
+
+    def keeping(make: Any) -> Any:
+        def make_known(data: Any, *args: Any, **kwargs: Any) -> Any:
+            tensor = make(data, *args, **kwargs)
+            if tensor.is_meta and not any(True for _ in _tensors(data)):
+                tensor.__dict__["known_values"] = make(data, dtype=tensor.dtype, device=_CPU)
+            return tensor
+
+        return make_known
+
+    with mock.patch.multiple(
+        torch, tensor=keeping(torch.tensor), as_tensor=keeping(torch.as_tensor)
+    ):
+        yield
 
 
 def _tensors(values: Any) -> Iterator[torch.Tensor]:
@@ -59,7 +80,7 @@ def call_known(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return tree_map_only(torch.Tensor, with_values, _on_values(func, args, kwargs))
     result = func(*args, **kwargs)
     tensors = list(_tensors(result))
-    if all(tensor.untyped_storage().nbytes() <= _LARGEST_BYTES for tensor in tensors):
+    if all(tensor.untyped_storage().nbytes() <= LARGEST_KNOWN_BYTES for tensor in tensors):
         for tensor, values in zip(tensors, _tensors(_on_values(func, args, kwargs)), strict=True):
             tensor.__dict__["known_values"] = values
     return result

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from gradplan._models.blame import reason_of
 from gradplan._models.guesses import Guesses
-from gradplan._models.known import with_values
+from gradplan._models.known import LARGEST_KNOWN_BYTES, keeping_constants, with_values
 
 Inputs = dict[str, torch.Tensor]
 
@@ -43,13 +44,18 @@ def image_shape(config: Any) -> list[int]:
 
 
 def on_meta(inputs: Inputs, rows: int) -> Inputs:
-    """A batch of one sample's inputs. Only whole numbers keep their values."""
-    batch = {name: t.repeat(rows, *[1] * (t.dim() - 1)) for name, t in inputs.items()}
-    return {name: t if t.is_meta else with_values(t) for name, t in batch.items()}
+    """A batch of one sample's inputs. Those on the CPU keep their values, if they are small."""
+    batch = {}
+    for name, sample in inputs.items():
+        repeats = rows, *[1] * (sample.dim() - 1)
+        is_known = not sample.is_meta and rows * sample.nbytes <= LARGEST_KNOWN_BYTES
+        tensor = (sample if is_known else sample.to("meta")).repeat(repeats)
+        batch[name] = with_values(tensor) if is_known else tensor
+    return batch
 
 
-def _blank(model: Any, *shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=model.dtype, device="meta")
+def _filled(model: Any, *shape: int) -> torch.Tensor:
+    return torch.ones(shape, dtype=model.dtype)  # Some models take zeros for padding.
 
 
 def _images(model: Any, takes: Any) -> Iterator[Inputs]:
@@ -57,12 +63,20 @@ def _images(model: Any, takes: Any) -> Iterator[Inputs]:
     if "image_grid_thw" in takes:  # It takes any size, as a list of patches.
         patch = channels * setting(vision, "temporal_patch_size", default=1) * vision.patch_size**2
         yield {
-            "pixel_values": _blank(model, _PATCHES_A_SIDE**2, patch),
+            "pixel_values": _filled(model, _PATCHES_A_SIDE**2, patch),
             "image_grid_thw": torch.tensor([[1, _PATCHES_A_SIDE, _PATCHES_A_SIDE]]),
         }
-    sizes = {"image_sizes": torch.tensor([sides])} if "image_sizes" in takes else {}
+    if "aspect_ratio_ids" in takes:
+        yield {
+            "pixel_values": _filled(model, 1, 1, vision.max_num_tiles, channels, *sides),
+            "aspect_ratio_ids": torch.ones(1, 1, dtype=torch.long),
+            "aspect_ratio_mask": torch.ones(1, 1, vision.max_num_tiles, dtype=torch.long),
+        }
     for tiles in [], [1], [2], [3], [5]:
-        yield {"pixel_values": _blank(model, 1, *tiles, channels, *sides), **sizes}
+        pixels = {"pixel_values": _filled(model, 1, *tiles, channels, *sides)}
+        yield pixels
+        if "image_sizes" in takes:
+            yield pixels | {"image_sizes": torch.tensor([sides])}
 
 
 def _sounds(model: Any, takes: Any) -> Iterator[Inputs]:
@@ -72,40 +86,45 @@ def _sounds(model: Any, takes: Any) -> Iterator[Inputs]:
     masks = [name for name in ("feature_attention_mask", "input_features_mask") if name in takes]
     for shape in (bins, frames), (frames, bins):
         present = {name: torch.ones(1, frames, dtype=torch.long) for name in masks}
-        yield {"input_features": _blank(model, 1, *shape), **present}
+        yield {"input_features": _filled(model, 1, *shape), **present}
 
 
 def _length(model: Any, encoder: str, inputs: Inputs) -> int:
     """How many tokens its features take the place of."""
     encode = getattr(model, encoder, None) or getattr(model.base_model, encoder, None)
-    if encode is None:  # The model makes room for them itself.
-        return 1
+    if encode is None:  # An encoder like Whisper's pools its positions in pairs.
+        audio = model.config.audio_config if "input_features" in inputs else None
+        return int(setting(audio, "max_source_positions", default=2)) // 2
     output = encode(**on_meta(inputs, 1))
     features = getattr(output, "pooler_output", output)
     parts = features if isinstance(features, list | tuple) else [features]
     return sum(part.numel() // part.size(-1) for part in parts)
 
 
-def find_media(model: Any, run: Callable[[list[Medium]], object]) -> tuple[list[Medium], list[str]]:
-    """Those with which `run` does not raise, and the kinds for which none was found."""
+def find_media(
+    model: Any, run: Callable[[list[Medium]], object]
+) -> tuple[list[Medium], dict[str, str]]:
+    """Those with which `run` does not raise, and for each kind with none, the first refusal."""
     takes = inspect.signature(model.forward).parameters
     found: list[Medium] = []
-    missing = []
+    refusals: dict[str, str] = {}
     for kind, part, layouts in ("image", "vision", _images), ("audio", "audio", _sounds):
         if not getattr(model.config, f"{part}_config", None):
             continue
         token = setting(model.config, f"{kind}_token_id", f"{kind}_token_index")
         for inputs in layouts(model, takes):
+            if not inputs.keys() <= takes.keys():
+                refusals.setdefault(kind, f"it has no argument {next(iter(inputs))}")
+                continue
             try:
-                with torch.no_grad(), Guesses():
+                with torch.no_grad(), keeping_constants(), Guesses():
                     length = _length(model, f"get_{kind}_features", inputs) if token else 0
                     medium = Medium(inputs, token, length, kind == "image")
                     run([*found, medium])
-            except Exception:  # A model may refuse a layout in any way.
+            except Exception as error:  # A model may refuse a layout in any way.
+                refusals.setdefault(kind, reason_of(error))
                 continue
-            if inputs.keys() <= takes.keys():
-                found.append(medium)
-                break
-        else:
-            missing.append(kind)
-    return found, missing
+            refusals.pop(kind, None)
+            found.append(medium)
+            break
+    return found, refusals

@@ -16,6 +16,7 @@ from gradplan import _native
 from gradplan._models import BadInput, Recipe
 from gradplan._models.blame import blaming
 from gradplan._models.guesses import Guesses
+from gradplan._models.known import keeping_constants
 from gradplan._models.meta import autocast_on_meta
 from gradplan._module.inventory import all_parameters
 from gradplan._module.outputs import find_tensors
@@ -66,6 +67,7 @@ def _tracing(model: nn.Module, recipe: Recipe) -> Iterator[_native.StepTrace]:
             stack.callback(gc.enable)
         if parameters[0][1].is_meta:
             stack.enter_context(autocast_on_meta())
+            stack.enter_context(keeping_constants())
         tracer = _native.StepTrace(parameters, others, *recipe.device_and_rate)
         stack.callback(tracer.close)
         for hook in _hooks(model, tracer):

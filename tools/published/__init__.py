@@ -1,0 +1,1 @@
+"""Sets the planner's predictions beside figures that others have measured on GPUs."""
