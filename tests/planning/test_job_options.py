@@ -179,7 +179,7 @@ def test_a_quantized_base_has_bitsandbytes_parameters(rank, family, kind, tmp_pa
         tmp_path, quantization_config=bits, device_map="cpu"
     )
     model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear"))
-    net = PlannedDataParallel(model, plan=tmp_path / "plan", strict=True)
+    net = PlannedDataParallel(model.train(), plan=tmp_path / "plan", strict=True)
     tokens = torch.randint(2, 96, (2, 8))
     net(input_ids=tokens, labels=tokens).loss.backward()
     assert net.counts().repairs == 0

@@ -63,8 +63,8 @@ def test_segments_of_each_kind_and_depth(rank, tmp_path):
     assert lines(plan_of(model, lambda net: cost(net(data())), tmp_path), "segment") == [
         "reentrant CheckpointFunctionBackward forward=0 "
         "{ @outer.weight @inner.weight @lazy.weight }",
-        "non-reentrant SigmoidBackward0 forward=0 depth=1 { @lazy.weight }",
-        "reentrant RematerializeBackward forward=0 depth=1 { @inner.weight }",
+        "non-reentrant SigmoidBackward0 forward=0 depth=1 module=lazy { @lazy.weight }",
+        "reentrant RematerializeBackward forward=0 depth=1 module=inner { @inner.weight }",
     ]
 
 
@@ -82,7 +82,7 @@ def test_a_segment_at_the_root_of_backward(rank, tmp_path):
     )
     plan = plan_of(model, lambda net: net(data()), tmp_path)
     assert lines(plan, "segment") == [
-        "reentrant CheckpointFunctionBackward forward=0 { @a.weight }"
+        "reentrant CheckpointFunctionBackward forward=0 module=a { @a.weight }"
     ]
 
 

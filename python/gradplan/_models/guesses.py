@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradplan._models import known
+from gradplan._models.shape_cache import ShapeCache
 
 _aten = torch.ops.aten
 _LIBRARIES = tuple(
@@ -53,6 +54,7 @@ class Guesses(TorchDispatchMode):
         super().__init__()
         self._places: dict[str, dict[str, None]] = {}
         self._latest: object = None
+        self._shapes = ShapeCache()
         self._guessed: list[str] = []
 
     def in_words(self) -> list[str]:
@@ -91,7 +93,7 @@ class Guesses(TorchDispatchMode):
             return _grouped_product(func, *args, **kwargs)
         masks = operator is _aten.index and any(map(_is_mask, args[1]))
         if not masks and operator not in (*_SELECTORS, _aten._local_scalar_dense, _aten.equal):
-            return func(*args, **kwargs)
+            return self._shapes.call(func, args, kwargs)
         if not args[0].is_meta:
             self._note(_NO_GUESS)
             return func(*args, **kwargs)
