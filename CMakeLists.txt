@@ -91,13 +91,14 @@ target_compile_definitions(gradplan_trace PUBLIC NDEBUG)
 add_layer(device runtime/device gradplan_protocol gradplan_trace)
 add_layer(c10d runtime/c10d gradplan_device)
 add_layer(buffers runtime/buffers gradplan_c10d)
+add_layer(memory runtime/memory gradplan_c10d)
 add_layer(autograd runtime/autograd gradplan_device)
 
 # Objects, since a shared library exports nothing from an archive.
 file(GLOB api_sources CONFIGURE_DEPENDS runtime/api/*.cpp)
 add_library(gradplan_api OBJECT ${api_sources})
 target_include_directories(gradplan_api PUBLIC runtime/api/include)
-target_link_libraries(gradplan_api PUBLIC gradplan_autograd gradplan_buffers)
+target_link_libraries(gradplan_api PUBLIC gradplan_autograd gradplan_buffers gradplan_memory)
 
 add_executable(gradplan-archive tools/gradplan_archive.cpp)
 target_compile_definitions(gradplan-archive PRIVATE GRADPLAN_VERSION="${PROJECT_VERSION}")

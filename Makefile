@@ -18,9 +18,9 @@ CONFIGURE := cmake -S . -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
 TIDY = xargs -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) clang-tidy --quiet
 SHALLOW := $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang mode=shallow)
 ON_OLDEST_TORCH := comm_hooks ddp_interface determinism gradient_memory gradients join \
-  offline_plans order overlap patch phases plans properties retiming rounds stock_fallback tables \
+  offline_plans order overlap patch peaks phases plans properties results retiming rounds stock_fallback tables \
   tracing views wrapper
-ALSO_ON_EMULATOR := comm_hooks gradients join order tables views
+ALSO_ON_EMULATOR := comm_hooks gradients join order peaks tables views
 test_files = $(wildcard $(patsubst %,tests/*/test_%.py,$1))
 # Passed through the environment, so that the shell never reads a model's name as code.
 export MODEL
@@ -30,6 +30,7 @@ export MODEL
 
 demo: build
 	python examples/demo.py $${MODEL:+--model="$$MODEL"}
+	python examples/budget_demo.py
 
 test: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
@@ -48,6 +49,7 @@ test-slow:
 	  test-install; do $(MAKE) $$check || exit; done
 
 bench: build
+	python -m tools.bench.budget
 	python -m tools.bench
 
 goldens: build

@@ -3,6 +3,8 @@
 #include "passes/pricing.h"
 #include "planner/cost/cost_model.h"
 #include "planner/cost/links.h"
+#include "planner/cost/memory_model.h"
+#include "planner/cost/units.h"
 #include "planner/ir/error.h"
 #include "planner/ir/text/graph_text.h"
 #include "planner/ir/text/schedule_text.h"
@@ -72,6 +74,17 @@ PlanOptions optionsFor(const Target& target, const Findings& findings, const Lin
 
 } // namespace
 
+llvm::Expected<int64_t> budgetFor(llvm::StringRef size, const Findings& findings) {
+  if (!findings.memory)
+    return makeError(
+        "it has no record of memory, which a memory budget needs; plan from the model");
+  const Device& device = findings.memory->job.device;
+  auto bytes = parseBudget(size, [&] { return largestPeak(device); });
+  if (bytes && *bytes <= 0)
+    return makeError("a memory budget of 'auto' needs the device's size, as in --device cpu,64GiB");
+  return bytes;
+}
+
 llvm::Expected<Schedule> analyzeText(const Pipeline& pipeline, llvm::StringRef text) {
   if (isFileOfKind(kScheduleFormat, text))
     return parseSchedule(text);
@@ -100,7 +113,14 @@ llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target) {
   if (!link)
     return link.takeError();
   findings->link = *link;
-  return Pipeline::standard().decide(*findings, optionsFor(target, *findings, *link));
+  PlanOptions options = optionsFor(target, *findings, *link);
+  if (target.memoryBudget) {
+    auto bytes = budgetFor(*target.memoryBudget, *findings);
+    if (!bytes)
+      return bytes.takeError();
+    options.memoryBudget = *bytes;
+  }
+  return Pipeline::standard().decide(*findings, options);
 }
 
 llvm::Expected<Schedule> openText(llvm::StringRef text) {

@@ -23,7 +23,12 @@ struct Target {
   std::optional<uint32_t> microBatches;
   bool gradientViews = false;
   std::optional<DdpSetting> ddpSetting;
+  /// As `parseBudget` takes it.
+  std::optional<std::string> memoryBudget;
 };
+
+/// The bytes of a memory budget, for findings that must have a record of memory.
+llvm::Expected<int64_t> budgetFor(llvm::StringRef size, const Findings& findings);
 
 /// Analyses the text of a graph. That of a schedule is read as it is.
 llvm::Expected<Schedule> analyzeText(const Pipeline& pipeline, llvm::StringRef text);

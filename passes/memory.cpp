@@ -1,5 +1,6 @@
 // Adds up the profile's allocations at each kernel, and keeps the highest sum in each slice of the
-// step's time. So the peak is exact, and the rest is an outline.
+// step's time. So the peak is exact, and the rest is an outline. A slice also ends where backward
+// reaches a segment, since that is how long the segment would keep its activations.
 
 #include "passes/passes.h"
 
@@ -71,8 +72,11 @@ void findMemoryUse(const Graph& graph, Findings& findings) {
   const std::vector<Microseconds> times = profile.startTimes();
   MemoryUse use{.job = profile.job, .backwardAt = times[profile.backwardAt]};
   const auto sliceOf = [&](const MemorySample& sample) {
+    const auto segmentsReached = llvm::partition_point(
+        findings.segments, [&](const Segment& s) { return use.backwardAt + s.at <= sample.at; });
     return std::tuple(sample.at * kSlices / std::max<Microseconds>(times.back(), 1),
-                      sample.site.stage == Stage::Forward, sample.site.stage == Stage::Update);
+                      sample.site.stage == Stage::Forward, sample.site.stage == Stage::Update,
+                      segmentsReached);
   };
   for (MemorySample& sample : Sweep(profile).samples(times)) {
     if (use.samples.empty() || sliceOf(use.samples.back()) != sliceOf(sample))

@@ -15,6 +15,8 @@ struct PlanOptions {
   int64_t marginPercent = 25;
   /// Tables that must not be split, because a run has shown that most of their rows change late.
   ParameterIds wholeTables;
+  /// The most that a rank's tensors may take.
+  std::optional<int64_t> memoryBudget;
 };
 
 // Analyses read one rank's Graph and add to its Findings.
@@ -74,6 +76,9 @@ void splitTables(const Findings& findings, const PlanOptions& options, Program& 
 
 /// Groups dense gradients into buckets, and puts those in launch order.
 void formBuckets(const Findings& findings, const PlanOptions& options, Program& program);
+
+/// Chooses the segments that keep their activations, for the least time within the memory budget.
+void chooseCheckpoints(const Findings& findings, const PlanOptions& options, Program& program);
 
 /// The fewest buckets for gradients that are all ready, as in a repair.
 std::vector<Bucket> bucketsOfReady(std::vector<Parameter> parameters, const ParameterIds& ready,

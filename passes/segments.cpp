@@ -58,11 +58,13 @@ void findSegments(const Graph& graph, Findings& findings) {
     bool isSegment = false;
     for (const Op& inner : op.body) {
       isSegment |= inner.as<Task>() || inner.as<Recompute>();
+      segment.hasCollectives |= inner.as<Collective>() != nullptr;
       if (inner.as<Task>())
         segment.kind = SegmentKind::Reentrant;
       if (const auto* recompute = inner.as<Recompute>()) {
         segment.recompute = std::min(segment.recompute + recompute->duration, kMaxTime);
         segment.savedBytes = std::min(segment.savedBytes + recompute->savedBytes, kMaxSegmentBytes);
+        segment.changesState |= recompute->changesState;
         segment.module = modules ? modules->around(inner.start, recompute->duration).str() : "";
         if (segment.module.empty())
           segment.module = recompute->module;

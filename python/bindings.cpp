@@ -3,6 +3,7 @@
 
 #include "gradplan/data_parallel.h"
 #include "gradplan/tracing.h"
+#include "python/budget_bindings.h"
 
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
@@ -167,6 +168,7 @@ PYBIND11_MODULE(_native, module) {
   gradplan::bindErrors(module);
   gradplan::bindDataParallel(module);
   gradplan::bindTracing(module);
+  gradplan::bindBudget(module);
   gradplan::setInterruptCheck(gradplan::runSignalHandlers);
   module.def("after_optimizer_step", gradplan::afterOptimizerStep, gradplan::WithoutGil());
   module.def("say_goodbye", gradplan::sayGoodbye, gradplan::WithoutGil());

@@ -4,11 +4,12 @@
 #include "planner/cost/cost_model.h"
 #include "planner/cost/devices.h"
 #include "planner/cost/links.h"
+#include "planner/cost/units.h"
 #include "planner/ir/text/schedule_text.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
-#include "planner/report/job_json.h"
-#include "planner/report/job_words.h"
+#include "planner/report/job/job_json.h"
+#include "planner/report/job/job_words.h"
 #include "planner/report/words.h"
 
 #include <pybind11/pybind11.h>
@@ -41,7 +42,8 @@ void bindTarget(py::module_& module) {
   py::class_<Target>(module, "Target")
       .def(py::init([](Text link, Count ranks, std::optional<int64_t> cap, Count gpusPerNode,
                        Count nicsPerNode, const Text& device, const Text& optimizer,
-                       Count microBatches, bool gradientViews, const Text& ddpSetting) {
+                       Count microBatches, bool gradientViews, const Text& ddpSetting,
+                       Text memoryBudget) {
              return Target{std::move(link),
                            ranks,
                            cap,
@@ -51,19 +53,23 @@ void bindTarget(py::module_& module) {
                            enumerator<Optimizer>(optimizer),
                            microBatches,
                            gradientViews,
-                           enumerator<DdpSetting>(ddpSetting)};
+                           enumerator<DdpSetting>(ddpSetting),
+                           std::move(memoryBudget)};
            }),
            py::arg("link") = py::none(), py::arg("ranks") = py::none(),
            py::arg("bucket_cap_bytes") = py::none(), py::arg("gpus_per_node") = py::none(),
            py::arg("nics_per_node") = py::none(), py::arg("device") = py::none(),
            py::arg("optimizer") = py::none(), py::arg("micro_batches") = py::none(),
-           py::arg("gradient_views") = false, py::arg("ddp_setting") = py::none());
+           py::arg("gradient_views") = false, py::arg("ddp_setting") = py::none(),
+           py::arg("memory_budget") = py::none());
 
   module.attr("DEVICES") = deviceNames();
   module.attr("USUAL_DEVICE") = kUsualDevice;
   module.attr("OPTIMIZERS") = Spelling<Optimizer>::words;
   module.def("device_memory",
              [](const std::string& text) { return orRaise(parseDevice(text)).memory; });
+  module.def("check_budget",
+             [](const std::string& text) { orRaise(parseBudget(text, [] { return 1; })); });
   module.def("check_cluster", [](const Text& link, Count ranks, Count gpus, Count nics) {
     orRaise(linkOf({link.value_or(kUsualLink), ranks.value_or(kUsualRanks), gpus, nics}));
   });

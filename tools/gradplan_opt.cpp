@@ -36,6 +36,9 @@ struct CommandLine {
   cl::opt<bool> explain{"explain", cl::desc("Print the schedule in words"), cl::cat(category)};
   cl::opt<int64_t> cap{"bucket-cap-bytes", cl::value_desc("bytes"),
                        cl::desc("Bound the size of each all-reduce"), cl::cat(category)};
+  cl::opt<std::string> budget{"memory-budget", cl::value_desc("size"),
+                              cl::desc("Choose the checkpoints for this much memory"),
+                              cl::cat(category)};
   cl::opt<unsigned> latency{"link-latency", cl::value_desc("microseconds"),
                             cl::desc("Plan for this latency"), cl::cat(category)};
   cl::opt<unsigned> bandwidth{"link-bandwidth", cl::value_desc("MB/s"),
@@ -123,6 +126,12 @@ llvm::Expected<std::string> runPasses(const CommandLine& arguments) {
       start.rowExchanges = analysis->program.rowExchanges;
     ranks.push_back(std::move(analysis->findings));
   }
+  if (arguments.budget.getNumOccurrences() > 0) {
+    auto bytes = budgetFor(arguments.budget, ranks.front());
+    if (!bytes)
+      return bytes.takeError();
+    options.memoryBudget = *bytes;
+  }
   auto schedule = pipeline->decide(ranks, options, start);
   if (!schedule)
     return schedule.takeError();
@@ -142,7 +151,8 @@ llvm::Expected<std::string> produce(const CommandLine& arguments) {
   if (!arguments.reprint)
     return runPasses(arguments);
   if (arguments.inputs.size() > 1 || !arguments.passes.empty() ||
-      arguments.cap.getNumOccurrences() > 0 || arguments.changesLink())
+      arguments.cap.getNumOccurrences() + arguments.budget.getNumOccurrences() > 0 ||
+      arguments.changesLink())
     return makeError("--reprint takes one file and runs no pass");
   return withFile(arguments.inputs.front(),
                   [&](llvm::StringRef text) { return reprint(text, arguments.explain); });

@@ -120,7 +120,8 @@ StepPrediction predictStep(const Findings& findings, const Program& program) {
     end = step.rowExchanges.back().end;
   }
   step.exposed = end - findings.duration + predictSlowdown(findings, program);
-  step.duration = findings.forwardDuration + findings.duration + step.exposed;
+  step.duration =
+      findings.forwardDuration + findings.duration - sparedTime(findings, program) + step.exposed;
   return step;
 }
 

@@ -33,6 +33,18 @@ int64_t movedIntoBuckets(const Schedule& schedule, const StepPrediction& step, M
   return bytes;
 }
 
+std::vector<Span> spansOfKept(const Schedule& schedule, const MemoryUse& use) {
+  const std::optional<BudgetPlan>& budget = schedule.program.budget;
+  if (!budget)
+    return {};
+  std::vector<bool> keeps(schedule.findings.segments.size());
+  for (const auto& [reason, segment] : budget->choices)
+    keeps[segment] = keepsActivations(reason);
+  std::vector<Span> spans = spansOfSegments(schedule.findings, use);
+  std::erase_if(spans, [&](const Span& span) { return !keeps[span.segment]; });
+  return spans;
+}
+
 double perSecond(int64_t count, uint32_t microBatches, Microseconds duration) {
   return 1e6 * static_cast<double>(count) * microBatches /
          static_cast<double>(std::max<Microseconds>(duration, 1));
@@ -49,11 +61,32 @@ int64_t largestPeak(const Device& device) {
                       : (device.memory - kFixedMargin) / (100 + kMarginPercent) * 100;
 }
 
+// A segment's forward begins no sooner than those before it have taken their recomputes' time.
+std::vector<Span> spansOfSegments(const Findings& findings, const MemoryUse& use) {
+  std::vector<Span> spans;
+  Microseconds from = 0;
+  for (auto i = static_cast<uint32_t>(findings.segments.size()); i-- > 0;) {
+    if (const Segment& segment = findings.segments[i]; segment.depth == 0) {
+      spans.push_back({i, from, use.backwardAt + segment.at});
+      from = std::min(from + segment.recompute, use.backwardAt);
+    }
+  }
+  return spans;
+}
+
+Microseconds sparedTime(const Findings& findings, const Program& program) {
+  Microseconds time = 0;
+  for (const auto& [reason, segment] : program.budget.value_or(BudgetPlan()).choices)
+    time += keepsActivations(reason) ? findings.segments[segment].recompute : 0;
+  return std::min(time, findings.duration);
+}
+
 JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
                          const StepPrediction& step) {
   const auto& [device, training, batch, weights] = use.job;
   const OptimizerCost optimizer = optimizerCost(training.optimizer, device, schedule.findings);
   const int64_t buckets = bucketMemory(schedule);
+  const std::vector<Span> kept = spansOfKept(schedule, use);
 
   JobPrediction job;
   for (const MemorySample& sample : use.samples) {
@@ -64,6 +97,11 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
                       .optimizer = optimizer.state,
                       .activations = sample.activations,
                       .temporaries = sample.temporaries + (isUpdate ? optimizer.temporaries : 0)};
+    for (const Span& span : kept) {
+      const int64_t bytes = schedule.findings.segments[span.segment].savedBytes;
+      parts.activations =
+          std::min(parts.activations + (span.holds(sample.at) ? bytes : 0), kMaxBytes);
+    }
     // A micro-batch that does not sync moves nothing, and so has the higher peak.
     if (training.gradientViews && (isUpdate || training.microBatches == 1)) {
       const Microseconds time = isUpdate ? INT64_MAX : sample.at - use.backwardAt;
@@ -79,8 +117,9 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
   // Each micro-batch but the first adds its gradients to those that are there.
   const MemorySample& end = use.samples.back();
   const Microseconds adding = kernelTime(device, {.bytes = 3 * end.gradients});
+  const Microseconds spared = std::min(sparedTime(schedule.findings, schedule.program), end.at);
   const double total =
-      (static_cast<double>(end.at + adding) * training.microBatches) +
+      (static_cast<double>(end.at - spared + adding) * training.microBatches) +
       static_cast<double>(step.exposed - adding + kernelTime(device, {.bytes = optimizer.traffic}));
   job.duration = static_cast<Microseconds>(std::min(total, 0x1p60));
   job.tokensPerSecond = perSecond(batch.tokens, training.microBatches, job.duration);

@@ -17,4 +17,19 @@ int64_t largestPeak(const Device& device);
 JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
                          const StepPrediction& step);
 
+/// When a segment would hold its activations, from the start of the step.
+struct Span {
+  uint32_t segment = 0;
+  Microseconds from = 0;
+  Microseconds until = 0;
+
+  bool holds(Microseconds time) const { return from <= time && time < until; }
+};
+
+/// Of the outermost segments, in the order of the forward. Each lies inside the one before it.
+std::vector<Span> spansOfSegments(const Findings& findings, const MemoryUse& use);
+
+/// The recompute that the program's budget spares in each micro-batch.
+Microseconds sparedTime(const Findings& findings, const Program& program);
+
 } // namespace gradplan

@@ -26,8 +26,12 @@ public:
       saved = std::min(saved + segment.savedBytes, kMaxBytes);
       recompute = std::min(recompute + segment.recompute, kMaxTime);
     }
+    if (schedule_.program.budget) // It has spent the spare memory already.
+      return remedies_;
     if (recompute > 0 && peak_.total() + saved <= room_)
       remedies_.push_back({.kind = RemedyKind::NoCheckpoints, .bytes = saved, .time = recompute});
+    else if (recompute > 0 && room_ - peak_.total() > saved / kNotableShare)
+      remedies_.push_back({.kind = RemedyKind::MemoryBudget, .bytes = room_ - peak_.total()});
     if (use_.job.batch.samples > 0 && largestBatch_ / 2 >= use_.job.batch.samples)
       remedies_.push_back({.kind = RemedyKind::LargerBatch, .count = largestBatch_});
     return remedies_;

@@ -32,6 +32,9 @@ struct Segment {
   ParameterIds parameters;
   /// The module that was checkpointed. It is empty if that is the model itself, or is not known.
   std::string module;
+  /// Its recompute does more than make activations, so leaving it out could be noticed.
+  bool hasCollectives = false;
+  bool changesState = false;
 
   bool operator==(const Segment&) const = default;
 };

@@ -67,6 +67,8 @@ struct Recompute {
   int64_t savedBytes = 0;
   /// The innermost module that holds all the parameters that it read, frozen ones included.
   std::string module;
+  /// It wrote in place to a tensor that was there before and stays, such as a buffer.
+  bool changesState = false;
 
   bool operator==(const Recompute&) const = default;
 };

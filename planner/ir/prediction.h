@@ -53,14 +53,15 @@ enum class RemedyKind : uint8_t {
   Adapters,
   Quantize,
   NoCheckpoints,
-  LargerBatch
+  LargerBatch,
+  MemoryBudget
 };
 
 template <>
 struct Spelling<RemedyKind> {
   static constexpr std::array words{
-      "shard",      "checkpoints", "smaller-batch", "chunked-loss",   "gradient-views",
-      "adamw-8bit", "adapters",    "quantize",      "no-checkpoints", "larger-batch"};
+      "shard",    "checkpoints", "smaller-batch",  "chunked-loss", "gradient-views", "adamw-8bit",
+      "adapters", "quantize",    "no-checkpoints", "larger-batch", "memory-budget"};
 };
 
 /// A change that would make a job fit, or use its spare memory.

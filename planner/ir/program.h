@@ -79,11 +79,58 @@ struct RowExchange {
   bool operator==(const RowExchange&) const = default;
 };
 
+/// Why a segment runs as it does under a memory budget. Only the first two keep its activations.
+enum class CheckpointReason : uint8_t {
+  Free,
+  Fits,
+  NoRoom,
+  FirstStep,
+  Nested,
+  Collectives,
+  ChangesState,
+  Leaks,
+  Overwritten,
+  Detached,
+  Custom,
+  Foreign,
+  Unrepeatable
+};
+
+template <>
+struct Spelling<CheckpointReason> {
+  static constexpr std::array words{
+      "free",  "fits",        "no-room",  "first-step", "nested",  "collectives", "changes-state",
+      "leaks", "overwritten", "detached", "custom",     "foreign", "unrepeatable"};
+};
+
+constexpr bool keepsActivations(CheckpointReason reason) {
+  return reason <= CheckpointReason::Fits;
+}
+
+struct CheckpointChoice {
+  CheckpointReason reason = CheckpointReason::NoRoom;
+  /// Its place among the findings' segments.
+  uint32_t segment = 0;
+
+  bool operator==(const CheckpointChoice&) const = default;
+};
+
+/// Which segments keep their activations, and so need no recompute.
+struct BudgetPlan {
+  int64_t bytes = 0;
+  /// The peak when none does.
+  int64_t least = 0;
+  std::vector<CheckpointChoice> choices;
+
+  bool operator==(const BudgetPlan&) const = default;
+};
+
 /// What the runtime does in each round, in order. It repairs whatever the operations have missed.
 struct Program {
   std::vector<Bucket> buckets;
   std::vector<LateReduction> lateReductions;
   std::vector<RowExchange> rowExchanges;
+  std::optional<BudgetPlan> budget;
 
   bool splits(ParameterId table) const;
 

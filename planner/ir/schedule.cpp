@@ -39,7 +39,9 @@ public:
           return makeError("'reduce-late': {0}", llvm::toString(std::move(error)));
       }
     }
-    return verifyRowExchanges();
+    if (auto error = verifyRowExchanges())
+      return error;
+    return program_.budget ? verifyBudget(*program_.budget) : llvm::Error::success();
   }
 
 private:
@@ -91,6 +93,16 @@ private:
       if (rows.table >= mayBeSplit.size() || !mayBeSplit.test(rows.table))
         return makeError("each 'send-rows' needs a parameter of its own with a 'table' line");
       mayBeSplit.reset(rows.table);
+    }
+    return llvm::Error::success();
+  }
+
+  llvm::Error verifyBudget(const BudgetPlan& plan) const {
+    llvm::BitVector isChosen(findings_.segments.size());
+    for (const auto& [reason, segment] : plan.choices) {
+      if (segment >= isChosen.size() || isChosen.test(segment))
+        return makeError("each choice in a 'budget' needs a 'segment' line of its own");
+      isChosen.set(segment);
     }
     return llvm::Error::success();
   }

@@ -27,6 +27,11 @@ Facts overallFacts(const Schedule& schedule, DiffScope scope) {
   if (scope == DiffScope::Decisions) {
     facts["link"] = schedule.findings.link ? describe(*schedule.findings.link) : kNone;
     facts["buckets"] = std::to_string(schedule.program.buckets.size());
+    if (const std::optional<BudgetPlan>& budget = schedule.program.budget) {
+      facts["memory budget"] = compose("{0} bytes", budget->bytes);
+      for (const auto& [reason, segment] : budget->choices)
+        facts[compose("segment {0}", segment)] = spell(reason).str();
+    }
   }
   return facts;
 }

@@ -2,7 +2,8 @@
 
 #include "planner/ir/error.h"
 #include "planner/report/diagnostics.h"
-#include "planner/report/job_words.h"
+#include "planner/report/job/budget_words.h"
+#include "planner/report/job/job_words.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 
@@ -21,6 +22,7 @@ public:
 
   std::string everything(const Schedule& schedule, const Prediction& predicted) {
     fit(predicted);
+    budget(schedule.program);
     remedies(predicted);
     heading(summarize(schedule), Colour::Plain);
     prediction(predicted);
@@ -46,6 +48,7 @@ public:
     fit(predicted);
     if (!findings_.verdicts.empty() && findings_.link.value_or(Link()).ranks > 1)
       line(0, verdictsInWords(findings_));
+    budget(schedule.program);
     remedies(predicted);
     heading(summarize(schedule), Colour::Plain);
     if (findings_.unused.empty()) // Or they come with the warnings.
@@ -72,6 +75,21 @@ private:
     line(2, peakInWords(predicted.job->peak.site));
     line(2, partsInWords(predicted.job->peak.parts));
     line(0, speedInWords(job, *predicted.job));
+  }
+
+  void budget(const Program& program) {
+    if (!program.budget)
+      return;
+    const BudgetPlan& plan = *program.budget;
+    const std::vector<NamedChoice> choices = namedChoices(findings_, plan);
+    if (plan.least > plan.bytes)
+      heading(unmetBudgetInWords(plan.bytes, plan.least), Colour::Red);
+    else
+      heading(budgetInWords(plan.bytes, choices));
+    for (const auto& [reason, names] : groupByReason(choices)) {
+      line(2, describe(reason));
+      list(4, names);
+    }
   }
 
   void remedies(const Prediction& predicted) {

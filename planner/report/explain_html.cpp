@@ -2,8 +2,9 @@
 #include "planner/report/diagnostics.h"
 #include "planner/report/explain.h"
 #include "planner/report/figures.h"
-#include "planner/report/job_words.h"
-#include "planner/report/memory_chart.h"
+#include "planner/report/job/budget_words.h"
+#include "planner/report/job/job_words.h"
+#include "planner/report/job/memory_chart.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 
@@ -93,6 +94,13 @@ std::string memory(const MemoryUse& use, const JobPrediction& predicted) {
          element("figure", drawMemory(use, predicted) + element("figcaption", key));
 }
 
+std::string budget(const Findings& findings, const BudgetPlan& plan) {
+  const std::string words = plan.least > plan.bytes
+                                ? unmetBudgetInWords(plan.bytes, plan.least)
+                                : budgetInWords(plan.bytes, namedChoices(findings, plan));
+  return element("p", escapeHtml(words + " The charts' time axes still have every recompute."));
+}
+
 std::string warnings(const Findings& findings) {
   std::string markup;
   for (const Diagnostic& diagnostic : diagnose(findings))
@@ -152,6 +160,7 @@ std::string explainAsHtml(const Schedule& schedule, const Prediction& prediction
   const Findings& findings = schedule.findings;
   return kHead + element("title", escapeHtml(title)) + element("h1", escapeHtml(title)) +
          (findings.memory && prediction.job ? memory(*findings.memory, *prediction.job) : "") +
+         (schedule.program.budget ? budget(findings, *schedule.program.budget) : "") +
          warnings(findings) + timeline(schedule, prediction) +
          element("h2", "Segments and shared parameters") +
          element("figure", drawMap(schedule) +

@@ -1,6 +1,7 @@
 #include "planner/report/diagnostics.h"
 #include "planner/report/explain.h"
-#include "planner/report/job_json.h"
+#include "planner/report/job/budget_words.h"
+#include "planner/report/job/job_json.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 
@@ -20,6 +21,7 @@ public:
     return Json::object({
         {"memory", use && job ? memoryAsJson(use->job.device, *job) : nullptr},
         {"speed", job ? speedAsJson(*job) : nullptr},
+        {"budget", program_.budget ? from(*program_.budget) : nullptr},
         {"advice", remediesAsJson(job ? job->remedies : std::vector<Remedy>())},
         {"device", use ? deviceAsJson(use->job.device) : nullptr},
         {"assumptions", each(findings_.assumptions)},
@@ -55,6 +57,20 @@ private:
     return Json::object({{"step_us", step.duration},
                          {"exposed_us", step.exposed},
                          {"buckets", static_cast<int64_t>(step.buckets.size())}});
+  }
+
+  Json from(const BudgetPlan& plan) const {
+    const auto fromChoice = [&](const CheckpointChoice& choice) {
+      return Json::object({{"segment", choice.segment},
+                           {"module", moduleOf(findings_, findings_.segments[choice.segment])},
+                           {"keeps_activations", keepsActivations(choice.reason)},
+                           {"reason", spell(choice.reason)},
+                           {"why", describe(choice.reason)}});
+    };
+    return Json::object({{"bytes", plan.bytes},
+                         {"least_bytes", plan.least},
+                         {"met", plan.least <= plan.bytes},
+                         {"choices", each(plan.choices, fromChoice)}});
   }
 
   Json from(const Diagnostic& diagnostic) const {

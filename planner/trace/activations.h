@@ -3,7 +3,7 @@
 #include "planner/trace/values.h"
 
 #include <ATen/record_function.h>
-#include <llvm/ADT/DenseSet.h>
+#include <llvm/ADT/DenseMap.h>
 
 namespace gradplan {
 
@@ -14,6 +14,14 @@ public:
   void noteInputs(const at::RecordFunction& call);
   /// Call for those at any depth.
   void noteOutputs(const at::RecordFunction& call);
+  /// Call for those at any depth, when their inputs have been noted.
+  void noteWrites(const at::RecordFunction& call);
+
+  bool knows(const at::Tensor& tensor) const;
+  /// The memory that was there before, has been written to, and is still there.
+  std::vector<const c10::StorageImpl*> changed() const;
+  /// Whether any memory that it made is still in use, besides that of these tensors.
+  bool anyOutlives(at::TensorList outputs) const;
 
   /// Counts what is still in use, unless nothing has run since it last did. A reentrant segment
   /// `holdsOutput`, which the forward kept as well.
@@ -24,13 +32,15 @@ private:
   struct Block {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     int64_t bytes;
+    bool isNew;
+    bool isWritten = false;
   };
 
   void note(const c10::IValue& value, bool isNew);
 
   /// Those that were there before count as empty. A weak pointer keeps an address from reuse.
   std::vector<Block> blocks_;
-  llvm::DenseSet<const c10::StorageImpl*> known_;
+  llvm::DenseMap<const c10::StorageImpl*, size_t> positions_;
   size_t weighed_ = 0;
   int64_t bytes_ = 0;
 };

@@ -82,6 +82,7 @@ std::unique_ptr<at::ObserverContext> BackwardTracer::enter(const at::RecordFunct
   }
   if (!isInner)
     node.activations.noteInputs(call);
+  node.activations.noteWrites(call);
   return std::make_unique<RecomputedOperator>();
 }
 
@@ -189,9 +190,10 @@ private:
       const ParameterIds reads = model_.findAll(node.recomputeReads.getArrayRef());
       ParameterIds withFrozen = model_.findAll(node.recomputeConstants.getArrayRef());
       llvm::append_range(withFrozen, reads);
-      body.push_back({Recompute{node.recomputedOperators, node.recomputeTime, reads,
-                                node.activations.bytes(), model_.commonOwner(withFrozen)},
-                      node.recomputeStart});
+      body.push_back(
+          {Recompute{node.recomputedOperators, node.recomputeTime, reads, node.activations.bytes(),
+                     model_.commonOwner(withFrozen), !node.activations.changed().empty()},
+           node.recomputeStart});
     }
     for (const auto& [start, name] : node.collectives)
       body.push_back({Collective{name}, start});

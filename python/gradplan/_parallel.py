@@ -19,6 +19,7 @@ from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 
 from gradplan import _files, _native
+from gradplan._budget.budget import MemoryBudget, Size
 from gradplan._ddp import comm_hooks, join
 from gradplan._ddp.surface import MIB, DdpSurface
 from gradplan._ddp.unsupported import or_stock_ddp, refuse
@@ -71,9 +72,12 @@ class PlannedDataParallel(DdpSurface):
         sync_unwrapped: Also average after a backward pass that no forward of this wrapper feeds:
             a call to the inner module, or a second backward of one graph. DDP skips those. One that
             only some ranks run stays local in any case.
+        memory_budget: The most that this rank's tensors may take on the device: bytes, a text such
+            as "72GiB", or "auto". gradplan then recomputes only as much as it must.
     """
 
     _passes_for = DistributedDataParallel
+    _budget: MemoryBudget | None = None
 
     @or_stock_ddp
     def __init__(
@@ -103,17 +107,19 @@ class PlannedDataParallel(DdpSurface):
         plan: _files.PathLike | None = None,
         strict: bool = False,
         sync_unwrapped: bool = True,
+        memory_budget: Size | None = None,
     ) -> None:
         preset = vars(self).pop("_preset", None)  # From `patch`.
         if preset:
             plan, strict = preset["plan"], preset["strict"]
-            sync_unwrapped = preset["sync_unwrapped"]
+            sync_unwrapped, memory_budget = preset["sync_unwrapped"], preset["memory_budget"]
         nn.Module.__init__(self)
         Joinable.__init__(self)
         if not isinstance(module, nn.Module):
             raise TypeError(f"gradplan: expected an nn.Module, not {type(module).__name__}")
         if mixed_precision is not None:
             refuse("mixed_precision=", "Use torch.autocast.")
+        self._budget = None if memory_budget is None else MemoryBudget(memory_budget)
         caps_mb = [] if bucket_cap_mb_list is None else list(bucket_cap_mb_list)
         cap = _cap_bytes(caps_mb or [bucket_cap_mb])
         text = None if plan is None else _files.read_text(plan)
@@ -213,6 +219,8 @@ class PlannedDataParallel(DdpSurface):
                 return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
             finally:
                 _open_forward.reset(outer)
+                if self._budget:
+                    self._budget._end_forward(None)
                 if scope:
                     scope.close()
 
@@ -249,6 +257,8 @@ class PlannedDataParallel(DdpSurface):
             Join.notify_join_context(self)
         if self._check_sync_bufs_pre_fwd():
             self._sync_buffers()
+        if self._budget:
+            self._budget._begin_forward(self.module, inputs, kwargs)
         if not self.device_ids or not (inputs or kwargs):
             return inputs, kwargs
         device = torch.device(self.device_type, self.device_ids[0])
@@ -267,6 +277,8 @@ class PlannedDataParallel(DdpSurface):
 
     @torch._disable_dynamo
     def _post_forward(self, output: Any) -> Any:
+        if self._budget:
+            self._budget._end_forward(output)
         self.require_forward_param_sync = torch.is_grad_enabled() and self._runtime.syncs
         owner, scope = _open_forward.get()
         if owner is not self._runtime:  # A subclass's own forward is known by its output alone.
@@ -306,7 +318,8 @@ class PlannedDataParallel(DdpSurface):
     def explain(self) -> str:
         """What the planner found and decided, in words."""
         native = self._runtime.native
-        return _require(native.explain() if native else None, "plan")
+        words = _require(native.explain() if native else None, "plan")
+        return f"{words}\n{self._budget.explain()}" if self._budget else words
 
     def save_plan(self, path: _files.PathLike) -> None:
         """Writes the schedule, which is the same on all ranks and is what `plan=` loads."""

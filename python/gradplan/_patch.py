@@ -11,6 +11,7 @@ from typing import Any
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from gradplan import _files
+from gradplan._budget.budget import Size, checked
 from gradplan._ddp.likeness import with_likeness
 from gradplan._parallel import PlannedDataParallel
 
@@ -22,6 +23,7 @@ class Patch:
     plan: _files.PathLike | None
     strict: bool
     sync_unwrapped: bool
+    memory_budget: str | None = None
 
     def undo(self) -> None:
         """Wrappers that exist stay what they are."""
@@ -39,15 +41,16 @@ _patches: list[Patch] = []
 
 
 def patch(
-    *, plan: _files.PathLike | None = None, strict: bool = False, sync_unwrapped: bool = True
+    *, plan: _files.PathLike | None = None, strict: bool = False, sync_unwrapped: bool = True, memory_budget: Size | None = None,
 ) -> Patch:
     """From now on, constructing DDP gives a `PlannedDataParallel` with these arguments.
 
     A wrapper that needs what gradplan does not support stays stock DDP, and says so in one line.
     """
+    budget = None if memory_budget is None else checked(memory_budget)
     # CPython cannot take a `__new__` away again, so it stays, and does nothing once undone.
     DistributedDataParallel.__new__ = staticmethod(_construct)  # type: ignore[assignment]
-    _patches.append(Patch(plan, strict, sync_unwrapped))
+    _patches.append(Patch(plan, strict, sync_unwrapped, budget))
     return _patches[-1]
 
 

@@ -1,5 +1,7 @@
 #include "gradplan/checkpoint.h"
 
+#include "runtime/memory/reentrant_call.h"
+
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <llvm/ADT/STLExtras.h>
@@ -49,9 +51,15 @@ public:
       if (input.defined() && !input.is_meta())
         note(input.device());
     }
+    // Calls of one function are told apart by their order.
+    if (Budget* budget = Budget::Scope::current(); budget && budget->admitsSegment())
+      call_ = std::make_unique<ReentrantCall>(
+          *budget, SegmentId{static_cast<int64_t>(function_.target_type().hash_code())}, inputs);
   }
 
-  Tensors first(const Tensors& inputs) const { return function_(inputs); }
+  Tensors first(const Tensors& inputs) const {
+    return call_ ? call_->forward([&] { return function_(inputs); }, inputs) : function_(inputs);
+  }
 
   Tensors again(const Tensors& inputs) const {
     std::vector<DeviceState> present;
@@ -67,7 +75,7 @@ public:
       llvm::for_each(llvm::reverse(present), std::mem_fn(&DeviceState::restore));
     });
     const at::AutoGradMode recording(true);
-    return function_(inputs);
+    return call_ ? call_->backward([&] { return function_(inputs); }, inputs) : function_(inputs);
   }
 
 private:
@@ -78,6 +86,7 @@ private:
 
   std::function<Tensors(const Tensors&)> function_;
   std::vector<DeviceState> states_;
+  std::unique_ptr<ReentrantCall> call_;
 };
 
 } // namespace

@@ -7,6 +7,7 @@
 #include "planner/trace/forward_tracer.h"
 #include "runtime/api/coordinator.h"
 #include "runtime/device/streams.h"
+#include "runtime/memory/budget.h"
 
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
@@ -41,6 +42,15 @@ ParameterIds idsIn(const Model& model, at::TensorList parameters) {
   return model.findAll(leaves);
 }
 
+std::shared_ptr<Budget> makeBudget(const NamedTensors& parameters, const Options& options) {
+  if (!options.memoryBudget)
+    return nullptr;
+  const auto tensors = llvm::make_second_range(parameters);
+  return std::make_shared<Budget>(
+      std::visit([](const auto& size) { return c10::str(size); }, *options.memoryBudget),
+      std::vector<at::Tensor>(tensors.begin(), tensors.end()));
+}
+
 } // namespace
 
 struct DataParallel::Forward::State {
@@ -49,6 +59,7 @@ struct DataParallel::Forward::State {
   std::optional<ForwardTracer> tracer;
   std::shared_ptr<DeviceStopwatch> time;
   Microseconds start = Timeline::now();
+  std::optional<Budget::Scope> budget;
 };
 
 DataParallel::Forward::Forward(DataParallel& owner) {
@@ -62,6 +73,11 @@ DataParallel::Forward::Forward(DataParallel& owner) {
   Coordinator::get().beforeForward(*owner.model_);
   state_ = std::make_unique<State>();
   state_->model = owner.model_;
+  if (owner.budget_) {
+    if (const std::optional<std::string> warning = owner.budget_->beginForward({}))
+      TORCH_WARN(*warning);
+    state_->budget.emplace(*owner.budget_);
+  }
   state_->time = owner.model_->watcher.startTiming();
   // Under a reentrant checkpoint we create no nodes. The checkpoint's own stands for them.
   if (isCheckpointed)
@@ -92,12 +108,18 @@ void DataParallel::Forward::finish(at::TensorList outputs) {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is a released one.
 DataParallel::DataParallel(const NamedTensors& parameters, Group group, Options options)
-    : model_(Coordinator::wrap(parameters, std::move(group), options)) {}
+    : budget_(makeBudget(parameters, options)),
+      model_(Coordinator::wrap(parameters, std::move(group), options)) {}
 
 void DataParallel::connectWith(const SideBackendFactory& makeSideBackend,
                                const NamedTensors& buffers) {
   const auto lock = Coordinator::get().lock();
   TORCH_CHECK(!engine::currentTask(), "gradplan: cannot wrap a model during a backward pass");
+  if (budget_) {
+    const auto tensors = llvm::make_second_range(buffers);
+    budget_->watchBuffers(
+        [all = std::vector<at::Tensor>(tensors.begin(), tensors.end())] { return all; });
+  }
   Coordinator::get().admit(model_, {makeSideBackend, buffers});
 }
 
@@ -198,7 +220,10 @@ std::optional<std::string> DataParallel::trace() const {
 std::optional<std::string> DataParallel::explain() const {
   const auto lock = Coordinator::get().lock();
   const auto& schedule = model_->replica.plans.schedule();
-  return schedule ? std::optional(gradplan::explain(*schedule, predict(*schedule))) : std::nullopt;
+  if (!schedule)
+    return std::nullopt;
+  return gradplan::explain(*schedule, predict(*schedule)) +
+         (budget_ ? '\n' + budget_->explain() : "");
 }
 
 void DataParallel::startTimeline() {

@@ -26,6 +26,7 @@ constexpr std::array<llvm::StringRef, 4> kNotCollectives{"send", "recv", "recv_a
 
 CollectiveListener tapListener;
 thread_local bool issuingOwn = false;
+thread_local uint64_t issued = 0;
 std::mutex startedMutex;
 std::atomic<StartedCollectives*> started = nullptr;
 
@@ -62,6 +63,7 @@ void tap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::St
   const size_t first = stack->size() - op.schema().arguments().size();
   const auto top = [&] { return llvm::ArrayRef<c10::IValue>(*stack).drop_front(first); };
   const TappedCollective collective = describe(op, top());
+  issued += 1;
   tapListener.before(collective);
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   op.redispatchBoxed(keys & below, stack);
@@ -90,6 +92,10 @@ void tapCollectives(CollectiveListener listener) {
     if (op.name.starts_with("c10d::") && !llvm::is_contained(kNotCollectives, shortName(op.name)))
       library->impl(c10::toString(op).c_str(), torch::CppFunction::makeFromBoxedFunction<&tap>());
   }
+}
+
+uint64_t collectivesOfThisThread() {
+  return issued;
 }
 
 void noteWaited(const Work& work) {

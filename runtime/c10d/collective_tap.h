@@ -38,6 +38,9 @@ struct CollectiveListener {
 /// From now on, tells the listener of each collective on any process group. Call it once.
 void tapCollectives(CollectiveListener listener);
 
+/// How many this thread has issued since then.
+uint64_t collectivesOfThisThread();
+
 /// Tells the listener that the current stream is behind one of our collectives.
 void noteWaited(const Work& work);
 

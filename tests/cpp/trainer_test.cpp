@@ -67,7 +67,10 @@ struct RepeatedImpl : torch::nn::Module {
   }
 
   at::Tensor forward(at::Tensor x, int depth, bool checkpoints) {
-    const auto block = [this](const at::Tensor& h) { return at::dropout(layer(h), 0.5, true); };
+    const auto block = [this](const at::Tensor& h) {
+      calls += 1;
+      return at::dropout(layer(h), 0.5, true);
+    };
     for (int i = 0; i < depth; ++i)
       x = checkpoints ? checkpoint(block, x) : block(x);
     return head(x).sin().sum();
@@ -75,6 +78,7 @@ struct RepeatedImpl : torch::nn::Module {
 
   torch::nn::Linear layer = nullptr;
   torch::nn::Linear head = nullptr;
+  int calls = 0;
 };
 TORCH_MODULE(Repeated);
 
@@ -96,6 +100,25 @@ TEST(Wrapper, AveragesOverCheckpointsForwardsAndMicroBatches) {
   EXPECT_EQ(net.counts().rounds, 4);
   EXPECT_EQ(net.counts().repairs, 0);
   EXPECT_GT(net.counts().bucketsOverlapped, 0);
+}
+
+TEST(Wrapper, LeavesRecomputesOutWithinAMemoryBudget) {
+  const auto callsUnder = [](const std::variant<int64_t, std::string>& budget) {
+    Repeated twin(0);
+    PlannedDataParallel net(Repeated(0), world().group, {.memoryBudget = budget});
+    const auto step = [&] { net(batch(), 3, true).backward(); };
+    expectMean(net.module()->parameters(), step, twin->parameters(),
+               [&] { twin(batch(), 3, false).backward(); });
+    net.module()->calls = 0;
+    step();
+    EXPECT_EQ(net.counts().repairs, 0);
+    EXPECT_THAT(net.explain().value_or(""), HasSubstr("memory budget"));
+    return net.module()->calls;
+  };
+  EXPECT_EQ(callsUnder("1GiB"), 3);
+  EXPECT_EQ(callsUnder(1), 6);
+  EXPECT_THAT([&] { callsUnder("lots"); },
+              ThrowsMessage<c10::Error>(HasSubstr("not a memory budget")));
 }
 
 TEST(Wrapper, RunsAnyCodeAsAForwardAndBackwardOnAnyThread) {

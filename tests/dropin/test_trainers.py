@@ -57,6 +57,20 @@ def test_it_trains_where_stock_ddp_raises(rank, job, tmp_path):
         train(make, tmp_path, reentrant=True)
 
 
+@pytest.mark.parametrize("job", ["plain", "dpo"])
+@on_ranks(device="cpu")
+def test_a_memory_budget_leaves_the_weights_as_they_were(rank, job, tmp_path):
+    make = getattr(trainers, job)
+    for reentrant in True, False:
+        with gradplan.patch():
+            _, expected = train(make, tmp_path, reentrant)
+        for budget, outcome in (1, "do not fit"), ("64GiB", "which fit"):
+            with gradplan.patch(memory_budget=budget):
+                wrapper, weights = train(make, tmp_path, reentrant)
+            torch.testing.assert_close(weights, expected, rtol=1e-5, atol=1e-6)
+            assert outcome in wrapper.explain() and wrapper.counts().repairs == 0
+
+
 class TwoForwards(transformers.Trainer):
     def compute_loss(self, model, inputs, **_):
         flipped = {name: rows.flip(1) for name, rows in inputs.items()}

@@ -66,6 +66,7 @@ c10::DataPtr Memory::adopt(const c10::Storage& host, c10::Device device) {
                                                " bytes with ", used, " of ", *limit, " in use"));
   }
   bytes_ += bytes;
+  allocatedBytes_ += bytes;
   peakBytes_ = std::max(peakBytes_, bytes_);
   auto* block = new Block{host, otherSide(host.data()), bytes, owner, {}, {allocation}};
   blocks_[block->address] = block;
@@ -127,6 +128,31 @@ void Memory::recordStream(const c10::DataPtr& pointer, StreamKey stream) {
     return; // As CUDA's allocator does with memory that it did not allocate.
   const std::scoped_lock lock(mutex_);
   static_cast<Block*>(pointer.get_context())->recorded.insert(stream);
+}
+
+void Memory::recordStream(const c10::DataPtr& pointer, c10::Stream stream) {
+  recordStream(pointer, keyOf(stream));
+}
+
+c10::CachingDeviceAllocator::DeviceStats Memory::getDeviceStats(c10::DeviceIndex /*device*/) {
+  const std::scoped_lock lock(mutex_);
+  c10::CachingDeviceAllocator::DeviceStats stats;
+  stats.allocated_bytes.front() = {.current = static_cast<int64_t>(bytes_),
+                                   .peak = static_cast<int64_t>(peakBytes_),
+                                   .allocated = static_cast<int64_t>(allocatedBytes_)};
+  return stats;
+}
+
+void Memory::resetAccumulatedStats(c10::DeviceIndex /*device*/) {
+  const std::scoped_lock lock(mutex_);
+  allocatedBytes_ = 0;
+}
+
+std::pair<size_t, size_t> Memory::getMemoryInfo(c10::DeviceIndex /*device*/) {
+  constexpr size_t kUsualSize = size_t{16} << 30;
+  const std::scoped_lock lock(mutex_);
+  const size_t size = limit_.value_or(kUsualSize);
+  return {size - std::min(bytes_, size), size};
 }
 
 size_t Memory::takePeakBytes() {

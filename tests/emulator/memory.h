@@ -2,6 +2,7 @@
 
 #include "tests/emulator/timeline.h"
 
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/Storage.h>
 
 #include <optional>
@@ -20,10 +21,19 @@ struct Access {
 
 /// The devices' memory, under the rules of CUDA's caching allocator: a block belongs to the stream
 /// that allocated it, which may reuse it as soon as it is freed. Any thread may call it.
-class Memory : public c10::Allocator {
+class Memory : public c10::DeviceAllocator {
 public:
   c10::DataPtr allocate(size_t bytes) override;
   void copy_data(void* to, const void* from, size_t bytes) const override;
+
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override;
+  /// One count serves all devices.
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override;
+  void resetAccumulatedStats(c10::DeviceIndex device) override;
+  void resetPeakStats(c10::DeviceIndex /*device*/) override { takePeakBytes(); }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override;
 
   /// Makes a block of the device's current stream out of a CPU storage.
   c10::DataPtr adopt(const c10::Storage& host, c10::Device device);
@@ -50,6 +60,7 @@ private:
   std::map<const void*, Block*> blocks_;
   size_t bytes_ = 0;
   size_t peakBytes_ = 0;
+  size_t allocatedBytes_ = 0;
   std::optional<size_t> limit_;
 };
 

@@ -19,7 +19,8 @@ MAY_INCLUDE = {
     "runtime/c10d": ["runtime/device"],
     "runtime/buffers": ["runtime/c10d"],
     "runtime/autograd": ["runtime/device"],
-    "runtime/api": ["runtime/buffers", "runtime/autograd"],
+    "runtime/memory": ["runtime/c10d"],
+    "runtime/api": ["runtime/buffers", "runtime/autograd", "runtime/memory"],
 }
 SOURCES = [
     path.relative_to(ROOT)

@@ -67,6 +67,7 @@ private:
 
   void fill(Record& record, const Recompute& recompute) const {
     record.keyword = "recompute";
+    record.flag("changes-state", recompute.changesState);
     record.field("duration", recompute.duration).field("operators", recompute.operators);
     name(record.fieldUnless("saves", recompute.savedBytes, 0), recompute.reads);
     if (!recompute.module.empty())
@@ -157,9 +158,12 @@ private:
     else if (record.keyword == "task")
       op.kind = Task{};
     else if (record.keyword == "recompute")
-      op.kind =
-          Recompute{count(record, "operators"), time(record, "duration"), parameters(record),
-                    bytesOrZero(record, "saves"), optionalText(record, "module").value_or("")};
+      op.kind = Recompute{count(record, "operators"),
+                          time(record, "duration"),
+                          parameters(record),
+                          bytesOrZero(record, "saves"),
+                          optionalText(record, "module").value_or(""),
+                          flag(record, "changes-state")};
     else if (record.keyword == "accumulate")
       op.kind = readAccumulate(record);
     else if (record.keyword == "collective")

@@ -5,6 +5,10 @@
 namespace gradplan {
 namespace {
 
+llvm::StringRef keywordFor(CheckpointReason reason) {
+  return keepsActivations(reason) ? "keep-activations" : "recompute";
+}
+
 class SchedulePrinter {
 public:
   explicit SchedulePrinter(const Schedule& schedule)
@@ -48,6 +52,7 @@ private:
 
   void add(const Segment& segment) {
     Record& record = file_.add("segment").word(spell(segment.kind)).word(segment.node);
+    record.flag("collectives", segment.hasCollectives).flag("changes-state", segment.changesState);
     if (segment.forward)
       record.field("forward", *segment.forward);
     record.fieldUnless("depth", segment.depth, 0).fieldUnless("at", segment.at, 0);
@@ -109,6 +114,14 @@ private:
       addOperands(body.add("reduce-late").word(spell(late.reason)), late.operands);
     for (const RowExchange& rows : program_.rowExchanges)
       addSymbols(body.add("send-rows").word(spell(rows.reason)), rows.table, findings_.parameters);
+    if (program_.budget)
+      addBudget(body.add("budget"), *program_.budget);
+  }
+
+  static void addBudget(Record& record, const BudgetPlan& plan) {
+    record.field("bytes", plan.bytes).field("least", plan.least);
+    for (const auto& [reason, segment] : plan.choices)
+      record.add(keywordFor(reason)).word(spell(reason)).field("segment", segment);
   }
 
   void addOperands(Record& operation, llvm::ArrayRef<Operand> operands) const {
@@ -213,7 +226,9 @@ private:
             .recompute = time(record, "recompute"),
             .savedBytes = bytesOrZero(record, "saves"),
             .parameters = members(record),
-            .module = optionalText(record, "module").value_or("")};
+            .module = optionalText(record, "module").value_or(""),
+            .hasCollectives = flag(record, "collectives"),
+            .changesState = flag(record, "changes-state")};
   }
 
   Sharing readSharing(Record& record) {
@@ -276,6 +291,16 @@ private:
     return operands;
   }
 
+  BudgetPlan readBudget(Record& record) {
+    BudgetPlan plan{number(record, "bytes", kMaxBytes), number(record, "least", kMaxBytes)};
+    readBody(record, [&](Record& choice) {
+      plan.choices.push_back(
+          {enumerator<CheckpointReason>(choice, "a reason"), count(choice, "segment")});
+      return choice.keyword == keywordFor(plan.choices.back().reason);
+    });
+    return plan;
+  }
+
   Program readProgram(Record& record) {
     Program program;
     readBody(record, [&](Record& operation) {
@@ -287,6 +312,8 @@ private:
       else if (operation.keyword == "send-rows")
         program.rowExchanges.push_back(
             {enumerator<RowsReason>(operation, "a reason"), parameter(operation)});
+      else if (operation.keyword == "budget" && !program.budget)
+        program.budget = readBudget(operation);
       else
         return false;
       return true;

@@ -3,9 +3,21 @@
 #include "planner/ir/profile.h"
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/function_schema.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 namespace gradplan {
+
+/// Whether it only calls other operators, and so is no kernel itself.
+inline bool isComposite(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+}
+
+/// Whether its sizes and storage can be read.
+inline bool hasPlainShape(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() && !tensor.is_nested() &&
+         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
 
 /// A call of an operator that has returned.
 struct OperatorCall {

@@ -30,11 +30,6 @@ struct RunningNode : at::ObserverContext {
   const engine::GraphTask* outer = std::exchange(nodeOpenIn, engine::currentTask());
 };
 
-bool isComposite(const c10::OperatorHandle& op) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-         !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
-}
-
 Stage currentStage() {
   if (!engine::currentTask())
     return Stage::Forward;
@@ -168,9 +163,7 @@ void Profiler::noteGradient(Leaf leaf) {
 }
 
 bool Profiler::isOnDevice(const at::Tensor& tensor) const {
-  return tensor.defined() && tensor.has_storage() && !tensor.is_nested() &&
-         tensor.device().type() == model_.device().type() &&
-         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  return hasPlainShape(tensor) && tensor.device().type() == model_.device().type();
 }
 
 std::vector<at::Tensor> Profiler::tensorsOnDevice(llvm::ArrayRef<c10::IValue> values) const {

@@ -29,6 +29,23 @@ def _amount(text: str) -> float:
     return value
 
 
+def _budget(text: str) -> str:
+    try:
+        _planner.check_budget(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def add_memory_budget(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--memory-budget",
+        type=_budget,
+        metavar="SIZE",
+        help="recompute only what does not fit in a rank's budget: bytes, 72GiB, or auto",
+    )
+
+
 def _add_cluster(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the cluster (a trace keeps what it measured)").add_argument
     add(
@@ -50,8 +67,10 @@ def _add_cluster(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_step(parser: argparse.ArgumentParser, searches: bool) -> None:
-    add = parser.add_argument_group("the step").add_argument
+    group = parser.add_argument_group("the step")
+    add = group.add_argument
     if not searches:
+        add_memory_budget(group)
         add(
             "--batch-size", type=_count, metavar="N", help=f"a rank's (default: {USUAL_BATCH_SIZE})"
         )
@@ -125,4 +144,5 @@ def target(arguments: argparse.Namespace) -> _planner.Target:
         micro_batches=arguments.grad_accum,
         gradient_views=arguments.gradient_views,
         ddp_setting=recipe.trainers_ddp_setting,
+        memory_budget=recipe.memory_budget,
     )

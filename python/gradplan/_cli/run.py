@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from gradplan._cli import options
+
 
 def run(argv: list[str]) -> None:
     from torch.distributed import run as torchrun
@@ -18,6 +20,7 @@ def run(argv: list[str]) -> None:
         action="store_true",
         help="as DDP does, skip a backward pass that no forward of the wrapper feeds",
     )
+    options.add_memory_budget(ours)
     arguments = parser.parse_args(argv)
     if arguments.no_python:
         parser.error("--no-python leaves no Python to patch; call gradplan.patch() in the script")
@@ -33,6 +36,7 @@ def run(argv: list[str]) -> None:
             "plan": arguments.plan and str(Path(arguments.plan).resolve()),
             "strict": arguments.strict,
             "sync_unwrapped": not arguments.no_sync_unwrapped,
+            "memory_budget": arguments.memory_budget,
         },
     }
     arguments.training_script_args.insert(0, json.dumps(job))

@@ -62,10 +62,11 @@ def or_stock_ddp(
 
 def become_stock(wrapper: DistributedDataParallel, asked_for: type, feature: str) -> None:
     """Undoes `patch` for a wrapper that has yet to be constructed."""
-    del vars(wrapper)["_preset"]
+    budget = vars(wrapper).pop("_preset")["memory_budget"]
     wrapper.__class__ = asked_for
     if dist.get_rank() == 0:
-        print(f"gradplan does not support {feature}, so this is stock DDP.", file=sys.stderr)
+        loss = ", with no memory budget" if budget else ""
+        print(f"gradplan does not support {feature}, so this is stock DDP{loss}.", file=sys.stderr)
 
 
 def _needs_ddps_reducer(wrapper: type[DistributedDataParallel], module: Any) -> str | None:

@@ -23,6 +23,7 @@ class Recipe:
     batch_size: int | None = None
     seq_len: int | None = None
     forwards: int = 1
+    memory_budget: str | None = None
 
     lora_rank: int | None = None
     lora_targets: str = "all-linear"

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from gradplan import _native
+from gradplan._budget.budget import MemoryBudget
 from gradplan._models import BadInput, Recipe
 from gradplan._models.blame import blaming
 from gradplan._models.guesses import Guesses
@@ -72,6 +73,10 @@ def _tracing(model: nn.Module, recipe: Recipe) -> Iterator[_native.StepTrace]:
         stack.callback(tracer.close)
         for hook in _hooks(model, tracer):
             stack.enter_context(hook)
+        if recipe.memory_budget:  # The plan starts from the most frugal step, as a live run does.
+            frugal = MemoryBudget(None)
+            frugal._attach(model)
+            stack.callback(frugal.remove)
         yield tracer
 
 

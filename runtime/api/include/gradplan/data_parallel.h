@@ -11,6 +11,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <variant>
 #include <vector>
 
 namespace c10d {
@@ -19,6 +20,7 @@ class GradBucket;
 
 namespace gradplan {
 
+class Budget;
 class WrappedModel;
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
@@ -78,6 +80,9 @@ struct Options {
   DeferredCommHook deferredCommHook;
   /// Buckets take their memory as they go, and give it back when the round ends.
   bool lazyBuckets = false;
+  /// The most that this rank's tensors may take on the device: bytes, a size such as "72GiB", or
+  /// "auto". Within it, `checkpoint` keeps its activations and leaves its recompute out.
+  std::optional<std::variant<int64_t, std::string>> memoryBudget;
 };
 
 /// Totals on this rank.
@@ -164,6 +169,7 @@ public:
   std::string takeTimeline();
 
 private:
+  std::shared_ptr<Budget> budget_;
   std::shared_ptr<WrappedModel> model_;
 };
 

@@ -1,8 +1,8 @@
-#include "planner/report/memory_chart.h"
+#include "planner/report/job/memory_chart.h"
 
 #include "planner/ir/error.h"
 #include "planner/report/figures.h"
-#include "planner/report/job_words.h"
+#include "planner/report/job/job_words.h"
 #include "planner/report/words.h"
 
 namespace gradplan {

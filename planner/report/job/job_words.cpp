@@ -1,4 +1,4 @@
-#include "planner/report/job_words.h"
+#include "planner/report/job/job_words.h"
 
 #include "planner/ir/error.h"
 #include "planner/report/diagnostics.h"
@@ -109,6 +109,9 @@ std::string describe(const Remedy& remedy) {
     return compose("Turn off gradient checkpointing. That takes up to {0} more, and saves {1} of "
                    "recompute in each batch.",
                    size, durationInWords(remedy.time));
+  case RemedyKind::MemoryBudget:
+    return compose("Pass --memory-budget auto, which spends the spare {0} on fewer recomputes.",
+                   size);
   case RemedyKind::LargerBatch:
     return compose("A batch of about {0} would fit. `gradplan fit` finds the largest.",
                    remedy.count);

@@ -1,6 +1,6 @@
-#include "planner/report/job_json.h"
+#include "planner/report/job/job_json.h"
 
-#include "planner/report/job_words.h"
+#include "planner/report/job/job_words.h"
 
 namespace gradplan {
 namespace {

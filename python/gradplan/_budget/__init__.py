@@ -1,0 +1,1 @@
+"""Adapts a model and torch's checkpoints to the native memory budget."""

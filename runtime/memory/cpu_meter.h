@@ -1,0 +1,19 @@
+#pragma once
+
+#include "runtime/memory/meter.h"
+
+#include <ATen/core/Tensor.h>
+
+namespace gradplan {
+
+/// From now on, counts the tensors that the process makes on the CPU. torch keeps no such count.
+void countCpuMemory();
+
+/// It hears of each allocation. Of the tensors from before counting began, it knows only `weights`
+/// and their gradients.
+std::unique_ptr<Meter> makeCpuMeter(at::TensorList weights, Meter::Listener listener);
+
+/// This rank's part of the host's memory, for a budget of "auto".
+int64_t automaticCpuBudget();
+
+} // namespace gradplan

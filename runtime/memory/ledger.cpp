@@ -1,0 +1,173 @@
+#include "runtime/memory/ledger.h"
+
+#include "passes/knapsack.h"
+
+namespace gradplan {
+namespace {
+
+/// This part of the budget is left for small tensors that a meter cannot see.
+constexpr int64_t kSlackShare = 256;
+constexpr int64_t kStepsBetweenPlans = 16;
+
+} // namespace
+
+std::shared_ptr<Ledger> Ledger::create(int64_t budget, MakeMeter makeMeter) {
+  auto ledger = std::make_shared<Ledger>();
+  ledger->budget_ = budget;
+  std::unique_ptr<Meter> meter = makeMeter([weak = std::weak_ptr(ledger)] {
+    if (const auto self = weak.lock())
+      self->makeRoom();
+  });
+  const std::scoped_lock lock(ledger->mutex_);
+  ledger->meter_ = std::move(meter);
+  return ledger;
+}
+
+Ledger::Ticket Ledger::open(Entry entry) {
+  const std::scoped_lock lock(mutex_);
+  if (hasReachedBackward_)
+    beginStep();
+  if (pending_.empty())
+    meter_->beginStep();
+  entry.isExpectedToFit = step_.size() >= plan_.size() || plan_[step_.size()];
+  step_.push_back(std::make_shared<Entry>(std::move(entry)));
+  return pending_.emplace_back(step_.back());
+}
+
+void Ledger::settle(const Ticket& ticket, int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  ticket->bytes = std::max<int64_t>(bytes, 0);
+  heldBytes_ += ticket->activations ? ticket->bytes : 0;
+}
+
+void Ledger::revoke(const Ticket& ticket, CheckpointReason reason) {
+  std::shared_ptr<void> freedLast;
+  const std::scoped_lock lock(mutex_);
+  ticket->reason = reason;
+  freedLast = release(*ticket);
+}
+
+std::shared_ptr<void> Ledger::take(const Ticket& ticket) {
+  const std::scoped_lock lock(mutex_);
+  hasReachedBackward_ |= llvm::is_contained(step_, ticket);
+  return close(ticket);
+}
+
+void Ledger::abandon(const Ticket& ticket) {
+  std::shared_ptr<void> freedLast;
+  const std::scoped_lock lock(mutex_);
+  if (llvm::is_contained(pending_, ticket))
+    std::erase(step_, ticket);
+  freedLast = close(ticket);
+}
+
+void Ledger::beginRise() {
+  const std::scoped_lock lock(mutex_);
+  riseTo_ = riseFrom_ = noteLevel(meter_->inUse());
+}
+
+Ledger::Rise Ledger::endRise() {
+  const std::scoped_lock lock(mutex_);
+  const int64_t level = noteLevel(meter_->inUse());
+  return {riseTo_ - riseFrom_, level - riseFrom_};
+}
+
+bool Ledger::couldFit(int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  return noteLevel(meter_->inUse()) + bytes <= limit();
+}
+
+std::optional<int64_t> Ledger::leastBudget() {
+  const std::scoped_lock lock(mutex_);
+  return highestOverBudget_ > 0 ? std::optional(highestOverBudget_) : std::nullopt;
+}
+
+std::vector<Ledger::Entry> Ledger::latestStep() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Entry> entries;
+  for (const Ticket& ticket : hasReachedBackward_ ? step_ : previousStep_)
+    entries.push_back({ticket->name, ticket->reason, ticket->time, nullptr, ticket->bytes});
+  return entries;
+}
+
+// A segment's bytes are an estimate, so the meter is read again after each one.
+void Ledger::makeRoom() {
+  while (true) {
+    std::shared_ptr<void> freedLast;
+    const std::scoped_lock lock(mutex_);
+    if (!meter_)
+      return;
+    const int64_t inUse = meter_->inUse();
+    noteLevel(inUse);
+    if (inUse <= limit())
+      return;
+    Entry* entry = nextToLetGo();
+    if (!entry) {
+      if (inUse > budget_)
+        highestOverBudget_ = std::max(highestOverBudget_, inUse);
+      return;
+    }
+    entry->reason = CheckpointReason::NoRoom;
+    freedLast = release(*entry);
+  }
+}
+
+int64_t Ledger::noteLevel(int64_t inUse) {
+  const int64_t level = inUse - heldBytes_;
+  riseTo_ = std::max(riseTo_, level);
+  if (!pending_.empty())
+    pending_.back()->highest = std::max(pending_.back()->highest, level);
+  return level;
+}
+
+int64_t Ledger::limit() const {
+  return budget_ - (budget_ / kSlackShare) - meter_->headroom();
+}
+
+// Of equals the oldest goes first, since backward needs it last.
+Ledger::Entry* Ledger::nextToLetGo() const {
+  Entry* next = nullptr;
+  for (const Ticket& ticket : pending_) {
+    if (ticket->activations && (!next || (next->isExpectedToFit && !ticket->isExpectedToFit)))
+      next = ticket.get();
+  }
+  return next;
+}
+
+std::shared_ptr<void> Ledger::release(Entry& entry) {
+  heldBytes_ -= entry.activations ? entry.bytes : 0;
+  return std::move(entry.activations);
+}
+
+std::shared_ptr<void> Ledger::close(const Ticket& ticket) {
+  if (std::erase(pending_, ticket) > 0 && pending_.empty())
+    meter_->endStep();
+  return release(*ticket);
+}
+
+void Ledger::beginStep() {
+  const bool ranOutOfRoom = llvm::any_of(
+      step_, [](const Ticket& ticket) { return ticket->reason == CheckpointReason::NoRoom; });
+  stepsSincePlan_ += 1;
+  if (ranOutOfRoom && (plan_.empty() || stepsSincePlan_ >= kStepsBetweenPlans))
+    planFromStep();
+  // What that step's backward left behind may never be asked for.
+  for (const Ticket& ticket : pending_)
+    ticket->isExpectedToFit = false;
+  previousStep_ = std::exchange(step_, {});
+  hasReachedBackward_ = false;
+}
+
+void Ledger::planFromStep() {
+  std::vector<Candidate> candidates;
+  for (const Ticket& ticket : step_) {
+    const bool isCandidate = ticket->reason <= CheckpointReason::NoRoom;
+    candidates.push_back({.bytes = ticket->bytes,
+                          .time = isCandidate ? ticket->time : 0,
+                          .room = limit() - ticket->highest});
+  }
+  plan_ = chooseToKeep(candidates);
+  stepsSincePlan_ = 0;
+}
+
+} // namespace gradplan

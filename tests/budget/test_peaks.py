@@ -1,0 +1,156 @@
+"""The peak stays within the budget, and what is left of the budget is used."""
+
+import random
+import re
+import warnings
+
+import pytest
+import torch
+
+import gradplan
+from support.budgets import KINDS, LOOSE, TIGHT, Block, Stack, count_recomputes, peak_of, tokens
+from support.ranks import on_ranks
+
+
+def train(kind, budget, lengths, wraps=False, make_blocks=lambda: None):
+    """Returns the peak, and the recomputes of each step. A step has a forward for each length."""
+    recomputes = []
+
+    def run():
+        torch.manual_seed(0)
+        net = model = Stack(kind, make_blocks())
+        calls = count_recomputes(block.norm for block in model.blocks)
+        if wraps:
+            net = gradplan.PlannedDataParallel(model, memory_budget=budget)
+        elif budget:
+            gradplan.set_memory_budget(model, budget)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in lengths:
+            sum(net(tokens(length)) for length in step).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            recomputes.append(len(calls))
+            calls.clear()
+
+    return peak_of(run), recomputes
+
+
+def frugal_peak(kind, lengths, **options):
+    return train("non-reentrant" if kind == "added" else kind, None, lengths, **options)[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_ranks(1)
+def test_200_steps_of_random_lengths_stay_within_it(rank, kind):
+    warnings.simplefilter("error", UserWarning)
+    draw = random.Random(0)
+    # They start short, so that each record length comes as a surprise.
+    lengths = [[draw.randint(4, min(8 + step, 96))] for step in range(200)]
+    budget = int(1.3 * frugal_peak(kind, [[96], [96]]))
+    peak, recomputes = train(kind, budget, lengths)
+    assert 0.8 * budget < peak <= budget
+    by_length = sorted(zip(lengths[100:], recomputes[100:], strict=True))
+    assert by_length[0][1] == 0 and 0 < by_length[-1][1]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_ranks(1)
+def test_a_long_second_forward_takes_back_what_the_first_has_kept(rank, kind):
+    lengths = [[40, 8]] * 3 + [[40, 160], [40, 8]]
+    budget = frugal_peak(kind, lengths)
+    peak, recomputes = train(kind, budget, lengths)
+    assert peak <= budget
+    assert recomputes[:3] == [12, 0, 0] and recomputes[3] >= 6 and recomputes[4] < recomputes[3]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_ranks(1)
+def test_each_larger_budget_recomputes_less(rank, kind):
+    lengths = [[64]] * 4
+    least, most = frugal_peak(kind, lengths), train(None, None, lengths)[0]
+    counts = []
+    for share in 0, 0.3, 0.6, 0.9, 1.2:
+        budget = int(least + share * (most - least))
+        peak, recomputes = train(kind, budget, lengths)
+        assert peak <= budget and recomputes[0] == 6
+        counts.append(recomputes[-1])
+    assert counts == sorted(set(counts), reverse=True) and counts[-1] == 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_ranks()
+def test_a_wrappers_buckets_count_too(rank, kind):
+    lengths = [[48 + 8 * rank + step % 3] for step in range(12)]
+    budget = int(1.4 * frugal_peak(kind, lengths, wraps=True))
+    peak, recomputes = train(kind, budget, lengths, wraps=True)
+    assert peak <= budget and 0 < recomputes[-1] < 6
+
+
+@on_ranks(1, device="cpu")
+def test_the_segments_that_spare_the_most_time_are_kept(rank):
+    class Cheap(Block):
+        """It saves as much as the others, with hardly any arithmetic."""
+
+        def forward(self, x):
+            h = self.norm(x).repeat(1, 1, 40)
+            return x + h.sin().sin()[..., :32]
+
+    class Dear(Block):
+        def forward(self, x):
+            h = self.norm(x)
+            with torch.no_grad():
+                wide = h.repeat(1, 1, 8)
+                scale = sum((wide.mT @ wide).mean() for _ in range(30))
+            return x + scale * 1e-6 * h.repeat(1, 1, 40).sin().sin()[..., :32]
+
+    def blocks():
+        return [Dear(1), Cheap(1), Cheap(1), Cheap(1)]
+
+    lengths = [[64]] * 2
+    least = frugal_peak("reentrant", lengths, make_blocks=blocks)
+    most = train(None, None, lengths, make_blocks=blocks)[0]
+    model = Stack("reentrant", blocks())
+    budget = gradplan.set_memory_budget(model, (least + most) // 2)
+    for _ in range(4):
+        model(tokens(64)).backward()
+    reasons = [reason for _, reason in budget.choices()]
+    assert reasons[0] == "fits" and "no-room" in reasons
+
+
+@on_ranks(1)
+def test_it_names_the_least_budget_if_nothing_fits(rank):
+    lengths = [[48]] * 4
+    with pytest.warns(UserWarning, match="cannot be met") as said:
+        peak, recomputes = train("reentrant", TIGHT, lengths)
+    least = int(re.search(r"(\d+) bytes", str(said[-1].message))[1])
+    assert least == pytest.approx(peak, rel=0.05) and recomputes == [6] * 4 and len(said) <= 2
+
+
+@pytest.mark.parametrize("size", ["auto", "exact"])
+@on_ranks(1, device="emu")
+def test_a_job_that_ran_out_of_memory_starts(rank, size):
+    import emulator
+
+    lengths = [[96]] * 3
+    limit = int(1.2 * frugal_peak("added", lengths))
+    emulator.limit_memory(limit)
+    with pytest.raises(torch.OutOfMemoryError):
+        train(None, None, lengths)
+    if size == "auto":  # Its margin is larger than this device.
+        with pytest.raises(ValueError, match="too small"):
+            train("added", size, lengths)
+        emulator.limit_memory(2**30 + limit)
+    assert train("added", limit if size == "exact" else size, lengths)[0] <= limit
+
+
+@on_ranks(1, device="cpu")
+def test_weights_from_before_the_budget_count(rank):
+    model = Stack("reentrant")
+    model.register_buffer("ballast", torch.zeros(2**22))
+    budget = gradplan.set_memory_budget(model, "16MiB")
+    with pytest.warns(UserWarning, match="cannot be met"):
+        for _ in range(2):
+            model(tokens()).backward()
+    assert {reason for _, reason in budget.choices()} == {"no-room"}
+    gradplan.set_memory_budget(model, LOOSE)
+    assert len(model._forward_hooks) == 1

@@ -1,0 +1,374 @@
+"""Gradients, random numbers and buffers are those of the unchanged script, at any budget."""
+
+import copy
+import functools
+import random
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import gradplan
+from support.budgets import (
+    KINDS,
+    LOOSE,
+    TIGHT,
+    WIDTH,
+    Block,
+    Stack,
+    assert_same_state,
+    count_recomputes,
+    tokens,
+)
+from support.configs import FAMILIES
+from support.devices import checking
+from support.ranks import on_ranks
+from support.reference import check_step, wrap_with_twin
+
+KEPT = {"fits"}
+
+
+def plain_step(model, index):
+    model(tokens()).backward()
+
+
+def compare(make, step=plain_step, sizes=(TIGHT, LOOSE), **tolerance):
+    """Returns the reasons under the last of the sizes."""
+    warnings.filterwarnings("ignore", ".*(cannot be met|None of the inputs)")
+    for size in sizes:
+        twin = make()
+        model = copy.deepcopy(twin)
+        budget = gradplan.set_memory_budget(model, size)
+        for index in range(6):
+            draws = []
+            for each in twin, model:
+                torch.manual_seed(index)
+                random.seed(index)
+                each.zero_grad()
+                step(each, index)
+                with checking():
+                    draws.append((torch.rand(1).item(), random.random()))
+            assert draws[0] == draws[1]
+            assert_same_state(model, twin, **tolerance)
+    return {reason for _, reason in budget.choices()}
+
+
+def stack_of(kind, block):
+    return lambda: Stack(kind, [block() for _ in range(3)])
+
+
+def two_forwards(model, index):
+    (model(tokens(10)) * model(tokens(20))).backward()
+
+
+def backward_twice(model, index):
+    loss = model(tokens())
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def backward_in_turn(model, index):
+    first, second = model(tokens(10)), model(tokens(20))
+    first.backward()
+    model(tokens(5))
+    second.backward()
+
+
+def under_autocast(model, index):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
+        loss = model(tokens()) + model(tokens())
+    loss.backward()
+
+
+def after_an_error(model, index):
+    def fail(*_):
+        raise KeyError
+
+    with model.blocks[2].up.register_forward_hook(fail), pytest.raises(KeyError):
+        model(tokens())
+    plain_step(model, index)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_ranks(1)
+def test_under_each_training_loop(rank, kind):
+    for step in plain_step, two_forwards, backward_twice, backward_in_turn, after_an_error:
+        assert compare(lambda: Stack(kind), step) == KEPT, step
+    assert compare(lambda: Stack(kind), under_autocast, rtol=0.02, atol=2e-3) == KEPT
+
+
+@pytest.mark.parametrize("kind", ["non-reentrant", "added"])
+@on_ranks(1)
+def test_a_gradient_penalty(rank, kind):
+    def step(model, index):
+        loss = model(tokens())
+        (gradient,) = torch.autograd.grad(loss, model.table.weight, create_graph=True)
+        (loss + gradient.square().sum()).backward()
+
+    assert compare(lambda: Stack(kind), step) == KEPT
+
+
+class Normed(Block):
+    def __init__(self):
+        super().__init__()
+        self.batch = nn.BatchNorm1d(WIDTH)
+
+    def forward(self, x):
+        return super().forward(self.batch(x.mT).mT)
+
+
+class NormedByHand(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("statistics", torch.ones(2, WIDTH))
+
+    def forward(self, x):
+        flat = nn.functional.batch_norm(x.flatten(0, 1), *self.statistics, training=True)
+        return super().forward(flat.view_as(x))
+
+
+class Averaging(Block):
+    """It assigns a new buffer, and its result depends on that."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        self.mean = 0.5 * self.mean + x.detach().mean((0, 1))
+        return super().forward(x - self.mean)
+
+
+class Spectral(Block):
+    def __init__(self):
+        super().__init__()
+        nn.utils.parametrizations.spectral_norm(self.up)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_ranks(1)
+def test_buffers_change_as_often_as_without_a_budget(rank, kind):
+    for block in Normed, NormedByHand, Averaging, Spectral:
+        reasons = compare(stack_of(kind, block), two_forwards)
+        assert reasons == KEPT if kind == "added" else not reasons & KEPT, block
+
+
+class CountsLate(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        if x.size(1) > 10:
+            self.count += 1
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_ranks(1)
+def test_a_buffer_that_only_a_later_step_changes(rank, kind):
+    compare(stack_of(kind, CountsLate), lambda m, index: m(tokens(8 + index)).backward())
+
+
+class Counting(Block):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x * self.calls**0.1)
+
+
+class DrawsOnHost(Block):
+    def forward(self, x):
+        return super().forward(x * random.random())
+
+
+class ChangesItsInput(Block):
+    def forward(self, x):
+        return super().forward(x.mul_(0.5))
+
+
+class HasOwnCheckpoint(Block):
+    def forward(self, x):
+        return checkpoint(super().forward, x.tanh(), use_reentrant=True)
+
+
+@on_ranks(1)
+def test_blocks_that_cannot_simply_run_again(rank):
+    assert compare(stack_of("added", Counting), two_forwards) == KEPT
+    assert compare(stack_of("added", DrawsOnHost)) == {"unrepeatable"}
+    assert compare(stack_of("added", ChangesItsInput)) == {"unrepeatable"}
+    assert compare(stack_of("added", HasOwnCheckpoint)) == KEPT
+
+
+class Stashing(Block):
+    def forward(self, x):
+        self.penalty = self.up(x).square().mean()
+        return super().forward(x)
+
+
+@on_ranks(1)
+def test_a_penalty_that_a_reentrant_segment_leaves_behind_still_has_no_gradient(rank):
+    def step(model, index):
+        (model(tokens()) + sum(block.penalty for block in model.blocks)).backward()
+
+    assert compare(stack_of("reentrant", Stashing), step) == {"leaks"}
+    assert compare(stack_of("non-reentrant", Stashing), step) == KEPT
+    assert compare(stack_of("added", Stashing), step) == KEPT
+
+
+class Shaped(nn.Module):
+    """Its one segment is `function`."""
+
+    def __init__(self, function, reentrant, after=lambda m, out: out[0], **options):
+        super().__init__()
+        self.function, self.after = function, after
+        self.options = {"use_reentrant": reentrant, **options}
+        self.table, self.block = nn.Embedding(200, WIDTH), Block()
+
+    def forward(self, ids):
+        x = self.table(ids)
+        output = checkpoint(functools.partial(self.function, self), x, 2, x, **self.options)
+        return self.after(self, output).sin().sum()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@on_ranks(1)
+def test_unusual_inputs_and_outputs(rank, reentrant):
+    def several(m, x, power, same):
+        y = m.block(x) + same**power
+        return y.transpose(0, 1), "text", x, y.argmax(), y.tanh(), None
+
+    def use_all(m, out):
+        return out[0].transpose(0, 1) * out[2] + out[4]
+
+    def records(m, x, *_):
+        m.seen = x, m.block(x)
+        return m.seen[1:]
+
+    def nests(m, x, *_):
+        return (checkpoint(m.block, m.block(x), use_reentrant=reentrant),)
+
+    assert compare(lambda: Shaped(several, reentrant, use_all)) == KEPT
+    assert compare(lambda: Shaped(several, reentrant)) == KEPT
+    assert compare(lambda: Shaped(records, reentrant, lambda m, _: m.seen[0] * m.seen[1])) == KEPT
+    assert compare(lambda: Shaped(nests, reentrant)) == KEPT
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@on_ranks(1)
+def test_changes_in_place_that_only_a_recompute_allows(rank, reentrant):
+    def saves_its_output(m, x, *_):
+        return (m.block(x).tanh(),)
+
+    def changes_a_weight(model, index):
+        loss = model(tokens())
+        with torch.no_grad():
+            model.block.up.weight.mul_(0.9)
+        loss.backward()
+
+    doubled = compare(lambda: Shaped(saves_its_output, reentrant, lambda m, out: out[0].mul_(2)))
+    assert doubled == compare(lambda: Shaped(saves_its_output, reentrant), changes_a_weight)
+    assert doubled == {"overwritten"}
+
+
+class Rematerialize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x = function, x.detach().requires_grad_()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.function(ctx.x).backward(gradient)
+        return None, ctx.x.grad
+
+
+@on_ranks(1)
+def test_what_it_leaves_alone_is_named(rank):
+    def frozen_table():
+        model = Stack("reentrant")
+        model.table.requires_grad_(False)
+        return model
+
+    def offloading(model, index):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t):
+            plain_step(model, index)
+
+    class Foreign(Stack):
+        def forward(self, ids):
+            x = self.table(ids)
+            for block in self.blocks.eval():
+                x = Rematerialize.apply(block, x)
+            return x.sin().sum()
+
+    selective = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    assert compare(frozen_table) == {"detached"}
+    assert compare(lambda: Stack("reentrant"), offloading) == {"custom"}
+    own = compare(lambda: Shaped(lambda m, x, *_: (m.block(x),), False, context_fn=selective))
+    assert own == {"custom"}
+    assert compare(lambda: Foreign(None)) == {"foreign"}
+
+
+class Communicates(Block):
+    def forward(self, x):
+        total = x.detach().mean()
+        dist.all_reduce(total)
+        return super().forward(x + total)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_ranks()
+def test_ranks_with_different_budgets_issue_the_same_collectives(rank, kind):
+    reasons = compare(stack_of(kind, Communicates), sizes=[(TIGHT, LOOSE)[rank]])
+    assert reasons == {"unrepeatable" if kind == "added" else "collectives"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_ranks()
+def test_changing_choices_need_no_repair(rank, kind):
+    def step(net, rank, index):
+        length = random.Random(10 * index + rank).choice([8, 128])
+        (net(tokens(length)) + net(tokens(16))).backward()
+
+    warnings.filterwarnings("ignore", ".*cannot be met")
+    room = torch.cuda.memory_allocated() + 2**26 if torch.cuda.is_initialized() else 0
+    net, solo = wrap_with_twin(Stack(kind), memory_budget=room + 5 * 2**20, bucket_cap_mb=0.02)
+    calls, counts = count_recomputes(block.norm for block in net.module.blocks), set()
+    for index in range(12):
+        calls.clear()
+        check_step(net, solo, step, index, rtol=1e-4, atol=1e-5)
+        counts.add(len(calls))
+    assert len(counts) > 2 or room
+    assert (net.counts().repairs, net.counts().plans) == (0, 1)
+    assert "A memory budget of" in net.explain()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@on_ranks(1, device="cpu")
+def test_transformers_with_their_checkpoints_or_with_their_caches(rank, family):
+    warnings.simplefilter("ignore")
+    make_config, task = FAMILIES[family]
+
+    def make(reentrant):
+        model = getattr(transformers, f"AutoModelFor{task}").from_config(make_config())
+        if reentrant is not None:
+            model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        return model.train()
+
+    def step(model, index):
+        ids = torch.randint(2, 96, (2, 7 + index))
+        batch = {"input_ids": ids, "labels": ids}
+        if family == "vit":
+            batch = {"pixel_values": torch.randn(2, 3, 8, 8), "labels": torch.tensor([0, 1])}
+        if family == "whisper":
+            batch = {"input_features": torch.randn(2, 80, 16), "labels": ids}
+        model(**batch).loss.backward()
+
+    for reentrant in True, False, None:
+        assert compare(functools.partial(make, reentrant), step) == KEPT, reentrant
