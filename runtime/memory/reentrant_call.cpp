@@ -29,9 +29,15 @@ struct ReentrantCall::InnerGraph {
       values.push_back(output.defined() ? output.detach() : output);
       outputEdges.push_back(edgeOf(output));
     }
-    // The checkpoint gives each output its own node. The base of a view would still hold ours.
-    for (const at::Tensor& output : outputs) {
-      if (output.defined() && output.is_view() && isInner(output._base().grad_fn().get()))
+    // The checkpoint gives each output its own node. That must not happen to a leaf of our graph,
+    // and the base of a view would still hold ours.
+    for (at::Tensor& output : outputs) {
+      const auto isOutput = [&](const at::Tensor& input) { return input.is_same(output); };
+      if (!output.defined() || !output.requires_grad() || llvm::any_of(inputs, isOutput))
+        continue;
+      if (output.is_leaf())
+        output = output.detach();
+      else if (output.is_view() && isInner(output._base().grad_fn().get()))
         autograd::impl::set_gradient_edge(at::Tensor(output._base()), {});
     }
     versions.add(outputs);

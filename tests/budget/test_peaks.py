@@ -56,11 +56,11 @@ def test_200_steps_of_random_lengths_stay_within_it(rank, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @on_ranks(1)
 def test_a_long_second_forward_takes_back_what_the_first_has_kept(rank, kind):
-    lengths = [[40, 8]] * 3 + [[40, 160], [40, 8]]
+    lengths = [[40, 8]] * 3 + [[40, 176], [40, 8]]
     budget = frugal_peak(kind, lengths)
     peak, recomputes = train(kind, budget, lengths)
     assert peak <= budget
-    assert recomputes[:3] == [12, 0, 0] and recomputes[3] >= 6 and recomputes[4] < recomputes[3]
+    assert recomputes[:3] == [12, 0, 0] and recomputes[3] >= 6 and recomputes[4] == 0, recomputes
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -72,14 +72,16 @@ class _ReentrantFunction:
             results.append(self._function(*args))
             return tensors_among(_as_tuple(results[0]))
 
-        if self._is_tensor is None:
-            self._call.forward(run, tensors_among(args))
-            self._is_tensor = [isinstance(item, Tensor) for item in _as_tuple(results[0])]
-            return results.pop()
-        outputs = iter(self._call.backward(run, tensors_among(args)))
-        if results:
-            return results.pop()
-        return tuple(next(outputs) if is_tensor else None for is_tensor in self._is_tensor)
+        call = self._call.forward if self._is_tensor is None else self._call.backward
+        outputs = iter(call(run, tensors_among(args)))
+        if not results:  # Backward looks only at the tensors.
+            return tuple(next(outputs) if is_tensor else None for is_tensor in self._is_tensor or ())
+        result = results.pop()
+        self._is_tensor = [isinstance(item, Tensor) for item in _as_tuple(result)]
+        items = tuple(next(outputs) if isinstance(i, Tensor) else i for i in _as_tuple(result))
+        if all(new is old for new, old in zip(items, _as_tuple(result), strict=True)):
+            return result
+        return items if isinstance(result, tuple) else items[0]
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:
