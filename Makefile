@@ -17,15 +17,17 @@ CONFIGURE := cmake -S . -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
   -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
 TIDY = xargs -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) clang-tidy --quiet
 SHALLOW := $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang mode=shallow)
-ON_OLDEST_TORCH := comm_hooks ddp_interface determinism gradient_memory gradients join \
+ON_OLDEST_TORCH := audit comm_hooks ddp_interface determinism gradient_memory gradients join \
   offline_plans order overlap patch peaks phases plans properties results retiming rounds stock_fallback tables \
   tracing views wrapper
-ALSO_ON_EMULATOR := comm_hooks gradients join order peaks tables views
+ALSO_ON_EMULATOR := audit comm_hooks gradients join order peaks tables views
 test_files = $(wildcard $(patsubst %,tests/*/test_%.py,$1))
+WHEEL_PYTHON ?= 3.12
+WHEEL_TORCH ?= 2.11.0 2.12.0 2.12.1 2.13.0 2.14.0 2.14.1 2.15.0 2.16.0
 # Passed through the environment, so that the shell never reads a model's name as code.
 export MODEL
 
-.PHONY: demo test build bench goldens lint format clean
+.PHONY: demo test build wheel bench goldens lint format clean
 .PHONY: test-slow lint-deep simulate soak sanitize sanitize-threads fuzz plant-bugs test-install test-libraries
 
 demo: build
@@ -43,6 +45,9 @@ build: $(READY)
 	  -Ccmake.define.GRADPLAN_TESTS=ON -Ccmake.define.GRADPLAN_WERROR=ON \
 	  -Ccmake.define.GRADPLAN_LIBRARY=ON \
 	  -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER="$$(command -v ccache)"
+
+wheel:
+	tools/build_wheel.sh $(WHEEL_PYTHON) $(WHEEL_TORCH)
 
 test-slow:
 	for check in lint-deep simulate soak plant-bugs sanitize-threads fuzz test-libraries \
@@ -85,9 +90,10 @@ fuzz: $(READY)
 plant-bugs: build
 	python tools/plant_bugs.py
 
-test-install: $(READY)
-	tools/check_install.sh wheel 2.11.0 $(call test_files,$(ON_OLDEST_TORCH))
-	tools/check_install.sh git 2.16.0
+test-install: wheel
+	tools/check_install.sh wheel $(firstword $(WHEEL_TORCH)) $(call test_files,$(ON_OLDEST_TORCH))
+	tools/check_install.sh wheel $(lastword $(WHEEL_TORCH))
+	tools/check_install.sh git $(lastword $(WHEEL_TORCH))
 
 test-libraries: build $(LIBRARIES)/.ready
 	PYTHONPATH=$(abspath $(LIBRARIES)) pytest tests/libraries/compare_launchers.py

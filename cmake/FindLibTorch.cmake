@@ -9,19 +9,27 @@
 
 if(NOT LibTorch_ROOT)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
-  set(ask "${Python_EXECUTABLE}" -c
-          "import importlib.util as u\nprint(u.find_spec('torch').submodule_search_locations[0])")
-  # pip's build isolation hides the user's packages through these two variables.
-  foreach(unset IN ITEMS "" "--unset=PYTHONPATH;--unset=PYTHONNOUSERSITE")
-    if(NOT LibTorch_ROOT)
-      execute_process(COMMAND "${CMAKE_COMMAND}" -E env ${unset} ${ask}
-                      OUTPUT_VARIABLE LibTorch_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-    endif()
+  # An installer hides the user's packages from a build: pip through two variables, and uv by making
+  # a Python of its own. The one that uv installs into is on the path, or in the user's .venv.
+  string(REPLACE ":" ";" folders "$ENV{PATH}:$ENV{PWD}/.venv/bin")
+  list(TRANSFORM folders APPEND "/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
+  if(NOT DEFINED ENV{VIRTUAL_ENV} OR NOT SKBUILD)
+    set(folders "")
+  endif()
+  foreach(python IN ITEMS "${Python_EXECUTABLE}" ${folders})
+    foreach(unset IN ITEMS "" "--unset=PYTHONPATH;--unset=PYTHONNOUSERSITE")
+      if(NOT LibTorch_ROOT AND EXISTS "${python}")
+        execute_process(
+          COMMAND "${CMAKE_COMMAND}" -E env ${unset} "${python}" -c
+                  "import importlib.util as u\nprint(u.find_spec('torch').submodule_search_locations[0])"
+          OUTPUT_VARIABLE LibTorch_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+      endif()
+    endforeach()
   endforeach()
   if(NOT LibTorch_ROOT)
-    message(FATAL_ERROR "gradplan is built against the torch that it will run with, and "
-                        "${Python_EXECUTABLE} has none. Run `pip install torch` first, or set "
-                        "LibTorch_ROOT to an unpacked LibTorch.")
+    message(FATAL_ERROR "gradplan is built against the torch that it will run with, and none was "
+                        "found. Install torch and activate its environment, or set LibTorch_ROOT "
+                        "to the folder of the torch package or of an unpacked LibTorch.")
   endif()
 endif()
 

@@ -14,5 +14,6 @@ target_include_directories(_planner SYSTEM PRIVATE "${LibTorch_ROOT}/include") #
 target_link_libraries(_planner PRIVATE gradplan_passes gradplan_report)
 
 configure_file(_build.py.in _build.py @ONLY)
-install(TARGETS _native _planner DESTINATION gradplan COMPONENT python)
+install(TARGETS _native DESTINATION "${GRADPLAN_RUNTIME_DIR}" COMPONENT python)
+install(TARGETS _planner DESTINATION gradplan COMPONENT python)
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_build.py" DESTINATION gradplan COMPONENT python)

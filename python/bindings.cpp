@@ -64,15 +64,15 @@ void bindDataParallel(py::module_& module) {
   py::class_<DataParallel>(module, "DataParallel", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const NamedTensors& parameters, Group group,
                        std::optional<int64_t> bucketCapBytes, std::optional<std::string> plan,
-                       bool strict, bool syncUnwrapped, bool gradientsAsViews, bool lazyBuckets) {
+                       bool strict, bool syncUnwrapped, bool gradientsAsViews, bool lazyBuckets, uint32_t auditedRounds, bool timesRounds) {
              return std::make_unique<DataParallel>(
                  parameters, std::move(group),
                  Options{bucketCapBytes, std::move(plan), strict, syncUnwrapped, gradientsAsViews,
-                         std::nullopt, nullptr, nullptr, lazyBuckets});
+                         std::nullopt, nullptr, nullptr, lazyBuckets, std::nullopt, auditedRounds, timesRounds});
            }),
            py::arg("parameters"), py::arg("group"), py::arg("bucket_cap_bytes"), py::arg("plan"),
            py::arg("strict"), py::arg("sync_unwrapped"), py::arg("gradients_as_views"),
-           py::arg("lazy_buckets"))
+           py::arg("lazy_buckets"), py::arg("audited_rounds"), py::arg("times_rounds"))
       .def("connect", connect, WithoutGil())
       .def("connect_in_first_round", &DataParallel::connectInFirstRound, WithoutGil())
       .def("is_connected", &DataParallel::isConnected, WithoutGil())
@@ -88,6 +88,8 @@ void bindDataParallel(py::module_& module) {
       .def("plan", &DataParallel::plan, WithoutGil())
       .def("trace", &DataParallel::trace, WithoutGil())
       .def("explain", &DataParallel::explain, WithoutGil())
+      .def("audit", &DataParallel::audit, WithoutGil())
+      .def("summarize", &DataParallel::summarize, WithoutGil())
       .def("start_timeline", &DataParallel::startTimeline, WithoutGil())
       .def("take_timeline", &DataParallel::takeTimeline, WithoutGil());
 
@@ -106,6 +108,15 @@ void bindDataParallel(py::module_& module) {
       .def_readonly("repairs", &Counts::repairs)
       .def_readonly("bytes", &Counts::bytes)
       .def_readonly("plans", &Counts::plans);
+
+  py::class_<AuditResult>(module, "AuditResult")
+      .def_readonly("is_over", &AuditResult::isOver)
+      .def_readonly("has_failed", &AuditResult::hasFailed)
+      .def_readonly("words", &AuditResult::words);
+
+  py::class_<RunSummary>(module, "RunSummary")
+      .def_readonly("words", &RunSummary::words)
+      .def_readonly("json", &RunSummary::json);
 }
 
 void bindTracing(py::module_& module) {

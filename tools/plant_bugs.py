@@ -8,6 +8,7 @@ from typing import NamedTuple
 _SIMULATION = ("build/cmake/tests/simulation/simulation_tests", "--gtest_fail_fast")
 _BUILD_SIMULATION = ("cmake", "--build", "build/cmake", "--target", "simulation_tests")
 _PROPERTIES = ("pytest", "-q", "tests/rounds/test_properties.py::test_random_jobs")
+_AUDIT = ("pytest", "-xq", "tests/launch/test_launchers.py::test_workers_that_the_script_spawns")
 _ORDER = ("pytest", "-q", "-x", "tests/rounds/test_order.py")
 _STREAMS = ("pytest", "-q", "-x", "tests/devices/test_streams.py")
 
@@ -75,7 +76,7 @@ BUGS = [
         "runtime/buffers/bucket_buffer.cpp",
         "pack(channel.share());",
         "pack(1);",
-        [_PROPERTIES],
+        [_PROPERTIES, _AUDIT],
     ),
     Bug(
         "packing does not wait for other streams",

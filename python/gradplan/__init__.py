@@ -1,15 +1,29 @@
 """Data-parallel training that plans its gradient reduction from a trace."""
 
 import importlib
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradplan import _build
-from gradplan._torch_check import require_torch
+from gradplan._runtime_folder import runtime_folder
 
-require_torch(_build.TORCH_VERSION)
+# A program learns at once that its torch has no runtime. Our commands can read plans without one.
+_program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+if Path(_program.removeprefix("-m")).name not in ("gradplan", "gradplan-archive"):
+    runtime_folder()
 
 __version__ = _build.VERSION
-__all__ = ["Counts", "MemoryBudget", "MismatchError", "Patch", "PlannedDataParallel", "patch", "set_memory_budget", "unpatch"]
+__all__ = [
+    "Counts",
+    "MemoryBudget",
+    "MismatchError",
+    "Patch",
+    "PlannedDataParallel",
+    "patch",
+    "set_memory_budget",
+    "unpatch",
+]
 
 if TYPE_CHECKING:
     from gradplan._budget.budget import MemoryBudget, set_memory_budget
@@ -18,14 +32,17 @@ if TYPE_CHECKING:
     from gradplan._patch import Patch, patch, unpatch
 else:
     # torch takes seconds to import, and the command line often needs none of it.
-    _HOMES = {"Counts": "_parallel", "PlannedDataParallel": "_parallel", "MismatchError": "_native", "MemoryBudget": "_budget.budget", "set_memory_budget": "_budget.budget",}
+    _HOMES = {
+        "Counts": "_parallel",
+        "MemoryBudget": "_budget.budget",
+        "MismatchError": "_native",
+        "PlannedDataParallel": "_parallel",
+        "set_memory_budget": "_budget.budget",
+    }
 
     def __getattr__(name: str) -> object:
-        if name not in __all__ and name != "_native":
+        if name not in __all__:
             raise AttributeError(f"module 'gradplan' has no attribute '{name}'")
-        importlib.import_module("torch")  # It loads the libraries that the extension needs.
-        if name == "_native":
-            return importlib.import_module("gradplan._native")
         return getattr(importlib.import_module(f"gradplan.{_HOMES.get(name, '_patch')}"), name)
 
     def __dir__() -> list[str]:

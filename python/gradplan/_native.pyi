@@ -15,6 +15,15 @@ class Counts:
     bytes: int
     plans: int
 
+class AuditResult:
+    is_over: bool
+    has_failed: bool
+    words: str
+
+class RunSummary:
+    words: str
+    json: str
+
 class UnevenInputs:
     def __init__(
         self,
@@ -37,6 +46,8 @@ class DataParallel:
         sync_unwrapped: bool,
         gradients_as_views: bool,
         lazy_buckets: bool,
+        audited_rounds: int,
+        times_rounds: bool,
     ) -> None: ...
     def connect(
         self,
@@ -61,6 +72,8 @@ class DataParallel:
     def plan(self) -> str | None: ...
     def trace(self) -> str | None: ...
     def explain(self) -> str | None: ...
+    def audit(self) -> AuditResult | None: ...
+    def summarize(self, model: str, find_unused: bool, static_graph: bool, /) -> RunSummary: ...
     def start_timeline(self) -> None: ...
     def take_timeline(self) -> str: ...
 
@@ -85,7 +98,9 @@ class Budget:
     def choices(self) -> list[tuple[str, str]]: ...
 
 class ReentrantCall:
-    def __init__(self, budget: Budget, key: int, name: str, inputs: Sequence[Tensor], /) -> None: ...
+    def __init__(
+        self, budget: Budget, key: int, name: str, inputs: Sequence[Tensor], /
+    ) -> None: ...
     def forward(
         self, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], /
     ) -> list[Tensor]: ...

@@ -23,6 +23,7 @@ from gradplan._budget.budget import MemoryBudget, Size
 from gradplan._ddp import comm_hooks, join
 from gradplan._ddp.surface import MIB, DdpSurface
 from gradplan._ddp.unsupported import or_stock_ddp, refuse
+from gradplan._launch.settings import current_launch
 from gradplan._module.outputs import find_tensors
 from gradplan._runtime import Runtime, Settings, default_group
 
@@ -113,6 +114,8 @@ class PlannedDataParallel(DdpSurface):
         if preset:
             plan, strict = preset["plan"], preset["strict"]
             sync_unwrapped, memory_budget = preset["sync_unwrapped"], preset["memory_budget"]
+        if memory_budget is None and (launch := current_launch()):
+            memory_budget = launch.memory_budget
         nn.Module.__init__(self)
         Joinable.__init__(self)
         if not isinstance(module, nn.Module):
@@ -167,6 +170,7 @@ class PlannedDataParallel(DdpSurface):
         except _native.MismatchError as error:
             where = "" if plan is None else f"{plan}: "
             raise _native.MismatchError(f"gradplan: {where}{error}") from None
+        self._runtime.report_on(self)
         if init_sync:
             buffers = self.modules_buffers if starts_with_buffers else []
             # DDP copies a parameter that only its reducer ignores, under a name with a leading dot.
@@ -206,7 +210,9 @@ class PlannedDataParallel(DdpSurface):
 
     def _connect(self, in_first_round: bool) -> _native.DataParallel:
         with_buffers = self.forward_sync_buffers and bool(self.modules_buffers)
-        return self._runtime.connect(self._inventory(), with_buffers, in_first_round)
+        native = self._runtime.connect(self._inventory(), with_buffers, in_first_round)
+        self._runtime.report_on(self)
+        return native
 
     # torch.compile must leave the wrapper's own frames alone, and still compile the module.
     @torch._disable_dynamo(recursive=False)
@@ -239,6 +245,8 @@ class PlannedDataParallel(DdpSurface):
             self._connect(in_first_round=True)  # One rank alone may only be evaluating a copy.
         if self._announces and self.counts().rounds > 0:
             self._announce()
+        if self._runtime.reporter:
+            self._runtime.reporter.before_forward()
 
     def _announce(self) -> None:
         """Tells a user who never constructed this wrapper that it is there."""
@@ -339,6 +347,8 @@ class PlannedDataParallel(DdpSurface):
         """Writes when this rank's forwards, backward passes and buckets ran, for Perfetto."""
         _files.require_writable(path)
         native = self._connected()
+        if self._runtime.reporter:  # A wrapper records one timeline at a time.
+            self._runtime.reporter.write_report()
         native.start_timeline()
         try:
             yield

@@ -13,6 +13,7 @@ from torch.nn.parallel.distributed import DistributedDataParallel
 from gradplan import _files
 from gradplan._budget.budget import Size, checked
 from gradplan._ddp.likeness import with_likeness
+from gradplan._launch.settings import current_launch
 from gradplan._parallel import PlannedDataParallel
 
 
@@ -41,7 +42,11 @@ _patches: list[Patch] = []
 
 
 def patch(
-    *, plan: _files.PathLike | None = None, strict: bool = False, sync_unwrapped: bool = True, memory_budget: Size | None = None,
+    *,
+    plan: _files.PathLike | None = None,
+    strict: bool = False,
+    sync_unwrapped: bool = True,
+    memory_budget: Size | None = None,
 ) -> Patch:
     """From now on, constructing DDP gives a `PlannedDataParallel` with these arguments.
 
@@ -86,3 +91,13 @@ def _rebased(subclass: type[DistributedDataParallel]) -> type:
     metaclass = with_likeness(own_metaclass)
     rebased: type = metaclass(subclass.__name__, (subclass, PlannedDataParallel), members)
     return rebased
+
+
+# Under a launcher, the first use of DDP imports this module.
+if _launch := current_launch():
+    patch(
+        plan=_launch.plan,
+        strict=_launch.strict,
+        sync_unwrapped=_launch.sync_unwrapped,
+        memory_budget=_launch.memory_budget,
+    )

@@ -10,9 +10,12 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from gradplan import _native
 from gradplan._ddp import comm_hooks
+from gradplan._launch.reporter import Reporter
+from gradplan._launch.settings import current_launch
 from gradplan._module import optimizers
 from gradplan._module.inventory import Inventory
 
@@ -51,6 +54,7 @@ class Runtime:
         self.group = group
         self.settings = settings
         self.native: _native.DataParallel | None = None
+        self.reporter: Reporter | None = None
         self.on_uneven_inputs: Literal["shadow", "throw"] | None = None
         self.comm_hook: tuple[object, comm_hooks.Hook] | None = None
         self._inventory: Inventory | None = None
@@ -87,9 +91,22 @@ class Runtime:
         return native
 
     def _make_native(self, inventory: Inventory) -> _native.DataParallel:
-        native = _native.DataParallel(inventory.parameters, self.group, **asdict(self.settings))
+        launch = current_launch()
+        native = _native.DataParallel(
+            inventory.parameters,
+            self.group,
+            **asdict(self.settings),
+            audited_rounds=launch.check if launch else 0,
+            times_rounds=launch is not None,
+        )
         native.syncs_gradients = self._syncs_once_connected
         return native
+
+    def report_on(self, wrapper: DistributedDataParallel) -> None:
+        """Call it once connected. It does nothing unless a launcher has started this process."""
+        if (launch := current_launch()) and self.native and not self.reporter:
+            self.reporter = Reporter(launch, wrapper, self.native)
+            self.reporter.finish_with(self)
 
     def set_comm_hook(self, state: object, hook: comm_hooks.Hook) -> None:
         """As under DDP, a copy does not get it."""

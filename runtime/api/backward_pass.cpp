@@ -108,6 +108,7 @@ bool BackwardPass::finish(bool mayWait, Admit admit) {
   }
   if (!othersFollow)
     forEachSession(std::mem_fn(&Session::finish));
+  llvm::for_each(models_, std::mem_fn(&WrappedModel::afterAveraging));
   return !othersFollow;
 }
 

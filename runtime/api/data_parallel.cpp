@@ -226,6 +226,23 @@ std::optional<std::string> DataParallel::explain() const {
          (budget_ ? '\n' + budget_->explain() : "");
 }
 
+std::optional<AuditResult> DataParallel::audit() const {
+  const auto lock = Coordinator::get().lock();
+  const std::optional<Audit>& audit = model_->replica.audit;
+  if (!audit)
+    return std::nullopt;
+  return AuditResult{audit->isOver(), audit->hasFailed(), audit->verdict()};
+}
+
+RunSummary DataParallel::summarize(std::string modelName, bool findUnusedParameters,
+                                   bool staticGraph) const {
+  const DdpSetting dynamic = findUnusedParameters ? DdpSetting::FindUnused : DdpSetting::Default;
+  const auto lock = Coordinator::get().lock();
+  const RunRecord run =
+      model_->record(std::move(modelName), staticGraph ? DdpSetting::StaticGraph : dynamic);
+  return {runInWords(run), runAsJson(run)};
+}
+
 void DataParallel::startTimeline() {
   const auto lock = Coordinator::get().lock();
   model_->startTimeline();

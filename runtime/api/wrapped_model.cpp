@@ -3,7 +3,9 @@
 #include "planner/cost/cost_model.h"
 #include "planner/ir/error.h"
 #include "planner/ir/text/schedule_text.h"
+#include "planner/report/words.h"
 #include "runtime/api/torch_host.h"
+#include "runtime/memory/peak.h"
 
 namespace gradplan {
 namespace {
@@ -43,9 +45,9 @@ BufferSettings bufferSettingsOf(const Options& options) {
 
 std::string describeOptions(const Options& options) {
   const std::optional<int64_t> cap = bucketCapOf(options);
-  return compose("{0}\nstrict={1}\nsync_unwrapped={2}\ngradient_as_bucket_view={3}\n",
+  return compose("{0}\nstrict={1}\nsync_unwrapped={2}\ngradient_as_bucket_view={3}\n{4} to check\n",
                  cap ? compose("a bucket cap of {0} bytes", *cap) : "no bucket cap", options.strict,
-                 options.syncUnwrapped, options.gradientsAsViews);
+                 options.syncUnwrapped, options.gradientsAsViews, counted(options.auditedRounds, "round"));
 }
 
 } // namespace
@@ -61,9 +63,13 @@ DeferredCommHook defer(CommHook hook) {
 WrappedModel::WrappedModel(const NamedTensors& parameters, Group group, const Options& options,
                            const std::weak_ptr<ContributionListener>& listener)
     : group(std::move(group)), model(makeModel(parameters)), weights(model),
-      buffers(model, weights, bufferSettingsOf(options)),
+      buffers(model, weights, bufferSettingsOf(options)), reference(buffers),
       replica(weights, buffers, torchHost(), {bucketCapOf(options), options.plan, options.strict}),
       watcher(model, replica, listener, options.syncUnwrapped), options_(describeOptions(options)) {
+  if (options.auditedRounds > 0)
+    replica.audit.emplace(weights, reference, options.auditedRounds);
+  if (options.timesRounds)
+    clock_.emplace();
 }
 
 std::string WrappedModel::describe(const NamedTensors& moduleBuffers) const {
@@ -83,6 +89,7 @@ void WrappedModel::join(std::shared_ptr<Session> joined, const Channel& channel)
   session = std::move(joined);
   weights.use(channel);
   buffers.use(channel);
+  reference.use(channel);
 }
 
 void WrappedModel::reconfigure(llvm::function_ref<void(BufferSettings&)> change) {
@@ -115,6 +122,14 @@ void WrappedModel::afterDenseUse(ParameterId table, const at::Tensor& part) {
 void WrappedModel::endBackward() {
   lap("backward");
   watcher.endBackward();
+  if (clock_ && watcher.isInvolved())
+    clock_->endBackward(model.device());
+}
+
+// An audited round takes far longer than others.
+void WrappedModel::afterAveraging() {
+  if (clock_ && replica.participant.syncs() && !replica.participant.pass.isAudited)
+    clock_->endRound(model.device(), replica.counts().rounds);
 }
 
 void WrappedModel::endPass() {
@@ -122,6 +137,29 @@ void WrappedModel::endPass() {
     lap("finishing the round");
   replica.endPass();
   watcher.endPass();
+}
+
+RunRecord WrappedModel::record(std::string title, DdpSetting setting) const {
+  RunRecord run{.model = std::move(title),
+                .ranks = group->getSize(),
+                .rounds = replica.counts().rounds,
+                .repairs = replica.counts().repairs,
+                .times = clock_ ? clock_->medians() : std::nullopt,
+                .peakBytes = peakBytes(model.device()),
+                .device = model.device().str()};
+  const std::optional<Schedule>& schedule = replica.plans.schedule();
+  if (!schedule)
+    return run;
+  const Findings& findings = schedule->findings;
+  for (const ParameterId id : replica.neverTrained())
+    run.neverTrained.push_back(findings.parameters[id].name);
+  for (const DdpVerdict& verdict : findings.verdicts) {
+    if (verdict.setting == setting) {
+      run.ddp = verdict;
+      run.ddpParameter = verdict.parameter ? findings.parameters[*verdict.parameter].name : "";
+    }
+  }
+  return run;
 }
 
 void WrappedModel::startTimeline() {

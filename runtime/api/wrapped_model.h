@@ -5,6 +5,8 @@
 #include "runtime/autograd/model_watcher.h"
 #include "runtime/buffers/gradient_buffers.h"
 #include "runtime/buffers/model_weights.h"
+#include "runtime/buffers/plain_means.h"
+#include "runtime/device/round_clock.h"
 #include "runtime/protocol/session.h"
 
 namespace gradplan {
@@ -31,6 +33,7 @@ public:
   const Model model;
   ModelWeights weights;
   GradientBuffers buffers;
+  PlainMeans reference;
   Replica replica;
   ModelWatcher watcher;
 
@@ -44,7 +47,10 @@ public:
   void afterContribution(ParameterId id, bool isDefined);
   void afterDenseUse(ParameterId table, const at::Tensor& part);
   void endBackward();
+  void afterAveraging();
   void endPass();
+
+  RunRecord record(std::string title, DdpSetting setting) const;
 
   /// Null unless one is being recorded.
   Timeline* timeline() const { return timeline_.get(); }
@@ -57,6 +63,7 @@ private:
 
   /// The lines of `describe` for the options that never change.
   std::string options_;
+  std::optional<RoundClock> clock_;
   std::shared_ptr<Timeline> timeline_;
   Microseconds lapStart_ = 0;
 };

@@ -53,6 +53,7 @@ public:
     bool hasLeftForward = false;
     /// Another library's final callback could be at any `.grad`, so none may move into its bucket.
     bool sawOtherCallback = false;
+    bool isAudited = false;
   };
 
   /// Whether the pass reaches a parameter that no other wrapper answers for.

@@ -45,10 +45,18 @@ void Replica::endPass() {
     drift_.forgetSteps();
   participant.endPass();
   reducer.gradients().endPass();
+  if (audit)
+    audit->reference().clear();
 }
 
 void Replica::launch(size_t bucket, Moment moment) {
-  reducer.gradients().launch(bucket, /*blank=*/moment == Moment::AfterThrow);
+  const bool isBlank = moment == Moment::AfterThrow;
+  const Audit* watching = isBlank ? nullptr : openAudit();
+  if (watching)
+    watching->reference().beforeLaunch(reducer.progress().membersOf(bucket));
+  reducer.gradients().launch(bucket, isBlank);
+  if (watching)
+    watching->reference().afterLaunch(reducer.progress().membersOf(bucket));
   counts_.bucketsLaunched += 1;
   counts_.bucketsOverlapped += moment == Moment::InBackward ? 1 : 0;
 }
@@ -74,6 +82,14 @@ Report Replica::report() const {
   return report;
 }
 
+void Replica::examine(Report& merged) {
+  reducer.findUnseenWrites(merged);
+  if (Audit* open = openAudit()) {
+    participant.pass.isAudited = true;
+    open->beforeAveraging(merged, counts_.rounds + 1, reducer.gradients().hasCommHook());
+  }
+}
+
 void Replica::reduce(const Transport& transport, const Report& merged) {
   const bool repaired = reducer.finish(transport, merged);
   drift_.forgetSteps();
@@ -93,6 +109,11 @@ std::optional<std::string> Replica::conclude(const Transport& transport, const R
       host_.warn(warning);
   }
 
+  if (audit && participant.pass.isAudited) {
+    audit->afterAveraging(merged, counts_.rounds, reducer.gradients().hasCommHook());
+    if (audit->hasFailed())
+      return audit->verdict();
+  }
   if (!allHaveInputs || transport.size() == 1) {
     drift_.skipRound();
     return std::nullopt;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/protocol/checks/audit.h"
 #include "runtime/protocol/checks/drift_watch.h"
 #include "runtime/protocol/checks/idle_watch.h"
 #include "runtime/protocol/join_state.h"
@@ -28,9 +29,12 @@ public:
   Participant participant;
   Reducer reducer;
   PlanKeeper plans;
+  /// Set it before the first round, on all ranks alike.
+  std::optional<Audit> audit;
 
   const Weights& weights() const { return weights_; }
   const RoundCounts& counts() const { return counts_; }
+  ParameterIds neverTrained() const { return idle_.neverTrained(); }
 
   const std::optional<JoinPolicy>& joinPolicy() const { return joinPolicy_; }
   /// Gives a rank that was out of inputs its own gradients back.
@@ -50,8 +54,11 @@ public:
 
   void launch(size_t bucket, Moment moment);
   Report report() const;
+  /// Only while all ranks have inputs.
+  void examine(Report& merged);
   void reduce(const Transport& transport, const Report& merged);
-  /// Plans if need be, and runs the checks. If `strict`, returns what would be a warning of drift.
+  /// Plans if need be, and runs the checks. Returns a failure of the audit, or if `strict`, what
+  /// would be a warning of drift.
   std::optional<std::string> conclude(const Transport& transport, const Report& merged,
                                       bool allHaveInputs);
   /// These average what backward passes in final callbacks have added since the round.
@@ -62,6 +69,9 @@ public:
   std::optional<std::string> violation(llvm::ArrayRef<uint8_t> facts) const;
 
 private:
+  /// Null once it is over.
+  Audit* openAudit() { return audit && !audit->isOver() ? &*audit : nullptr; }
+
   const Weights& weights_;
   const Host& host_;
   bool isStrict_;

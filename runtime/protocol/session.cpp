@@ -262,7 +262,7 @@ std::optional<std::string> Session::reduce(const Status& status) {
   // Before any is reduced, as replicas can share parameters.
   for (auto& [replica, report] : syncing) {
     if (allHaveInputs())
-      replica->reducer.findUnseenWrites(report);
+      replica->examine(report);
   }
 
   std::optional<std::string> violation;

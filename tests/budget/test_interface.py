@@ -80,7 +80,9 @@ def test_a_compiled_model_still_trains(rank, kind):
     model = Stack(kind, [Block(), Block()]).eval()
     twin, batch = copy.deepcopy(model), tokens()
     twin(batch).backward()
-    inside = gradplan.PlannedDataParallel(torch.compile(model, backend="eager"), memory_budget=LOOSE)
+    inside = gradplan.PlannedDataParallel(
+        torch.compile(model, backend="eager"), memory_budget=LOOSE
+    )
     outside = gradplan.PlannedDataParallel(copy.deepcopy(model), memory_budget=LOOSE)
     for net in inside, torch.compile(outside, backend="eager"):
         for _ in range(3):
@@ -99,7 +101,9 @@ def test_gradplan_run_passes_it_on(tmp_path):
         "    net(torch.ones(2)).sum().backward()\n"
         "print(net.explain())\n"
     )
-    words = output_of("gradplan", "run", "--standalone", "--memory-budget=1GiB", tmp_path / "train.py")
+    words = output_of(
+        "gradplan", "run", "--standalone", "--memory-budget=1GiB", tmp_path / "train.py"
+    )
     assert "budget of 1.0 GiB spares the recompute of 3 of 3 segments" in words
 
 

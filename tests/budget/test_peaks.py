@@ -50,7 +50,7 @@ def test_200_steps_of_random_lengths_stay_within_it(rank, kind):
     peak, recomputes = train(kind, budget, lengths)
     assert 0.8 * budget < peak <= budget
     by_length = sorted(zip(lengths[100:], recomputes[100:], strict=True))
-    assert by_length[0][1] == 0 and 0 < by_length[-1][1]
+    assert by_length[0][1] == 0 and by_length[-1][1] > 0
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -114,7 +114,10 @@ def test_run_launches_an_unchanged_script(tmp_path):
         (["run"], "required: training_script"),
         (["run", "absent.py"], "there is no file 'absent.py'"),
         (["run", "--plan=absent.plan", __file__], "there is no file 'absent.plan'"),
-        (["run", "--no-python", __file__], "call gradplan.patch() in the script"),
+        (["run", "--check=0", __file__], "not a positive whole number"),
+        (["exec"], "give a command"),
+        (["exec", "--plan=absent.plan", "--", "true"], "there is no file 'absent.plan'"),
+        (["exec", f"--report={__file__}", "--", "true"], "File exists"),
     ],
 )
 def test_bad_arguments_get_a_message(arguments, message, monkeypatch, capsys):

@@ -16,7 +16,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from gradplan import PlannedDataParallel
-from gradplan._torch_check import require_torch
 from support.models import WIDTH, Chain, Parts, cost, data, plain_step
 from support.ranks import assert_same_on_all_ranks, from_all_ranks, on_ranks
 from support.reference import Solo, check_step, check_training, wrap_with_twin
@@ -25,11 +24,6 @@ from support.reference import Solo, check_step, check_training, wrap_with_twin
 def test_it_takes_ddps_arguments_in_ddps_order():
     stock = list(inspect.signature(DistributedDataParallel).parameters)
     assert list(inspect.signature(PlannedDataParallel).parameters)[: len(stock)] == stock
-
-
-def test_another_torch_is_refused_with_the_fix():
-    with pytest.raises(ImportError, match=r"built for torch 1\.0.*pip install"):
-        require_torch("1.0")
 
 
 @on_ranks()

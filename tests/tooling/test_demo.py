@@ -79,3 +79,11 @@ def test_cuda_without_a_device_gets_a_message(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         importlib.import_module("demo").main()
     assert "torch finds no CUDA device" in capsys.readouterr().err
+
+
+def test_the_budget_demo_recomputes_less_for_the_same_loss(capsys):
+    importlib.import_module("budget_demo").main()
+    rows = re.findall(r"recomputes (\d) of 8 layers +loss (\S+)", capsys.readouterr().out)
+    counts, losses = zip(*rows, strict=True)
+    assert counts[0] == "8" and "0" < counts[1] < "8" and counts[2] == "0"
+    assert len(set(losses)) == 1

@@ -32,7 +32,9 @@ def _members(value: Any) -> dict[Any, Any] | None:
     return getattr(value, "__dict__", None)
 
 
-def copy_structure(value: Any, depth: int = _MAX_DEPTH, copies: dict[int, Any] | None = None) -> Any:
+def copy_structure(
+    value: Any, depth: int = _MAX_DEPTH, copies: dict[int, Any] | None = None
+) -> Any:
     """New containers around the same tensors. A key-value cache grows by replacing those."""
     members = _members(value) if depth else None
     if members is None:

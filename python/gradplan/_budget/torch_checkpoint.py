@@ -75,7 +75,9 @@ class _ReentrantFunction:
         call = self._call.forward if self._is_tensor is None else self._call.backward
         outputs = iter(call(run, tensors_among(args)))
         if not results:  # Backward looks only at the tensors.
-            return tuple(next(outputs) if is_tensor else None for is_tensor in self._is_tensor or ())
+            return tuple(
+                next(outputs) if is_tensor else None for is_tensor in self._is_tensor or ()
+            )
         result = results.pop()
         self._is_tensor = [isinstance(item, Tensor) for item in _as_tuple(result)]
         items = tuple(next(outputs) if isinstance(i, Tensor) else i for i in _as_tuple(result))
@@ -131,7 +133,9 @@ def _steer_non_reentrant(
     with contextlib.closing(phases):
         next(phases)
         added = function if isinstance(function, Added) else None
-        call = _native.NonReentrantCall(steering.native, key, name, tensors_among(args), bool(added))
+        call = _native.NonReentrantCall(
+            steering.native, key, name, tensors_among(args), bool(added)
+        )
         if added:
             added.call = steering.added_call = call
         try:
@@ -145,12 +149,8 @@ def _steer_non_reentrant(
         next(phases, None)
 
 
-def is_installed() -> bool:
-    return "apply" in vars(checkpoint.CheckpointFunction)
-
-
 def install() -> None:
-    if is_installed():
+    if "apply" in vars(checkpoint.CheckpointFunction):
         return
     module: Any = checkpoint
 

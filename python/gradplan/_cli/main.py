@@ -6,8 +6,7 @@ import signal
 import sys
 
 from gradplan import _build
-from gradplan._cli import commands, options
-from gradplan._cli.run import run
+from gradplan._cli import commands, launch, options
 from gradplan._cli.terminal import complain
 from gradplan._models import BadInput
 
@@ -28,6 +27,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gradplan {_build.VERSION}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     subparsers.add_parser("run", help="launch a script as torchrun does, in DDP's place")
+    subparsers.add_parser(
+        "exec", help="run any command, such as accelerate launch, in the same way"
+    )
 
     def command(name: str, summary: str, notes: str) -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(
@@ -81,11 +83,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["run"]:
-        return run(sys.argv[2:])
-    arguments = _parser().parse_args()
+    launchers = {"run": launch.run, "exec": launch.execute}
     try:
-        status = arguments.command(arguments)
+        if launcher := launchers.get("".join(sys.argv[1:2])):
+            status = launcher(sys.argv[2:])
+        else:
+            arguments = _parser().parse_args()
+            status = arguments.command(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -95,7 +99,7 @@ def main() -> None:
     except MemoryError:
         complain(BadInput("there is not enough memory for this input"))
         status = _TROUBLE
-    except (BadInput, ValueError, OSError) as error:
+    except (BadInput, ImportError, ValueError, OSError) as error:
         complain(error)
         status = _TROUBLE
     sys.exit(status)

@@ -13,7 +13,7 @@ _LOOP = "optimizer", "grad_accum", "gradient_views"
 _HALF_TYPES = ["bfloat16", "float16"]
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"'{text}' is not a positive whole number")
     return int(text)
@@ -54,15 +54,13 @@ def _add_cluster(parser: argparse.ArgumentParser) -> None:
         f"(default: {_planner.USUAL_DEVICE})",
     )
     add("--tflops", type=_amount, help="what the device sustains; alone, a GPU of unknown size")
-    add("--ranks", type=_count, metavar="N", help="default: 8")
+    add("--ranks", type=count, metavar="N", help="default: 8")
     add(
         "--link",
         help="nvlink, pcie, infiniband (default), ethernet, or a NIC's figures such as 25GB/s,5us",
     )
-    add("--gpus-per-node", type=_count, metavar="N", help="default: 8 on infiniband, else 1")
-    add(
-        "--nics-per-node", type=_count, metavar="N", help="default: one a GPU on infiniband, else 1"
-    )
+    add("--gpus-per-node", type=count, metavar="N", help="default: 8 on infiniband, else 1")
+    add("--nics-per-node", type=count, metavar="N", help="default: one a GPU on infiniband, else 1")
     add("--bucket-cap-mb", type=_amount, metavar="MIB", help="bound the size of an all-reduce")
 
 
@@ -71,12 +69,10 @@ def _add_step(parser: argparse.ArgumentParser, searches: bool) -> None:
     add = group.add_argument
     if not searches:
         add_memory_budget(group)
-        add(
-            "--batch-size", type=_count, metavar="N", help=f"a rank's (default: {USUAL_BATCH_SIZE})"
-        )
-    add("--seq-len", type=_count, metavar="N", help=f"default: {USUAL_SEQ_LEN}, if the model can")
-    add("--forwards", type=_count, metavar="N", help="before one backward (default: 1)")
-    add("--grad-accum", type=_count, metavar="N", help="batches in an optimizer step (default: 1)")
+        add("--batch-size", type=count, metavar="N", help=f"a rank's (default: {USUAL_BATCH_SIZE})")
+    add("--seq-len", type=count, metavar="N", help=f"default: {USUAL_SEQ_LEN}, if the model can")
+    add("--forwards", type=count, metavar="N", help="before one backward (default: 1)")
+    add("--grad-accum", type=count, metavar="N", help="batches in an optimizer step (default: 1)")
     add("--optimizer", choices=_planner.OPTIMIZERS, help="default: adamw")
     add("--autocast", nargs="?", const="bfloat16", choices=_HALF_TYPES, help="alone: bfloat16")
     add("--gradient-views", action="store_true", help="as with gradient_as_bucket_view=True")
@@ -84,7 +80,7 @@ def _add_step(parser: argparse.ArgumentParser, searches: bool) -> None:
 
 def _add_model(parser: argparse.ArgumentParser, searches: bool) -> None:
     add = parser.add_argument_group("a Hugging Face model").add_argument
-    add("--lora-rank", type=_count, metavar="R", help="train only adapters of this rank")
+    add("--lora-rank", type=count, metavar="R", help="train only adapters of this rank")
     add("--lora-targets", metavar="NAME,...", help=f"default: {Recipe.lora_targets}")
     add("--quantize", choices=["nf4", "int8"], help="the base under the adapters, as in QLoRA")
     add(
@@ -93,7 +89,7 @@ def _add_model(parser: argparse.ArgumentParser, searches: bool) -> None:
         help=f"default: {'non-reentrant' if searches else 'off'}",
     )
     if not searches:
-        add("--checkpoint-every", type=_count, metavar="N", help="checkpoint one layer in N")
+        add("--checkpoint-every", type=count, metavar="N", help="checkpoint one layer in N")
     add("--trainer", choices=["hf"], help="follow the order and defaults of transformers' Trainer")
     add("--dtype", choices=["float32", *_HALF_TYPES], help="default: the config's")
     add("--model-class", metavar="CLASS", help="of transformers (default: the config's)")

@@ -9,16 +9,6 @@ namespace {
 
 constexpr uint64_t kLongestInterval = 1024;
 
-// Frozen weights cannot drift by training, and can be most of a model.
-ParameterIds trainableIn(const Report& merged) {
-  ParameterIds ids;
-  for (ParameterId id = 0; id < merged.gradients.size(); ++id) {
-    if (merged.gradients[id] & kTrainable)
-      ids.push_back(id);
-  }
-  return ids;
-}
-
 } // namespace
 
 void DriftWatch::vote(Report& report) const {
@@ -35,7 +25,7 @@ std::optional<std::string> DriftWatch::afterRound(const Report& merged, uint64_t
     return std::nullopt;
   hasChecksum_ = false;
   const ParameterIds differing =
-      merged.weights.isUnanimous() ? ParameterIds() : weights_.findDrifted(trainableIn(merged));
+      merged.weights.isUnanimous() ? ParameterIds() : weights_.findDrifted(merged.trainable());
   if (!differing.empty()) {
     hasReportedWeights_ = true;
     return compose(
@@ -46,7 +36,8 @@ std::optional<std::string> DriftWatch::afterRound(const Report& merged, uint64_t
         differing.size() > 1 ? compose(" and {0} more", differing.size() - 1) : "");
   }
   if (std::has_single_bit(round) || round % kLongestInterval == 0) {
-    weights_.beginChecksum(trainableIn(merged));
+    // Frozen weights cannot drift by training, and can be most of a model.
+    weights_.beginChecksum(merged.trainable());
     hasChecksum_ = true;
   }
   return std::nullopt;

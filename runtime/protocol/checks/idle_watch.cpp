@@ -30,8 +30,8 @@ std::vector<std::string> IdleWatch::observe(llvm::ArrayRef<uint8_t> facts,
   ParameterIds idle;
   for (ParameterId id = 0; id < facts.size(); ++id) {
     if (facts[id] & (kDense | kSparse))
-      idleRounds_[id] = kSettled;
-    else if ((facts[id] & kTrainable) && idleRounds_[id] != kSettled)
+      idleRounds_[id] = kTrained;
+    else if ((facts[id] & kTrainable) && idleRounds_[id] < kReported)
       idle.push_back(id);
   }
   if (idle.empty())
@@ -47,7 +47,7 @@ std::vector<std::string> IdleWatch::observe(llvm::ArrayRef<uint8_t> facts,
     const UnusedCause cause = causes.lookup(id);
     if (++idleRounds_[id] < kPatienceRounds && cause != UnusedCause::DetachedSegment)
       continue;
-    idleRounds_[id] = kSettled;
+    idleRounds_[id] = kReported;
     due[cause].emplace_back(findings.parameters[id].name);
   }
 
@@ -56,6 +56,15 @@ std::vector<std::string> IdleWatch::observe(llvm::ArrayRef<uint8_t> facts,
   for (const auto& [cause, names] : due)
     warnings.push_back(warning(cause, names));
   return warnings;
+}
+
+ParameterIds IdleWatch::neverTrained() const {
+  ParameterIds ids;
+  for (ParameterId id = 0; id < idleRounds_.size(); ++id) {
+    if (idleRounds_[id] != 0 && idleRounds_[id] != kTrained)
+      ids.push_back(id);
+  }
+  return ids;
 }
 
 } // namespace gradplan

@@ -18,8 +18,12 @@ public:
   /// Takes a round's merged facts, and returns the warnings that are now due.
   std::vector<std::string> observe(llvm::ArrayRef<uint8_t> facts, const Findings& findings);
 
+  /// Those that were trainable in some round, and have had a gradient in none.
+  ParameterIds neverTrained() const;
+
 private:
-  static constexpr uint8_t kSettled = UINT8_MAX;
+  static constexpr uint8_t kReported = UINT8_MAX - 1;
+  static constexpr uint8_t kTrained = UINT8_MAX;
 
   std::vector<uint8_t> idleRounds_;
 };

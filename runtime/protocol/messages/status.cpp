@@ -40,6 +40,15 @@ uint64_t digest(uint64_t value) {
   return llvm::xxHash64(llvm::StringRef(reinterpret_cast<const char*>(&value), sizeof(value)));
 }
 
+ParameterIds Report::trainable() const {
+  ParameterIds ids;
+  for (ParameterId id = 0; id < gradients.size(); ++id) {
+    if (gradients[id] & kTrainable)
+      ids.push_back(id);
+  }
+  return ids;
+}
+
 Route chooseRoute(uint8_t facts, bool launchedInBucket) {
   if (!(facts & (kDense | kSparse)) || !(facts & kChanged))
     return Route::Untouched;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "planner/ir/parameter.h"
+
 #include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/SmallVector.h>
 
@@ -78,6 +80,8 @@ struct Report {
   Vote layouts;
   /// On a checksum of the weights, in the few rounds that have one.
   Vote weights;
+
+  ParameterIds trainable() const;
 };
 
 /// The one message that ends a round. Ranks merge theirs by a bitwise OR of `bytes()`.

@@ -118,7 +118,9 @@ def _start(design: Design, device: torch.device, width: int) -> Job:
     return job
 
 
-def race(design: Design, device: torch.device, width: int, rounds: int, compiles: bool) -> list[Result]:
+def race(
+    design: Design, device: torch.device, width: int, rounds: int, compiles: bool
+) -> list[Result]:
     """The first result is that of checkpoints on every layer."""
     job = _start(design, device, width)
     contenders = _peers(job, compiles)

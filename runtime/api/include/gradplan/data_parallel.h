@@ -83,6 +83,11 @@ struct Options {
   /// The most that this rank's tensors may take on the device: bytes, a size such as "72GiB", or
   /// "auto". Within it, `checkpoint` keeps its activations and leaves its recompute out.
   std::optional<std::variant<int64_t, std::string>> memoryBudget;
+  /// In this many first rounds, compare each gradient with a plain all-reduce of the local ones,
+  /// and the weights across ranks. If they differ, backward throws on all ranks.
+  uint32_t auditedRounds = 0;
+  /// Measure the time of steps and of exposed communication, for `summarize`.
+  bool timesRounds = false;
 };
 
 /// Totals on this rank.
@@ -97,6 +102,20 @@ struct Counts {
   int64_t bytes = 0;
   /// Plans made from a trace.
   int64_t plans = 0;
+};
+
+/// What the audit has found so far.
+struct AuditResult {
+  bool isOver = false;
+  bool hasFailed = false;
+  /// One line.
+  std::string words;
+};
+
+/// What a wrapper has done so far, on this rank.
+struct RunSummary {
+  std::string words;
+  std::string json;
 };
 
 /// A plan that is damaged or does not fit the model, or ranks that do not fit one another.
@@ -162,6 +181,12 @@ public:
   std::optional<std::string> plan() const;
   std::optional<std::string> trace() const;
   std::optional<std::string> explain() const;
+
+  /// Empty unless the options ask for one.
+  std::optional<AuditResult> audit() const;
+  /// It says what stock DDP would have done with the two flags.
+  RunSummary summarize(std::string modelName, bool findUnusedParameters = false,
+                       bool staticGraph = false) const;
 
   /// Records when this rank's forwards, backward passes and buckets run, until `takeTimeline`
   /// returns them in Chrome's trace format, which Perfetto opens.

@@ -1,0 +1,1 @@
+"""What `gradplan run` and `gradplan exec` do in the processes that they start."""

@@ -1,0 +1,14 @@
+"""Makes a rank act as if a launcher had started it."""
+
+import os
+from unittest import mock
+
+from gradplan._launch.settings import Launch, current_launch
+
+
+def act_as_if_launched_with(mailbox, check=0, report=None):
+    launch = Launch(None, False, True, None, report and str(report), check, str(mailbox))
+    with mock.patch.dict(os.environ):
+        launch.export()
+        current_launch.cache_clear()
+        return current_launch()
