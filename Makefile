@@ -24,6 +24,7 @@ ALSO_ON_EMULATOR := audit comm_hooks gradients join order peaks tables views
 test_files = $(wildcard $(patsubst %,tests/*/test_%.py,$1))
 WHEEL_PYTHON ?= 3.12
 WHEEL_TORCH ?= 2.11.0 2.12.0 2.12.1 2.13.0 2.14.0 2.14.1 2.15.0 2.16.0
+check_install = tools/check_install.sh $1 $(WHEEL_PYTHON) $(call $2,$(WHEEL_TORCH))
 # Passed through the environment, so that the shell never reads a model's name as code.
 export MODEL
 
@@ -91,9 +92,10 @@ plant-bugs: build
 	python tools/plant_bugs.py
 
 test-install: wheel
-	tools/check_install.sh wheel $(firstword $(WHEEL_TORCH)) $(call test_files,$(ON_OLDEST_TORCH))
-	tools/check_install.sh wheel $(lastword $(WHEEL_TORCH))
-	tools/check_install.sh git $(lastword $(WHEEL_TORCH))
+	$(call check_install,wheel,firstword) $(call test_files,$(ON_OLDEST_TORCH))
+	$(call check_install,wheel,lastword)
+	$(call check_install,git,lastword)
+	$(call check_install,conda,lastword)
 
 test-libraries: build $(LIBRARIES)/.ready
 	PYTHONPATH=$(abspath $(LIBRARIES)) pytest tests/libraries/compare_launchers.py
