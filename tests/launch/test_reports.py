@@ -32,7 +32,7 @@ def test_the_summary_and_the_files(rank, tmp_path):
     def job():
         net = PlannedDataParallel(Chain(reentrant=True), find_unused_parameters=True)
         for index in range(12):
-            cost(net(data(), [*range(5), *[4] * (index == 11)])).backward()
+            cost(net(data(), [*[4] * (index == 11), *range(5)])).backward()
 
     said = said_by(job)
     if rank != 0:

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import warnings
 
 import torch
 from torch import nn
@@ -83,6 +84,7 @@ def peak_of(run):
         torch.cuda.reset_peak_memory_stats()
         run()
         return torch.cuda.max_memory_allocated()
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # As torch 2.11 always says.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         with record_function("run"):
             run()
