@@ -64,11 +64,13 @@ void bindDataParallel(py::module_& module) {
   py::class_<DataParallel>(module, "DataParallel", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const NamedTensors& parameters, Group group,
                        std::optional<int64_t> bucketCapBytes, std::optional<std::string> plan,
-                       bool strict, bool syncUnwrapped, bool gradientsAsViews, bool lazyBuckets, uint32_t auditedRounds, bool timesRounds) {
+                       bool strict, bool syncUnwrapped, bool gradientsAsViews, bool lazyBuckets,
+                       uint32_t auditedRounds, bool timesRounds) {
              return std::make_unique<DataParallel>(
                  parameters, std::move(group),
                  Options{bucketCapBytes, std::move(plan), strict, syncUnwrapped, gradientsAsViews,
-                         std::nullopt, nullptr, nullptr, lazyBuckets, std::nullopt, auditedRounds, timesRounds});
+                         std::nullopt, nullptr, nullptr, lazyBuckets, std::nullopt, auditedRounds,
+                         timesRounds});
            }),
            py::arg("parameters"), py::arg("group"), py::arg("bucket_cap_bytes"), py::arg("plan"),
            py::arg("strict"), py::arg("sync_unwrapped"), py::arg("gradients_as_views"),

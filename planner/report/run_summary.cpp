@@ -27,7 +27,8 @@ std::string idleInWords(llvm::ArrayRef<std::string> names) {
   const std::vector<std::string> folded = foldNames(names);
   const auto shown = llvm::ArrayRef<std::string>(folded).take_front(kIdleNamesShown);
   return compose("{0} never had a gradient: {1}{2}.", counted(names.size(), "trainable parameter"),
-                 printable(llvm::join(shown, ", ")), shown.size() < folded.size() ? " and more" : "");
+                 printable(llvm::join(shown, ", ")),
+                 shown.size() < folded.size() ? " and more" : "");
 }
 
 std::string ddpInWords(const DdpVerdict& verdict, llvm::StringRef parameter) {
@@ -54,8 +55,9 @@ std::string runInWords(const RunRecord& run) {
   if (run.times)
     lines.push_back(exposureInWords(*run.times));
   if (run.peakBytes) {
-    lines.push_back(compose("Peak memory: {0} {1}.", sizeInWords(*run.peakBytes),
-                            run.device == "cpu" ? "in this process" : "of tensors on " + run.device));
+    lines.push_back(
+        compose("Peak memory: {0} {1}.", sizeInWords(*run.peakBytes),
+                run.device == "cpu" ? "in this process" : "of tensors on " + run.device));
   }
   lines.push_back(idleInWords(run.neverTrained));
   if (run.ddp)

@@ -114,8 +114,11 @@ class PlannedDataParallel(DdpSurface):
         if preset:
             plan, strict = preset["plan"], preset["strict"]
             sync_unwrapped, memory_budget = preset["sync_unwrapped"], preset["memory_budget"]
-        if memory_budget is None and (launch := current_launch()):
-            memory_budget = launch.memory_budget
+        if launch := current_launch():  # Its options count where the script has left the default.
+            plan = launch.plan if plan is None else plan
+            memory_budget = launch.memory_budget if memory_budget is None else memory_budget
+            strict = strict or launch.strict
+            sync_unwrapped = sync_unwrapped and launch.sync_unwrapped
         nn.Module.__init__(self)
         Joinable.__init__(self)
         if not isinstance(module, nn.Module):

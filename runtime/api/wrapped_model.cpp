@@ -47,7 +47,8 @@ std::string describeOptions(const Options& options) {
   const std::optional<int64_t> cap = bucketCapOf(options);
   return compose("{0}\nstrict={1}\nsync_unwrapped={2}\ngradient_as_bucket_view={3}\n{4} to check\n",
                  cap ? compose("a bucket cap of {0} bytes", *cap) : "no bucket cap", options.strict,
-                 options.syncUnwrapped, options.gradientsAsViews, counted(options.auditedRounds, "round"));
+                 options.syncUnwrapped, options.gradientsAsViews,
+                 counted(options.auditedRounds, "round"));
 }
 
 } // namespace

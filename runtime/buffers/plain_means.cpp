@@ -80,7 +80,8 @@ std::optional<ReferenceMeans::WrongMean> PlainMeans::findWrongMean(const Paramet
   return std::nullopt;
 }
 
-// Each rank's term and each addition may round once, by a part of the terms' size and not the sum's.
+// Each rank's term and each addition may round once, by a part of the terms' size and not the
+// sum's.
 double PlainMeans::errorOf(ParameterId id) const {
   const Gradient& gradient = buffers_.gradients()[id];
   const at::Tensor& parameter = gradient.parameter();

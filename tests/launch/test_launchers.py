@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 import safetensors.torch
 
@@ -12,18 +13,17 @@ from support import trainers
 from support.programs import SCRIPTS, free_port, output_of, run
 
 TRAIN = Path(__file__).with_name("train.py")
-TWICE = "Expected to mark a variable ready only once"
+RIGHT = "gradient [3.0]\n" * 2
+DRIFTED = ["gradient [2.5]", "gradient [3.5]"]
 
 
-def fails_under_ddp_and_passes_the_check(program, *arguments, **options):
-    stock = run(program, *arguments, **options)
-    assert stock.returncode != 0 and TWICE in stock.stderr, stock.stderr
+def passes_the_check(program, *arguments, **options):
     result = run("gradplan", "exec", "--check=2", "--", SCRIPTS / program, *arguments, **options)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("gradplan: checked 2 rounds. Each gradient equals") == 1
     assert result.stderr.count("ran 3 rounds on 2 ranks") == 1
-    assert "would have raised an error" in result.stderr and "built a wrapper" not in result.stderr
-    return result.stdout
+    assert "built a wrapper" not in result.stderr
+    return result
 
 
 def two_cpu_ranks():
@@ -33,13 +33,10 @@ def two_cpu_ranks():
 
 
 def test_workers_that_the_script_spawns(tmp_path):
-    stock = run("python", TRAIN, "spawn", tmp_path / "first")
-    assert TWICE in stock.stderr
-    result = run(
-        "gradplan", "exec", "--check=9", sys.executable, TRAIN, "spawn", tmp_path / "store"
-    )
-    assert (result.returncode, result.stdout) == (0, "gradient [3.0]\n" * 2), result.stderr
-    assert "checked 3 rounds" in result.stderr and "Model ran 3 rounds" in result.stderr
+    stock = output_of("python", TRAIN, "spawn", tmp_path / "first")
+    assert sorted(stock.splitlines()) == DRIFTED
+    result = passes_the_check("python", TRAIN, "spawn", tmp_path / "store")
+    assert result.stdout == RIGHT and "would have let the ranks drift apart" in result.stderr
 
 
 def test_a_failed_check_fails_a_job_that_catches_the_error(tmp_path):
@@ -52,16 +49,16 @@ def test_a_failed_check_fails_a_job_that_catches_the_error(tmp_path):
 
 def test_accelerate_launch():
     ranks, environment = two_cpu_ranks()
-    output = fails_under_ddp_and_passes_the_check(
-        "accelerate", "launch", *ranks, TRAIN, "accelerate", env=environment
-    )
-    assert output.count("gradient [3.0]") == 2
+    command = "accelerate", "launch", *ranks, TRAIN, "accelerate"
+    assert sorted(output_of(*command, env=environment).splitlines()) == DRIFTED
+    assert passes_the_check(*command, env=environment).stdout == RIGHT
 
 
 def test_trls_command_line(tmp_path):
     trainers.qwen2().save_pretrained(tmp_path / "model")
     trainers.tokenizer().save_pretrained(tmp_path / "model")
-    trainers.texts("text").to_json(tmp_path / "data" / "train.jsonl")
+    rows = [{"input_ids": row["input_ids"].tolist()} for row in trainers.token_rows()]
+    datasets.Dataset.from_list(rows).to_json(tmp_path / "data" / "train.jsonl")
     settings = trainers.settings(tmp_path / "out", reentrant=True) | {
         "model_name_or_path": str(tmp_path / "model"),
         "dataset_name": str(tmp_path / "data"),
@@ -70,9 +67,9 @@ def test_trls_command_line(tmp_path):
     (tmp_path / "job.yaml").write_text(json.dumps(settings))
     ranks, environment = two_cpu_ranks()
     environment |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
-    fails_under_ddp_and_passes_the_check(
-        "trl", "sft", "--config", tmp_path / "job.yaml", *ranks, env=environment
-    )
+    command = "trl", "sft", "--config", tmp_path / "job.yaml", *ranks
+    assert "mark a variable ready only once" in run(*command, env=environment).stderr
+    assert "would have raised an error" in passes_the_check(*command, env=environment).stderr
     before, after = (
         safetensors.torch.load_file(tmp_path / name / "model.safetensors")
         for name in ("model", "out")

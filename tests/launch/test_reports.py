@@ -8,6 +8,7 @@ import re
 import time
 import warnings
 
+import pytest
 import torch.distributed as dist
 
 from gradplan import PlannedDataParallel
@@ -106,3 +107,12 @@ def test_a_report_that_cannot_be_written_does_not_stop_the_job(rank, tmp_path):
 
     said = said_by(job)
     assert said.count("cannot write the report") == 1 and "ran 12 rounds" in said
+
+
+@on_ranks(1, device="cpu")
+def test_the_options_reach_a_wrapper_that_the_script_builds(rank, tmp_path):
+    act_as_if_launched_with(tmp_path, strict=True)
+    net = PlannedDataParallel(Chain(reentrant=True))
+    cost(net(data())).backward()
+    with pytest.raises(RuntimeError, match="left the plan"):
+        cost(net(data(), [4, *range(6)])).backward()

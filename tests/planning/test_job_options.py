@@ -43,6 +43,17 @@ def test_a_job_that_is_far_too_large_is_told_to_shard(gradplan, saved):
     assert "--seq-len 8192 is beyond the 4096" in output
 
 
+def test_a_memory_budget_trades_memory_for_speed(answer, gradplan, llama):
+    job = "plan", llama, "--lora-rank=8", "--batch-size=8", "--seq-len=2048", "--device=h100"
+    frugal, roomy = (answer(*job, f"--memory-budget={size}") for size in ("1GiB", "auto"))
+    assert not frugal["budget"]["met"] and roomy["budget"]["met"]
+    assert [choice["keeps_activations"] for choice in roomy["budget"]["choices"]] == [True] * 2
+    assert roomy["speed"]["step_us"] < frugal["speed"]["step_us"]
+    assert frugal["budget"]["least_bytes"] < roomy["memory"]["peak_bytes"]
+    code, _, errors = gradplan(*job, "--memory-budget=lots")
+    assert code == 2 and "'lots'" in errors
+
+
 def test_the_parts_follow_the_training_loop(answer, llama, tmp_path):
     trace = tmp_path / "trace"
     usual = answer("plan", llama, "--save-trace", trace)

@@ -6,8 +6,8 @@ from unittest import mock
 from gradplan._launch.settings import Launch, current_launch
 
 
-def act_as_if_launched_with(mailbox, check=0, report=None):
-    launch = Launch(None, False, True, None, report and str(report), check, str(mailbox))
+def act_as_if_launched_with(mailbox, check=0, report=None, strict=False):
+    launch = Launch(None, strict, True, None, report and str(report), check, str(mailbox))
     with mock.patch.dict(os.environ):
         launch.export()
         current_launch.cache_clear()

@@ -37,7 +37,8 @@ void Audit::afterAveraging(const Report& merged, int64_t round, bool hasCommHook
   if (failure_)
     return;
   hasSkippedMeans_ |= hasCommHook;
-  if (const auto wrong = hasCommHook ? std::nullopt : reference_.findWrongMean(merged.trainable())) {
+  if (const auto wrong =
+          hasCommHook ? std::nullopt : reference_.findWrongMean(merged.trainable())) {
     fail(round, wrong->parameter,
          compose("its gradient differs by up to {0:e2} from a plain all-reduce of the local ones",
                  wrong->error));
