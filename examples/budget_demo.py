@@ -19,9 +19,8 @@ WIDTH, ROWS, SOME_ROOM = (2048, 16, "5GiB") if DEVICE.type == "cuda" else (256, 
 def load() -> nn.Module:
     torch.manual_seed(0)
     sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 8}
-    model = transformers.LlamaForCausalLM(
-        transformers.AutoConfig.for_model("llama", vocab_size=256, use_cache=False, **sizes)
-    )
+    config = transformers.AutoConfig.for_model("llama", vocab_size=256, use_cache=False, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     model.activation_checkpointing_enable()
     lora = peft.LoraConfig(r=16, target_modules="all-linear")
     return peft.get_peft_model(model, lora).to(DEVICE).train()

@@ -126,6 +126,7 @@ private:
 llvm::Expected<FitTable> searchFit(TraceStep trace, const FitChoices& choices,
                                    const Target& target) {
   std::vector<Setup> setups;
+  setups.reserve(choices.checkpointEvery.size());
   for (const std::optional<uint32_t> every : choices.checkpointEvery)
     setups.push_back({.checkpointEvery = every, .gradientViews = target.gradientViews});
   if (setups.empty())

@@ -83,7 +83,7 @@ private:
     const BudgetPlan& plan = *program.budget;
     const std::vector<NamedChoice> choices = namedChoices(findings_, plan);
     if (plan.least > plan.bytes)
-      heading(unmetBudgetInWords(plan.bytes, plan.least), Colour::Red);
+      heading(unmetBudgetInWords(plan.bytes, plan.least, !choices.empty()), Colour::Red);
     else
       heading(budgetInWords(plan.bytes, choices));
     for (const auto& [reason, names] : groupByReason(choices)) {

@@ -96,7 +96,7 @@ std::string memory(const MemoryUse& use, const JobPrediction& predicted) {
 
 std::string budget(const Findings& findings, const BudgetPlan& plan) {
   const std::string words = plan.least > plan.bytes
-                                ? unmetBudgetInWords(plan.bytes, plan.least)
+                                ? unmetBudgetInWords(plan.bytes, plan.least, !plan.choices.empty())
                                 : budgetInWords(plan.bytes, namedChoices(findings, plan));
   return element("p", escapeHtml(words + " The charts' time axes still have every recompute."));
 }

@@ -74,8 +74,9 @@ DataParallel::Forward::Forward(DataParallel& owner) {
   state_ = std::make_unique<State>();
   state_->model = owner.model_;
   if (owner.budget_) {
-    if (const std::optional<std::string> warning = owner.budget_->beginForward({}))
+    if (const std::optional<std::string> warning = owner.budget_->beginForward({})) {
       TORCH_WARN(*warning);
+    }
     state_->budget.emplace(*owner.budget_);
   }
   state_->time = owner.model_->watcher.startTiming();

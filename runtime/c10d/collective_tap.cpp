@@ -24,7 +24,9 @@ namespace {
 constexpr std::array<llvm::StringRef, 4> kNotCollectives{"send", "recv", "recv_any_source",
                                                          "check_for_nan"};
 
-CollectiveListener tapListener;
+CollectiveListener tapListener{.before = [](const auto&) {},
+                               .after = [](const auto&, const auto&) {},
+                               .waited = [](const auto&) {}};
 thread_local bool issuingOwn = false;
 thread_local uint64_t issued = 0;
 std::mutex startedMutex;
@@ -73,6 +75,16 @@ void tap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::St
     tapListener.after(collective, findObject<c10d::Work>(top()));
 }
 
+torch::Library* registerTap() {
+  auto* library = new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect,
+                                     __FILE__, __LINE__);
+  for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (op.name.starts_with("c10d::") && !llvm::is_contained(kNotCollectives, shortName(op.name)))
+      library->impl(c10::toString(op).c_str(), torch::CppFunction::makeFromBoxedFunction<&tap>());
+  }
+  return library;
+}
+
 } // namespace
 
 std::string nameOf(const c10d::Backend& backend) {
@@ -83,15 +95,14 @@ std::string nameOf(const c10d::Backend& backend) {
   }
 }
 
+void countCollectives() {
+  // Never destroyed: other threads may be inside the dispatcher when the process exits.
+  [[maybe_unused]] static const torch::Library* const kLibrary = registerTap();
+}
+
 void tapCollectives(CollectiveListener listener) {
   tapListener = listener;
-  // Never destroyed: other threads may be inside the dispatcher when the process exits.
-  static auto* const library = new torch::Library(
-      torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
-  for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
-    if (op.name.starts_with("c10d::") && !llvm::is_contained(kNotCollectives, shortName(op.name)))
-      library->impl(c10::toString(op).c_str(), torch::CppFunction::makeFromBoxedFunction<&tap>());
-  }
+  countCollectives();
 }
 
 uint64_t collectivesOfThisThread() {

@@ -38,7 +38,9 @@ struct CollectiveListener {
 /// From now on, tells the listener of each collective on any process group. Call it once.
 void tapCollectives(CollectiveListener listener);
 
-/// How many this thread has issued since then.
+/// Counts them from now on, with or without a listener.
+void countCollectives();
+/// How many this thread has issued since either call.
 uint64_t collectivesOfThisThread();
 
 /// Tells the listener that the current stream is behind one of our collectives.

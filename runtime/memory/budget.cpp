@@ -3,6 +3,7 @@
 #include "planner/cost/units.h"
 #include "planner/report/job/budget_words.h"
 #include "planner/trace/engine.h"
+#include "runtime/c10d/collective_tap.h"
 #include "runtime/memory/cpu_meter.h"
 #include "runtime/memory/device_meter.h"
 
@@ -42,7 +43,9 @@ c10::Device deviceOf(at::TensorList weights) {
 } // namespace
 
 Budget::Budget(const std::optional<std::string>& size, at::TensorList weights)
-    : device_(deviceOf(weights)), isFrugal_(!size), ledger_(ledgerFor(size, weights)) {}
+    : device_(deviceOf(weights)), isFrugal_(!size), ledger_(ledgerFor(size, weights)) {
+  countCollectives();
+}
 
 std::optional<std::string> Budget::beginForward(at::TensorList inputs) {
   if (isInSegment_ || engine::currentTask())
@@ -50,13 +53,14 @@ std::optional<std::string> Budget::beginForward(at::TensorList inputs) {
   calls_.clear();
   if (records_.size() > kMostRecords)
     records_.clear();
-  expect(inputSizes_, shapesOf(inputs));
+  inputShapes_ = shapesOf(inputs);
+  expect(inputSizes_, inputShapes_);
 
   const std::optional<int64_t> least = ledger_->leastBudget();
   if (!least || *least <= leastReported_ + (leastReported_ / kNotableGrowth))
     return std::nullopt;
   leastReported_ = *least;
-  return "gradplan: " + unmetBudgetInWords(bytes(), *least);
+  return "gradplan: " + unmetBudgetInWords(bytes(), *least, !records_.empty());
 }
 
 bool Budget::admitsSegment() const {
@@ -76,7 +80,7 @@ std::string Budget::explain() const {
   const std::vector<NamedChoice> all = choices();
   std::string text = budgetInWords(bytes(), all) + " In the latest step:\n";
   if (const std::optional<int64_t> least = ledger_->leastBudget())
-    text += "  " + unmetBudgetInWords(bytes(), *least) + '\n';
+    text += "  " + unmetBudgetInWords(bytes(), *least, !records_.empty()) + '\n';
   for (const auto& [reason, names] : groupByReason(all)) {
     text += "  " + describe(reason).str() + '\n';
     for (const std::string& name : names)

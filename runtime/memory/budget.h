@@ -59,15 +59,15 @@ public:
   /// While one lives, this thread's C++ checkpoints belong to the budget.
   class Scope {
   public:
-    explicit Scope(Budget& budget) : outer_(std::exchange(current_, &budget)) {}
-    ~Scope() { current_ = outer_; }
+    explicit Scope(Budget& budget) : outer_(std::exchange(innermost, &budget)) {}
+    ~Scope() { innermost = outer_; }
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
 
-    static Budget* current() { return current_; }
+    static Budget* current() { return innermost; }
 
   private:
-    static inline thread_local Budget* current_ = nullptr;
+    static inline thread_local Budget* innermost = nullptr;
     Budget* outer_;
   };
 
@@ -85,6 +85,8 @@ private:
   /// For each key, its calls in this forward.
   std::map<int64_t, int> calls_;
   std::map<std::string, CheckpointReason> leftAlone_;
+  /// Those of this forward's inputs, and all that earlier ones had.
+  Shapes inputShapes_;
   Extrapolation inputSizes_;
   bool isInSegment_ = false;
   int64_t leastReported_ = 0;

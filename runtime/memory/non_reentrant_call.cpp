@@ -8,8 +8,8 @@ NonReentrantCall::NonReentrantCall(Budget& budget, const SegmentId& id, at::Tens
       isAdded_(isAdded) {
   auto slots = std::make_shared<Slots>();
   slots_ = slots;
-  // Until a block has been inspected, it may prove unfit to run twice.
-  if (isAdded && isInspected())
+  // Any call of a block may prove unfit to run twice, as by a collective in every fourth step.
+  if (isAdded)
     owned_ = slots;
   beginForward(mayKeep() ? std::move(slots) : nullptr);
 }
@@ -36,13 +36,6 @@ void NonReentrantCall::finish() {
   owned_.reset();
   if (obstacle_)
     revoke(*obstacle_);
-}
-
-void NonReentrantCall::giveWay() {
-  owned_ = slots_.lock();
-  hasGivenWay_ = owned_ != nullptr;
-  if (hasGivenWay_ && !isInForward_)
-    abandon();
 }
 
 bool NonReentrantCall::changesBuffers() const {

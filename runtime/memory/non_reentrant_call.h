@@ -34,8 +34,8 @@ public:
   using SegmentCall::abandon;
 
   /// An added checkpoint that must not run its block again gives way: the call then holds the
-  /// activations for good, as if there were no checkpoint. That cannot be if they have been let go.
-  void giveWay();
+  /// activations for good, as if there were no checkpoint. Call it during the forward.
+  void giveWay() { hasGivenWay_ = true; }
   bool hasGivenWay() const { return hasGivenWay_; }
   /// Why an added checkpoint must not be used again, if that is so. Call these after `finish`.
   std::optional<CheckpointReason> obstacle() const { return obstacle_; }

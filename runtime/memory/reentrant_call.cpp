@@ -48,6 +48,7 @@ struct ReentrantCall::InnerGraph {
   std::vector<at::Tensor> outputsFrom(at::TensorList copies) {
     llvm::DenseSet<const engine::Node*> seen;
     std::vector<autograd::Edge*> unvisited;
+    unvisited.reserve(outputEdges.size());
     for (autograd::Edge& edge : outputEdges)
       unvisited.push_back(&edge);
     while (!unvisited.empty()) {

@@ -15,6 +15,11 @@ int64_t bytesOf(at::TensorList tensors) {
   return bytes;
 }
 
+Shapes joined(Shapes first, const Shapes& second) {
+  llvm::append_range(first, second);
+  return first;
+}
+
 int64_t sumOfVersions(at::TensorList tensors) {
   Versions versions;
   versions.add(tensors);
@@ -25,7 +30,7 @@ int64_t sumOfVersions(at::TensorList tensors) {
 
 SegmentCall::SegmentCall(Budget& budget, Kind kind, const SegmentId& id, at::TensorList inputs)
     : kind_(kind), name_(id.name), ledger_(budget.ledger_), record_(budget.recordFor(id.key)),
-      shapes_(shapesOf(inputs)),
+      shapes_(joined(shapesOf(inputs), budget.inputShapes_)),
       inputBytes_(bytesOf(inputs.slice(0, std::min<size_t>(inputs.size(), 1)))),
       reason_(reasonBeforeRunning(budget)), running_(Running{.budget = &budget}) {
   isInspected_ = !record_->effects ||
@@ -111,7 +116,7 @@ std::optional<CheckpointReason> SegmentCall::endForward(at::TensorList outputs) 
   return changedBuffers(running) ? std::optional(CheckpointReason::ChangesState) : std::nullopt;
 }
 
-bool SegmentCall::changedBuffers(const Running& running) const {
+bool SegmentCall::changedBuffers(const Running& running) {
   if (running.buffers.empty())
     return false;
   const std::vector<at::Tensor> now = running.budget->buffers_();

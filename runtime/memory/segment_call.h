@@ -23,7 +23,6 @@ protected:
 
   /// Whether there is any reason to hold its activations.
   bool mayKeep() const { return reason_ == CheckpointReason::Fits; }
-  bool isInspected() const { return isInspected_; }
 
   /// The ledger owns the `activations`, which are null for a call that holds none.
   void beginForward(std::shared_ptr<void> activations);
@@ -36,7 +35,7 @@ protected:
   void revoke(CheckpointReason reason) { ledger_->revoke(ticket_, reason); }
   /// Measures what running with gradients on takes, for later calls to check that they have room.
   template <typename Run>
-  auto measuringNeed(Run run) {
+  auto measuringNeed(const Run& run) {
     ledger_->beginRise();
     auto result = run();
     record_->needs.note(shapes_, static_cast<double>(ledger_->endRise().most));
@@ -57,12 +56,13 @@ private:
 
   std::optional<CheckpointReason> obstacleIn(const Effects& effects) const;
   CheckpointReason reasonBeforeRunning(const Budget& budget) const;
-  bool changedBuffers(const Running& running) const;
+  static bool changedBuffers(const Running& running);
 
   Kind kind_;
   std::string name_;
   std::shared_ptr<Ledger> ledger_;
   std::shared_ptr<SegmentRecord> record_;
+  /// Of its inputs and the model's, since a closure may hand it more than its inputs.
   Shapes shapes_;
   int64_t inputBytes_;
   bool isInspected_ = false;

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gradplan
 from support.budgets import KINDS, LOOSE, TIGHT, Block, Stack, count_recomputes, peak_of, tokens
@@ -61,6 +62,26 @@ def test_a_long_second_forward_takes_back_what_the_first_has_kept(rank, kind):
     peak, recomputes = train(kind, budget, lengths)
     assert peak <= budget
     assert recomputes[:3] == [12, 0, 0] and recomputes[3] >= 6 and recomputes[4] == 0, recomputes
+
+
+@on_ranks(1)
+def test_an_input_that_reaches_a_segment_through_its_closure(rank):
+    class Crossing(Stack):
+        def forward(self, ids, memory):
+            x, _ballast = self.table(ids), torch.zeros(500_000)
+            for block in self.blocks:
+                x = checkpoint(lambda x, b=block: x + b(memory).mean(), x, use_reentrant=True)
+            return x.sum()
+
+    def run(budget):
+        model = Crossing(None, [Block(), Block()])
+        if budget:
+            gradplan.set_memory_budget(model, budget)
+        for length in 8, 8, 8, 256, 8:
+            model(tokens(8), torch.randn(2, length, 32)).backward()
+
+    budget = int(1.05 * peak_of(lambda: run(None)))
+    assert peak_of(lambda: run(budget)) <= budget
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,6 +1,5 @@
 """Gradients, random numbers and buffers are those of the unchanged script, at any budget."""
 
-import copy
 import functools
 import random
 import warnings
@@ -12,57 +11,24 @@ import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-import gradplan
 from support.budgets import (
+    KEPT,
     KINDS,
     LOOSE,
     TIGHT,
     WIDTH,
     Block,
     Stack,
-    assert_same_state,
+    compare,
     count_recomputes,
+    plain_step,
+    stack_of,
     tokens,
+    two_forwards,
 )
 from support.configs import FAMILIES
-from support.devices import checking
 from support.ranks import on_ranks
 from support.reference import check_step, wrap_with_twin
-
-KEPT = {"fits"}
-
-
-def plain_step(model, index):
-    model(tokens()).backward()
-
-
-def compare(make, step=plain_step, sizes=(TIGHT, LOOSE), **tolerance):
-    """Returns the reasons under the last of the sizes."""
-    warnings.filterwarnings("ignore", ".*(cannot be met|None of the inputs)")
-    for size in sizes:
-        twin = make()
-        model = copy.deepcopy(twin)
-        budget = gradplan.set_memory_budget(model, size)
-        for index in range(6):
-            draws = []
-            for each in twin, model:
-                torch.manual_seed(index)
-                random.seed(index)
-                each.zero_grad()
-                step(each, index)
-                with checking():
-                    draws.append((torch.rand(1).item(), random.random()))
-            assert draws[0] == draws[1]
-            assert_same_state(model, twin, **tolerance)
-    return {reason for _, reason in budget.choices()}
-
-
-def stack_of(kind, block):
-    return lambda: Stack(kind, [block() for _ in range(3)])
-
-
-def two_forwards(model, index):
-    (model(tokens(10)) * model(tokens(20))).backward()
 
 
 def backward_twice(model, index):
@@ -172,37 +138,6 @@ class CountsLate(Block):
 @on_ranks(1)
 def test_a_buffer_that_only_a_later_step_changes(rank, kind):
     compare(stack_of(kind, CountsLate), lambda m, index: m(tokens(8 + index)).backward())
-
-
-class Counting(Block):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return super().forward(x * self.calls**0.1)
-
-
-class DrawsOnHost(Block):
-    def forward(self, x):
-        return super().forward(x * random.random())
-
-
-class ChangesItsInput(Block):
-    def forward(self, x):
-        return super().forward(x.mul_(0.5))
-
-
-class HasOwnCheckpoint(Block):
-    def forward(self, x):
-        return checkpoint(super().forward, x.tanh(), use_reentrant=True)
-
-
-@on_ranks(1)
-def test_blocks_that_cannot_simply_run_again(rank):
-    assert compare(stack_of("added", Counting), two_forwards) == KEPT
-    assert compare(stack_of("added", DrawsOnHost)) == {"unrepeatable"}
-    assert compare(stack_of("added", ChangesItsInput)) == {"unrepeatable"}
-    assert compare(stack_of("added", HasOwnCheckpoint)) == KEPT
 
 
 class Stashing(Block):

@@ -229,9 +229,9 @@ Tensors parametersOf(const torch::jit::Module& module) {
 }
 
 template <typename Script>
-Counts trainScript(const Script& script, Options options) {
+Counts trainScript(const Script& script, const Options& options) {
   torch::jit::Module twin = torch::jit::load(fixture("script.pt"));
-  PlannedDataParallel net(script, world().group, std::move(options));
+  PlannedDataParallel net(script, world().group, options);
   const auto tokens = [] { return at::randint(16, {2, 6}, at::kLong); };
   expectMean(
       parametersOf(script), [&] { net(tokens()).toTensor().sin().sum().backward(); },

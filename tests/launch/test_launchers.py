@@ -96,3 +96,8 @@ def test_run_starts_a_script_exactly_as_torchrun_does(tmp_path, target):
     assert result.stdout == output_of("torchrun", *arguments, cwd=tmp_path)
     assert result.stdout.count("\n") == 2
     assert "built a wrapper" in result.stderr and "set_memory_budget" in result.stderr
+
+
+def test_an_inner_launcher_keeps_the_outer_ones_options(tmp_path):
+    command = "exec", "--", sys.executable, TRAIN, "fork", tmp_path / "store"
+    assert passes_the_check("gradplan", *command).stdout == RIGHT

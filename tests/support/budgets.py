@@ -1,6 +1,9 @@
 """A model, and measures of memory, for the tests of memory budgets."""
 
+import collections
+import copy
 import gc
+import random
 import sys
 import warnings
 
@@ -9,9 +12,11 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils.checkpoint import checkpoint
 
+import gradplan
 from support.devices import checking
 
 KINDS = ["reentrant", "non-reentrant", "added"]
+KEPT = {"fits"}
 LOOSE, TIGHT = "64GiB", 1
 WIDTH, WORDS = 32, 200
 
@@ -54,8 +59,8 @@ def tokens(length=24, rows=2):
 
 
 def count_recomputes(modules):
-    """Returns a list that gains a module each time that it runs in backward."""
-    calls = []
+    """Returns a queue that gains a module each time that it runs in backward."""
+    calls = collections.deque()  # A budget takes back what a recompute adds to a list.
 
     def note(module, _):
         if torch._C._current_graph_task_id() >= 0:
@@ -96,3 +101,36 @@ def peak_of(run):
         total += change
         peak = max(peak, total)
     return peak
+
+
+def plain_step(model, index):
+    model(tokens()).backward()
+
+
+def compare(make, step=plain_step, sizes=(TIGHT, LOOSE), **tolerance):
+    """Returns the reasons under the last of the sizes."""
+    warnings.filterwarnings("ignore", ".*(cannot be met|None of the inputs)")
+    for size in sizes:
+        twin = make()
+        model = copy.deepcopy(twin)
+        budget = gradplan.set_memory_budget(model, size)
+        for index in range(6):
+            draws = []
+            for each in twin, model:
+                torch.manual_seed(index)
+                random.seed(index)
+                each.zero_grad()
+                step(each, index)
+                with checking():
+                    draws.append((torch.rand(1).item(), random.random()))
+            assert draws[0] == draws[1]
+            assert_same_state(model, twin, **tolerance)
+    return {reason for _, reason in budget.choices()}
+
+
+def stack_of(kind, block):
+    return lambda: Stack(kind, [block() for _ in range(3)])
+
+
+def two_forwards(model, index):
+    (model(tokens(10)) * model(tokens(20))).backward()

@@ -50,7 +50,7 @@ class Block(nn.Module):
         future = x.new_ones(x.size(1), x.size(1), dtype=torch.bool).triu(1)
         scores = (q @ k.mT).masked_fill_(future, -math.inf) / math.sqrt(q.size(-1))
         weights: Tensor = self.drop(scores.softmax(-1))
-        return weights @ v
+        return torch.matmul(weights, v)
 
     def activate(self, x: Tensor) -> Tensor:
         if self.design.fused_layers:
@@ -60,7 +60,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.drop(self.mix(self.attend(self.norms[0](x)).transpose(1, 2).flatten(2)))
         change: Tensor = self.drop(self.down(self.activate(self.up(self.norms[1](x)))))
-        return x + change
+        return x.add(change)
 
 
 class Gpt(nn.Module):

@@ -65,10 +65,12 @@ std::string budgetInWords(int64_t bytes, llvm::ArrayRef<NamedChoice> choices) {
                  kept, counted(choices.size(), "segment"));
 }
 
-std::string unmetBudgetInWords(int64_t bytes, int64_t least) {
-  return compose("The memory budget of {0} cannot be met. With every segment recomputed, the least "
-                 "budget is {1} ({2} bytes).",
-                 sizeInWords(bytes), sizeInWords(least), least);
+std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments) {
+  return compose("The memory budget of {0} cannot be met. With {1}, the least budget is {2} ({3} "
+                 "bytes).",
+                 sizeInWords(bytes),
+                 hasSegments ? "every segment recomputed" : "no checkpoints to recompute",
+                 sizeInWords(least), least);
 }
 
 } // namespace gradplan

@@ -18,6 +18,6 @@ groupByReason(llvm::ArrayRef<NamedChoice> choices);
 
 llvm::StringRef describe(CheckpointReason reason);
 std::string budgetInWords(int64_t bytes, llvm::ArrayRef<NamedChoice> choices);
-std::string unmetBudgetInWords(int64_t bytes, int64_t least);
+std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments);
 
 } // namespace gradplan

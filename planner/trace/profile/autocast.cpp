@@ -16,7 +16,7 @@ bool isEligible(const at::Tensor& tensor) {
 
 MetaAutocast::Policy MetaAutocast::policyFor(const c10::OperatorHandle& op) const {
   // torch's header has the lists for a GPU.
-#define GRADPLAN_NAME_OF(OP, ...) "aten::" #OP,
+#define GRADPLAN_NAME_OF(OP, ...) ("aten::" #OP),
   static const llvm::StringSet<> kLower{AT_FORALL_LOWER_PRECISION_FP(GRADPLAN_NAME_OF)};
   static const llvm::StringSet<> kWidest{AT_FORALL_PROMOTE(GRADPLAN_NAME_OF)};
   static const llvm::StringSet<> kFloat{AT_FORALL_FP32(GRADPLAN_NAME_OF)

@@ -50,8 +50,8 @@ bool isSumOfGradients(const at::RecordFunction& call) {
 } // namespace
 
 struct Profiler::Running : at::ObserverContext {
-  Running(const c10::OperatorHandle& op, const at::RecordFunction& call)
-      : op(op), arguments(call.inputs().begin(), call.inputs().end()),
+  Running(c10::OperatorHandle op, const at::RecordFunction& call)
+      : op(std::move(op)), arguments(call.inputs().begin(), call.inputs().end()),
         isInPlaceOnDevice(isSumOfGradients(call)) {}
 
   c10::OperatorHandle op;

@@ -22,7 +22,7 @@ def checked(size: Size) -> str:
     """As the native budget takes it. From here on, the CPU's tensors are counted."""
     if isinstance(size, bool) or not isinstance(size, numbers.Real | str):
         raise TypeError(f"gradplan: a memory budget is a number of bytes or a text, not {size!r}")
-    text = size if isinstance(size, str) else f"{float(size):.0f}"
+    text = str(size) if isinstance(size, str) or float(size) < 1 else f"{float(size):.0f}"
     try:
         _planner.check_budget(text)
     except ValueError as error:
@@ -56,6 +56,8 @@ class MemoryBudget:
         """The model then runs as it was written."""
         while self._hooks:
             self._hooks.pop().remove()
+        if self._steering and current() is self._steering:  # Ctrl-C has cut a forward short.
+            self._steering.close()
 
     def _attach(self, model: nn.Module) -> None:
         for hook in list(model._forward_pre_hooks.values()):
@@ -82,7 +84,9 @@ class MemoryBudget:
 
     @torch._disable_dynamo
     def _begin_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        if not torch.is_grad_enabled():
+        outer = current()
+        is_inside_another = outer and outer is not self._steering and id(model) in outer.names
+        if is_inside_another or not torch.is_grad_enabled():
             return
         steering = self._bind(model)
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]

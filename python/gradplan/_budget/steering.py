@@ -61,12 +61,12 @@ class Steering:
             inner = value.__func__, value.__self__
         elif isinstance(value, FunctionType):
             yield value.__code__
-            inner = [*_captured(value), *(value.__defaults__ or ())]
+            inner = [*captured(value), *(value.__defaults__ or ())]
         for part in inner if depth else ():
             yield from self._lasting_parts(part, depth - 1)
 
 
-def _captured(function: FunctionType) -> Iterator[object]:
+def captured(function: FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents

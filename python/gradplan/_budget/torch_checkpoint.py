@@ -1,7 +1,7 @@
 """Ties both kinds of torch's checkpoint to the native calls of a budget.
 
-`checkpoint` is imported by name everywhere, but it looks up the two things that are replaced here at
-each call. Outside a budget's forward, they act as before.
+`checkpoint` is imported by name everywhere, but it looks up the two things that are replaced here
+at each call. Outside a budget's forward, they act as before.
 """
 
 import contextlib

@@ -24,7 +24,7 @@ def run_child(command: list[str]) -> int:
             ended, status = os.waitpid(child, os.WNOHANG)
             if ended:
                 return os.waitstatus_to_exitcode(status)
-        # The terminal has sent its Ctrl-C to the child too, and a second would cut its clean-up short.
+        # A terminal sends its Ctrl-C to the child too, and a second would cut its clean-up short.
         elif received.si_pid != 0 or received.si_signo not in (SIGINT, SIGQUIT):
             os.kill(child, received.si_signo)
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 from gradplan._cli import options
 from gradplan._cli.child import exit_as, run_child
 from gradplan._cli.terminal import complain
-from gradplan._launch.settings import Launch
+from gradplan._launch.settings import Launch, current_launch
 from gradplan._runtime_folder import runtime_folder
 
 _CHECK_FAILED = 1
@@ -44,7 +44,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _require_file(parser: argparse.ArgumentParser, path: str | None) -> None:
-    if path is not None and not Path(path).exists():
+    if path is not None and (Path(path).is_dir() or not Path(path).exists()):
         parser.exit(2, f"{parser.prog}: error: there is no file {path!r}\n")
 
 
@@ -64,6 +64,8 @@ def _launching(arguments: argparse.Namespace) -> Iterator[Launch]:
             check=arguments.check,
             mailbox=mailbox,
         )
+        if outer := current_launch():
+            launch = launch.inside(outer)
         launch.export()
         yield launch
 
@@ -89,7 +91,8 @@ def run(argv: list[str]) -> int:
     parser.description = "Launches a script as torchrun does, with gradplan in DDP's place."
     _add_options(parser)
     arguments = parser.parse_args(argv)
-    if not arguments.module and not arguments.no_python:
+    is_path = not arguments.module and not arguments.no_python
+    if is_path and not Path(arguments.training_script).is_dir():  # Python can run a folder.
         _require_file(parser, arguments.training_script)
     _require_file(parser, arguments.plan)
     with _launching(arguments) as launch:

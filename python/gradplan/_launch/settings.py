@@ -24,6 +24,18 @@ class Launch:
     mailbox: str
     """A folder of the launcher's, which gets an empty file for each piece of news."""
 
+    def inside(self, outer: "Launch") -> "Launch":
+        """For a launcher that another has started, whose options count too."""
+        return Launch(
+            plan=self.plan or outer.plan,
+            strict=self.strict or outer.strict,
+            sync_unwrapped=self.sync_unwrapped and outer.sync_unwrapped,
+            memory_budget=self.memory_budget or outer.memory_budget,
+            report=self.report or outer.report,
+            check=self.check or outer.check,
+            mailbox=outer.mailbox if Path(outer.mailbox).is_dir() else self.mailbox,
+        )
+
     def export(self) -> None:
         """Each Python process that this one starts will run our sitecustomize."""
         folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]

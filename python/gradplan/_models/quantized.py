@@ -39,7 +39,7 @@ class _QuantizedLinear(nn.Linear):
         self.register_buffer("scales", torch.empty(scales, dtype=torch.float32))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = _Product.apply(input, self.weight, self)  # type: ignore[no-untyped-call]
+        output: torch.Tensor = _Product.apply(input, self.weight, self)
         return output
 
 

@@ -23,7 +23,8 @@ def _key(value: Any) -> Hashable:
         return _layout(value)
     if isinstance(value, list | tuple):
         return tuple(map(_key, value))
-    return type(value), value, hash(value)
+    key: tuple[Any, ...] = type(value), value, hash(value)
+    return key
 
 
 def _make(layout: _Layout) -> torch.Tensor:
@@ -35,7 +36,8 @@ def _is_new(result: Any, args: Any) -> bool:
     if type(result) is not torch.Tensor or not result.is_meta or result.layout != torch.strided:
         return False
     # Asking for a storage would add a reference to it, and autograd reuses only those with one.
-    return not any(torch._C._is_alias_of(result, a) for a in args if isinstance(a, torch.Tensor))
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+    return not any(is_alias(result, a) for a in args if isinstance(a, torch.Tensor))
 
 
 class ShapeCache:

@@ -37,7 +37,7 @@ class Job:
     def __init__(self, design: Design, device: torch.device, width: int = 512) -> None:
         torch.manual_seed(0)
         sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4}
-        config = transformers.AutoConfig.for_model(
+        config: Any = transformers.AutoConfig.for_model(
             "llama", vocab_size=_WORDS, num_hidden_layers=LAYERS, num_attention_heads=8, **sizes
         )
         self.design, self.device = design, device

@@ -23,7 +23,8 @@ def _ratio(result: Result, base: Result) -> float:
 
 
 def _rows(title: str, results: list[Result]) -> list[list[str]]:
-    base, rows = results[0], []
+    base = results[0]
+    rows: list[list[str]] = []
     for ours in (result for result in results if result.budget):
         assert ours.budget
         fitting = [r for r in results if r.family in (BY_HAND, SELECTIVE) and r.peak <= ours.budget]
