@@ -133,13 +133,13 @@ def test_two_adapters_in_one_backward():
     def make():
         base = transformers.AutoModelForCausalLM.from_config(FAMILIES["qwen2"][0]())
         lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-        model = peft.get_peft_model(base, lora, "a")
-        model.add_adapter("b", lora)
+        model = peft.get_peft_model(base, lora, "x")
+        model.add_adapter("y", lora)
         return model
 
     def step(model, index):
         ids, losses = torch.randint(96, (2, 8)), []
-        for name in "ab":
+        for name in "xy":
             model.set_adapter(name)
             losses.append(model(input_ids=ids, labels=ids).loss)
         sum(losses).backward()

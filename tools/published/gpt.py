@@ -59,8 +59,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.drop(self.mix(self.attend(self.norms[0](x)).transpose(1, 2).flatten(2)))
-        change: Tensor = self.drop(self.down(self.activate(self.up(self.norms[1](x)))))
-        return x.add(change)
+        output: Tensor = x + self.drop(self.down(self.activate(self.up(self.norms[1](x)))))
+        return output
 
 
 class Gpt(nn.Module):
