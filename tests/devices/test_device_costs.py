@@ -44,11 +44,12 @@ def test_a_steady_step_never_waits_for_the_device(rank, hooked, as_view):
 
 @on_ranks(device=ACCELERATOR)
 def test_neither_does_a_repair_or_a_second_wrapper(rank):
-    first, second = (check_training(Chain(reentrant=True), plain_step, 1) for _ in range(2))
-    for _ in range(WARM_STEPS):
-        cost(second(first(data()))).backward()
+    first, second = (PlannedDataParallel(Chain(reentrant=True)) for _ in range(2))
+    for _ in range(WARM_STEPS + 1):
+        cost(second(first(data()), range(5))).backward()
+    # Layer 4 is late only if the other rank is in time for its launch. Layer 5 is always unplanned.
     with forbidding_syncs():
-        cost(second(first(data()), [5, *range(6)] if rank else None)).backward()
+        cost(second(first(data()), [4, *range(6)] if rank else range(5))).backward()
     assert second.counts().repairs == 1
 
 
