@@ -62,7 +62,8 @@ private:
 class DeviceMeter : public Meter {
 public:
   DeviceMeter(c10::Device device, Listener listener)
-      : allocator_(allocatorOf(device)), index_(device.index()), listener_(std::move(listener)) {}
+      : allocator_(allocatorOf(device)), index_(device.index()), listener_(std::move(listener)),
+        earlierPeak_(allocatorsPeak()) {}
 
   /// What has been allocated since the last look is what one operator took, workspaces included.
   int64_t inUse() const override {
@@ -73,6 +74,11 @@ public:
     if (!isInStep_)
       allocated_ = kBetweenSteps;
     return bytes.current;
+  }
+
+  int64_t peak() const override {
+    const int64_t peak = allocatorsPeak();
+    return peak == earlierPeak_ ? 0 : peak;
   }
 
   int64_t headroom() const override {
@@ -98,9 +104,15 @@ public:
 private:
   static constexpr int64_t kBetweenSteps = -1;
 
+  int64_t allocatorsPeak() const {
+    return allocator_.getDeviceStats(index_).allocated_bytes.front().peak;
+  }
+
   c10::DeviceAllocator& allocator_;
   c10::DeviceIndex index_;
   Listener listener_;
+  /// From before the budget, as from loading the model. It is the script's to reset.
+  int64_t earlierPeak_;
   std::optional<OperatorWatch> watch_;
   std::atomic<bool> isInStep_ = false;
   /// The running total of all allocations, at the last look.

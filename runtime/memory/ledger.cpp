@@ -79,6 +79,8 @@ bool Ledger::couldFit(int64_t bytes) {
 
 std::optional<int64_t> Ledger::leastBudget() {
   const std::scoped_lock lock(mutex_);
+  if (const int64_t peak = meter_->peak(); peak > budget_)
+    highestOverBudget_ = std::max(highestOverBudget_, peak);
   return highestOverBudget_ > 0 ? std::optional(highestOverBudget_) : std::nullopt;
 }
 

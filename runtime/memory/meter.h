@@ -21,6 +21,8 @@ public:
 
   // The rest is for a meter that sees operators, and not their allocations.
 
+  /// The most that has been in use since the meter was made, even between two looks, or else 0.
+  virtual int64_t peak() const { return 0; }
   /// The most that may be taken before the listener is next called.
   virtual int64_t headroom() const { return 0; }
   /// The listener need be called only in a step, which lasts while any segment awaits backward.

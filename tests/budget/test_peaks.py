@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradplan
 from support.budgets import KINDS, LOOSE, TIGHT, Block, Stack, count_recomputes, peak_of, tokens
+from support.devices import resolve
 from support.ranks import on_ranks
 
 
@@ -61,7 +62,9 @@ def test_a_long_second_forward_takes_back_what_the_first_has_kept(rank, kind):
     budget = frugal_peak(kind, lengths)
     peak, recomputes = train(kind, budget, lengths)
     assert peak <= budget
-    assert recomputes[:3] == [12, 0, 0] and recomputes[3] >= 6 and recomputes[4] == 0, recomputes
+    assert recomputes[:3] == [12, 0, 0] and recomputes[3] >= 6, recomputes
+    # On a device, room stays free for the hungriest operator of the long forward.
+    assert recomputes[4] <= (0 if resolve() == "cpu" else 1)
 
 
 @on_ranks(1)
@@ -144,7 +147,8 @@ def test_it_names_the_least_budget_if_nothing_fits(rank):
     with pytest.warns(UserWarning, match="cannot be met") as said:
         peak, recomputes = train("reentrant", TIGHT, lengths)
     least = int(re.search(r"(\d+) bytes", str(said[-1].message))[1])
-    assert least == pytest.approx(peak, rel=0.05) and recomputes == [6] * 4 and len(said) <= 2
+    assert least == pytest.approx(peak, rel=0.05), (least, peak)
+    assert recomputes == [6] * 4 and len(said) <= 2
 
 
 @pytest.mark.parametrize("size", ["auto", "exact"])
