@@ -92,7 +92,7 @@ plant-bugs: build
 	python tools/plant_bugs.py
 
 test-install: wheel
-	$(call check_install,wheel,firstword) $(call test_files,$(ON_OLDEST_TORCH))
+	$(call check_install,wheel,firstword) --no-emulator $(call test_files,$(ON_OLDEST_TORCH))
 	$(call check_install,wheel,lastword)
 	$(call check_install,git,lastword)
 	$(call check_install,conda,lastword)

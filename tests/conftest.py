@@ -16,6 +16,7 @@ os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 def pytest_addoption(parser):
     parser.addoption("--update-goldens", action="store_true", help="rewrite tests/golden's outputs")
+    parser.addoption("--no-emulator", action="store_true", help="for a build that lacks it")
     parser.addoption(
         "--device",
         choices=["cpu", "emu", "cuda"],
@@ -36,11 +37,13 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--device")
-    if chosen == "cpu":
+    if chosen == "cpu" and not config.getoption("--no-emulator"):
         return
 
     def runs_there(item):
         mark = item.get_closest_marker("on_ranks")
+        if chosen == "cpu":
+            return not mark or mark.args[0] not in ("accelerator", "emu")
         return mark and mark.args[0] in (None, "accelerator", chosen)
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_there(item)])
