@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - gxx=12
+  - binutils
   - sysroot_linux-64=2.28
   - llvmdev=19
   - zlib
