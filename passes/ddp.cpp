@@ -55,7 +55,7 @@ private:
     const DdpFault ifExpected = hasAveraged_ ? DdpFault::Late : DdpFault::Twice;
     const DdpFault otherwise = isNested ? DdpFault::Hidden : DdpFault::Unreached;
     const DdpFault fault = expected_.test(id) ? ifExpected : otherwise;
-    if (fault_.first < DdpFault::Twice && fault > fault_.first)
+    if (isSilent(fault_.first) && fault > fault_.first)
       fault_ = {fault, id};
     return false;
   }
@@ -99,7 +99,7 @@ Fault underFindUnused(const Graph& graph) {
   const Forward& last = graph.forwards.back();
   const Fault fault = StockReducer(setOf(graph, last.reaches)).play(graph.backward);
   const auto hidden = behindUnusedOutput(graph, last, /*onlyInSegments=*/true);
-  return fault.first < DdpFault::Twice && hidden ? Fault{DdpFault::Hidden, hidden} : fault;
+  return isSilent(fault.first) && hidden ? Fault{DdpFault::Hidden, hidden} : fault;
 }
 
 // It counts the hooks of its first backward, which alone goes through every output.

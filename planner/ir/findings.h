@@ -126,6 +126,11 @@ enum class DdpFault : uint8_t {
   Accumulation
 };
 
+/// Whether DDP goes on without an error, as it also does with no fault at all.
+inline bool isSilent(DdpFault fault) {
+  return fault < DdpFault::Twice;
+}
+
 template <>
 struct Spelling<DdpFault> {
   static constexpr std::array words{"works",         "unwrapped",   "early",     "late",

@@ -71,7 +71,7 @@ Advice adviceOn(DdpFault fault) {
 llvm::StringRef outcomeOf(DdpFault fault) {
   if (fault == DdpFault::None)
     return "works";
-  return fault < DdpFault::Twice ? "diverges" : "raises";
+  return isSilent(fault) ? "diverges" : "raises";
 }
 
 llvm::StringRef describe(DdpSetting setting) {

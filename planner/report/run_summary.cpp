@@ -38,7 +38,7 @@ std::string ddpInWords(const DdpVerdict& verdict, llvm::StringRef parameter) {
   if (verdict.fault == DdpFault::None)
     return subject + " would have run the traced step too.";
   return compose("{0} would have {1}{2}: {3}.", subject,
-                 verdict.fault < DdpFault::Twice ? "let the ranks drift apart" : "raised an error",
+                 isSilent(verdict.fault) ? "let the ranks drift apart" : "raised an error",
                  parameter.empty() ? "" : compose(" at '{0}'", printable(parameter)),
                  adviceOn(verdict.fault).cause);
 }

@@ -93,11 +93,7 @@ def _rebased(subclass: type[DistributedDataParallel]) -> type:
     return rebased
 
 
-# Under a launcher, the first use of DDP imports this module.
+# Under a launcher, the first use of DDP imports this module. Each wrapper reads the launcher's
+# options itself, but one that stays stock DDP must say that it has no budget.
 if _launch := current_launch():
-    patch(
-        plan=_launch.plan,
-        strict=_launch.strict,
-        sync_unwrapped=_launch.sync_unwrapped,
-        memory_budget=_launch.memory_budget,
-    )
+    patch(memory_budget=_launch.memory_budget)

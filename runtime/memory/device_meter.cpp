@@ -5,6 +5,7 @@
 
 #include "planner/cost/memory_model.h"
 #include "runtime/memory/listeners.h"
+#include "runtime/memory/peak.h"
 
 #include <ATen/record_function.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -62,12 +63,12 @@ private:
 class DeviceMeter : public Meter {
 public:
   DeviceMeter(c10::Device device, Listener listener)
-      : allocator_(allocatorOf(device)), index_(device.index()), listener_(std::move(listener)),
-        earlierPeak_(allocatorsPeak()) {}
+      : allocator_(allocatorOf(device)), device_(device), listener_(std::move(listener)),
+        earlierPeak_(peakBytes(device)) {}
 
   /// What has been allocated since the last look is what one operator took, workspaces included.
   int64_t inUse() const override {
-    const auto bytes = allocator_.getDeviceStats(index_).allocated_bytes.front();
+    const auto bytes = allocator_.getDeviceStats(device_.index()).allocated_bytes.front();
     const int64_t before = allocated_.exchange(bytes.allocated);
     if (before != kBetweenSteps)
       largest_ = std::max<int64_t>(largest_, bytes.allocated - before);
@@ -77,8 +78,8 @@ public:
   }
 
   int64_t peak() const override {
-    const int64_t peak = allocatorsPeak();
-    return peak == earlierPeak_ ? 0 : peak;
+    const std::optional<int64_t> peak = peakBytes(device_);
+    return peak == earlierPeak_ ? 0 : peak.value_or(0);
   }
 
   int64_t headroom() const override {
@@ -104,15 +105,11 @@ public:
 private:
   static constexpr int64_t kBetweenSteps = -1;
 
-  int64_t allocatorsPeak() const {
-    return allocator_.getDeviceStats(index_).allocated_bytes.front().peak;
-  }
-
   c10::DeviceAllocator& allocator_;
-  c10::DeviceIndex index_;
+  c10::Device device_;
   Listener listener_;
   /// From before the budget, as from loading the model. It is the script's to reset.
-  int64_t earlierPeak_;
+  std::optional<int64_t> earlierPeak_;
   std::optional<OperatorWatch> watch_;
   std::atomic<bool> isInStep_ = false;
   /// The running total of all allocations, at the last look.

@@ -6,7 +6,7 @@ import pickle
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -75,7 +75,7 @@ def _named_by(code: Any, depth: int = 2) -> Iterator[Any]:
     elif isinstance(code, FunctionType):
         named = map(code.__globals__.get, code.__code__.co_names)
         inner = *captured(code), *(code.__defaults__ or ()), *named
-    elif not isinstance(code, type | type(sys)):
+    elif not isinstance(code, type | ModuleType):
         inner = getattr(code, "__dict__", {}).values()
     for value in inner if depth else ():
         yield from _named_by(value, depth - 1)

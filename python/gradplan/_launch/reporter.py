@@ -59,14 +59,13 @@ class Reporter:
         if not self._launch.report or not self._stem:
             return
         run = json.loads(self._native.summarize(self._model, *self._flags).json)
-        files = {"json": json.dumps({"run": run, "plan": None}, indent=2)}
+        report = {"run": run, "plan": None}
+        files = {}
         if plan := self._native.plan():
             schedule = Schedule.open(plan.encode())
-            files = {
-                "plan": plan,
-                "html": schedule.html(self._model.encode()),
-                "json": json.dumps({"run": run, "plan": json.loads(schedule.json())}, indent=2),
-            }
+            report["plan"] = json.loads(schedule.json())
+            files = {"plan": plan, "html": schedule.html(self._model.encode())}
+        files["json"] = json.dumps(report, indent=2)
         if self._records_timeline:
             self._records_timeline = False
             files["timeline.json"] = self._native.take_timeline()
