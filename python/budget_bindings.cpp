@@ -4,6 +4,7 @@
 #include "python/budget_bindings.h"
 
 #include "runtime/memory/cpu_meter.h"
+#include "runtime/memory/device_room.h"
 #include "runtime/memory/non_reentrant_call.h"
 #include "runtime/memory/reentrant_call.h"
 
@@ -62,6 +63,11 @@ void bindBudget(pybind11::module_& module) {
       .def("changes_buffers", &NonReentrantCall::changesBuffers);
 
   module.def("count_cpu_memory", countCpuMemory);
+  useMemoryFraction([](c10::Device device) {
+    const py::gil_scoped_acquire held;
+    const py::object read = py::module_::import("torch.cuda").attr("get_per_process_memory_fraction");
+    return read(static_cast<int>(device.index())).cast<double>();
+  });
 }
 
 } // namespace gradplan

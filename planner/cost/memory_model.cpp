@@ -61,6 +61,12 @@ int64_t largestPeak(const Device& device) {
                       : (device.memory - kFixedMargin) / (100 + kMarginPercent) * 100;
 }
 
+// Libraries also take memory later on, so the fixed margin stays free even if they have not yet.
+int64_t automaticBudget(int64_t size, int64_t available) {
+  const int64_t usable = std::min(available, size - std::min(kFixedMargin, size / 4));
+  return usable / (100 + kMarginPercent) * 100;
+}
+
 // A segment's forward begins no sooner than those before it have taken their recomputes' time.
 std::vector<Span> spansOfSegments(const Findings& findings, const MemoryUse& use) {
   std::vector<Span> spans;

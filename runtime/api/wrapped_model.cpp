@@ -5,7 +5,7 @@
 #include "planner/ir/text/schedule_text.h"
 #include "planner/report/words.h"
 #include "runtime/api/torch_host.h"
-#include "runtime/memory/peak.h"
+#include "runtime/memory/device_allocator.h"
 
 namespace gradplan {
 namespace {

@@ -5,6 +5,7 @@
 #include "planner/trace/engine.h"
 #include "runtime/c10d/collective_tap.h"
 #include "runtime/memory/cpu_meter.h"
+#include "runtime/memory/device_allocator.h"
 #include "runtime/memory/device_meter.h"
 
 namespace gradplan {
@@ -15,24 +16,15 @@ constexpr size_t kMostRecords = 1 << 14;
 /// The warning is given again only if the least budget has grown by this part.
 constexpr int64_t kNotableGrowth = 20;
 
-struct NoMeter : Meter {
-  int64_t inUse() const override { return 0; }
-};
-
-std::shared_ptr<Ledger> ledgerFor(const std::optional<std::string>& size, at::TensorList weights) {
-  if (!size)
-    return Ledger::create(kMaxBytes, [](const auto&) { return std::make_unique<NoMeter>(); });
+std::unique_ptr<Meter> makeMeter(at::TensorList weights, Meter::Listener listener) {
   const c10::Device device = weights.front().device();
-  llvm::Expected<int64_t> bytes = parseBudget(*size, [&] {
-    return device.is_cpu() ? automaticCpuBudget() : automaticDeviceBudget(device);
-  });
-  TORCH_CHECK_VALUE(bytes, "gradplan: ", llvm::toString(bytes.takeError()));
-  TORCH_CHECK_VALUE(*bytes > 0, "gradplan: ", device,
-                    " is too small for a memory budget of 'auto'");
-  return Ledger::create(*bytes, [&](Meter::Listener listener) {
-    return device.is_cpu() ? makeCpuMeter(weights, std::move(listener))
-                           : makeDeviceMeter(device, std::move(listener));
-  });
+  return device.is_cpu() ? makeCpuMeter(weights, std::move(listener))
+                         : makeDeviceMeter(device, std::move(listener));
+}
+
+std::string uncountedInWords(c10::Device device) {
+  return compose("The allocator of {0} does not count its memory, so the memory budget recomputes "
+                 "every segment.", device.str());
 }
 
 c10::Device deviceOf(at::TensorList weights) {
@@ -43,8 +35,32 @@ c10::Device deviceOf(at::TensorList weights) {
 } // namespace
 
 Budget::Budget(const std::optional<std::string>& size, at::TensorList weights)
-    : device_(deviceOf(weights)), isFrugal_(!size), ledger_(ledgerFor(size, weights)) {
+    : device_(deviceOf(weights)), ledger_(Ledger::create([&](Meter::Listener listener) {
+        return size ? makeMeter(weights, std::move(listener)) : nullptr;
+      })) {
   countCollectives();
+  if (!size)
+    return;
+  llvm::Expected<int64_t> bytes = parseBudget(*size, [] { return 0; });
+  TORCH_CHECK_VALUE(bytes, "gradplan: ", llvm::toString(bytes.takeError()));
+  size_ = *bytes > 0 ? std::optional(*bytes) : std::nullopt;
+  isUncounted_ = !ledger_->hasMeter();
+  if (!device_.is_cpu() && !isUncounted_) {
+    // Gaps matter only to a job that may fill most of the device.
+    const int64_t half = room_.emplace(device_).measure().automatic / 2;
+    if (device_.is_cuda() && size_.value_or(kMaxBytes) > half)
+      preferExpandableSegments();
+  }
+  updateLimits();
+}
+
+void Budget::updateLimits() {
+  if (room_) {
+    const auto [automatic, withoutFlush] = room_->measure();
+    ledger_->setLimits(size_.value_or(automatic), withoutFlush);
+  } else if (size_ || device_.is_cpu()) {
+    ledger_->setLimits(size_ ? *size_ : automaticCpuBudget(), kMaxBytes);
+  }
 }
 
 std::optional<std::string> Budget::beginForward(at::TensorList inputs) {
@@ -54,13 +70,19 @@ std::optional<std::string> Budget::beginForward(at::TensorList inputs) {
   if (records_.size() > kMostRecords)
     records_.clear();
   inputShapes_ = shapesOf(inputs);
-  expect(inputSizes_, inputShapes_);
+  std::optional<std::string> warning = nextWarning();
+  updateLimits();
+  return warning ? "gradplan: " + *warning : warning;
+}
 
+std::optional<std::string> Budget::nextWarning() {
+  if (isUncounted_)
+    return std::exchange(hasWarned_, true) ? std::nullopt : std::optional(uncountedInWords(device_));
   const std::optional<int64_t> least = ledger_->leastBudget();
   if (!least || *least <= leastReported_ + (leastReported_ / kNotableGrowth))
     return std::nullopt;
   leastReported_ = *least;
-  return "gradplan: " + unmetBudgetInWords(bytes(), *least, !records_.empty());
+  return unmetBudgetInWords(bytes(), *least, !records_.empty());
 }
 
 bool Budget::admitsSegment() const {
@@ -78,7 +100,7 @@ std::vector<std::pair<std::string, CheckpointReason>> Budget::choices() const {
 
 std::string Budget::explain() const {
   const std::vector<NamedChoice> all = choices();
-  std::string text = budgetInWords(bytes(), all) + " In the latest step:\n";
+  std::string text = (isUncounted_ ? uncountedInWords(device_) : budgetInWords(bytes(), all)) + " In the latest step:\n";
   if (const std::optional<int64_t> least = ledger_->leastBudget())
     text += "  " + unmetBudgetInWords(bytes(), *least, !records_.empty()) + '\n';
   for (const auto& [reason, names] : groupByReason(all)) {
@@ -94,12 +116,6 @@ std::shared_ptr<SegmentRecord> Budget::recordFor(int64_t key) {
   if (!record)
     record = std::make_shared<SegmentRecord>();
   return record;
-}
-
-void Budget::expect(Extrapolation& sizes, const Shapes& shapes) {
-  if (!sizes.isEmpty())
-    ledger_->expectGrowth(sizes.bound(shapes).value_or(kMaxBytes));
-  sizes.note(shapes, 1);
 }
 
 } // namespace gradplan

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/memory/device_room.h"
 #include "runtime/memory/extrapolation.h"
 #include "runtime/memory/inspector.h"
 #include "runtime/memory/ledger.h"
@@ -15,8 +16,6 @@ struct SegmentRecord {
   /// The bytes of its first input when it was inspected.
   int64_t inspectedBytes = 0;
   bool hasRunBackward = false;
-  /// Has 1 for the shapes that it has been called with.
-  Extrapolation sizes;
   /// What it takes to run with gradients on. Only a reentrant one has this.
   Extrapolation needs;
 };
@@ -41,7 +40,7 @@ public:
   /// A segment that changes one of these is always recomputed.
   void watchBuffers(Buffers buffers) { buffers_ = std::move(buffers); }
 
-  /// Returns a warning if the budget has proved too small.
+  /// Returns a warning if the budget has proved too small, or cannot be kept.
   std::optional<std::string> beginForward(at::TensorList inputs);
 
   /// Whether a segment that begins now may keep its activations. One that begins inside another or
@@ -75,19 +74,25 @@ private:
   friend class SegmentCall;
 
   std::shared_ptr<SegmentRecord> recordFor(int64_t key);
-  void expect(Extrapolation& sizes, const Shapes& shapes);
+  void updateLimits();
+  std::optional<std::string> nextWarning();
 
   c10::Device device_;
   Buffers buffers_ = [] { return std::vector<at::Tensor>(); };
-  bool isFrugal_;
+  /// Empty for "auto".
+  std::optional<int64_t> size_;
+  /// Whether the device's allocator keeps no count, and whether the user has been told.
+  bool isUncounted_ = false;
+  bool hasWarned_ = false;
   std::shared_ptr<Ledger> ledger_;
+  /// Only for an accelerator that counts its memory.
+  std::optional<DeviceRoom> room_;
   std::map<std::pair<int64_t, int>, std::shared_ptr<SegmentRecord>> records_;
   /// For each key, its calls in this forward.
   std::map<int64_t, int> calls_;
   std::map<std::string, CheckpointReason> leftAlone_;
-  /// Those of this forward's inputs, and all that earlier ones had.
+  /// Those of this forward's inputs.
   Shapes inputShapes_;
-  Extrapolation inputSizes_;
   bool isInSegment_ = false;
   int64_t leastReported_ = 0;
 };

@@ -14,6 +14,14 @@
 namespace gradplan {
 namespace {
 
+/// The part of a meter that an allocation on another thread may keep alive.
+struct CpuCount {
+  std::function<void()> listener;
+  /// Of the weights and gradients from before counting began.
+  std::atomic<int64_t> olderBytes = 0;
+  std::atomic<int64_t> peak = 0;
+};
+
 /// Stands in front of torch's allocator. Sizes are kept aside, so that each block stays as it was.
 class CountingAllocator : public c10::Allocator {
 public:
@@ -27,7 +35,10 @@ public:
     const auto bytes = static_cast<int64_t>(size);
     total += bytes;
     try {
-      listeners.notify();
+      for (const auto& count : counts.living()) {
+        count->listener();
+        count->peak = std::max<int64_t>(count->peak, total + count->olderBytes);
+      }
       void* data = base_->raw_allocate(size);
       if (data) {
         const std::scoped_lock lock(mutex_);
@@ -46,7 +57,7 @@ public:
   }
 
   std::atomic<int64_t> total = 0;
-  Listeners<Meter::Listener> listeners;
+  Listeners<CpuCount> counts;
 
 private:
   CountingAllocator() : base_(c10::GetCPUAllocator()) {
@@ -54,7 +65,7 @@ private:
     pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
                    [] {
                      get().mutex_.unlock();
-                     std::construct_at(&get().listeners);
+                     std::construct_at(&get().counts);
                    });
     c10::SetCPUAllocator(this, /*priority=*/1);
   }
@@ -80,17 +91,18 @@ private:
 class CpuMeter : public Meter {
 public:
   CpuMeter(at::TensorList weights, Listener listener)
-      : listener_(std::make_shared<Listener>(std::move(listener))) {
+      : count_(std::make_shared<CpuCount>(std::move(listener.beforeAllocation))) {
     for (const at::Tensor& weight : weights) {
       noteIfOlder(weight);
       if (weight.is_leaf())
         noteIfOlder(weight.grad());
     }
     countOlder();
-    allocator_.listeners.add(listener_);
+    allocator_.counts.add(count_);
   }
 
-  int64_t inUse() const override { return allocator_.total + olderBytes_; }
+  int64_t inUse() const override { return allocator_.total + count_->olderBytes; }
+  int64_t takePeak() override { return count_->peak.exchange(0); }
   void beginStep() override { countOlder(); }
 
 private:
@@ -110,13 +122,12 @@ private:
     int64_t bytes = 0;
     for (const auto& [storage, size] : llvm::make_second_range(older_))
       bytes += storage.expired() ? 0 : size;
-    olderBytes_ = bytes;
+    count_->olderBytes = bytes;
   }
 
   CountingAllocator& allocator_ = CountingAllocator::get();
-  std::shared_ptr<Listener> listener_;
+  std::shared_ptr<CpuCount> count_;
   llvm::DenseMap<const c10::StorageImpl*, std::pair<WeakStorage, int64_t>> older_;
-  std::atomic<int64_t> olderBytes_ = 0;
 };
 
 } // namespace

@@ -1,134 +1,100 @@
-// A device's allocator tells nobody before it allocates. So the meter looks before each operator,
-// and asks for as much free room as the hungriest operator so far has taken.
-
 #include "runtime/memory/device_meter.h"
 
-#include "planner/cost/memory_model.h"
+#include "planner/ir/device.h"
+#include "runtime/memory/allocation_hook.h"
+#include "runtime/memory/device_allocator.h"
 #include "runtime/memory/listeners.h"
-#include "runtime/memory/peak.h"
 
-#include <ATen/record_function.h>
-#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/AllocatorConfig.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <llvm/ADT/ScopeExit.h>
+#include <llvm/Support/MathExtras.h>
 
 #include <atomic>
+#include <bit>
 
 namespace gradplan {
 namespace {
 
-c10::DeviceAllocator& allocatorOf(c10::Device device) {
-  auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()));
-  TORCH_CHECK_VALUE(allocator, "gradplan: a memory budget needs a device that counts its memory, ",
-                    "and ", device, " does not");
-  return *allocator;
+/// What the allocator adds to its count for this request.
+int64_t roundedUp(size_t bytes) {
+  constexpr size_t kLeastBlock = 512;
+  bytes = std::clamp<size_t>(bytes, 1, kMaxBytes);
+  const size_t divisions =
+      c10::CachingAllocator::AcceleratorAllocatorConfig::roundup_power2_divisions(bytes);
+  const size_t step = divisions > 1 ? std::bit_floor(bytes) / divisions : 0;
+  return static_cast<int64_t>(llvm::alignTo(bytes, std::max(step, kLeastBlock)));
 }
 
-/// While one lives, its listener is called before each operator of any thread.
-class OperatorWatch {
-public:
-  explicit OperatorWatch(Meter::Listener listener)
-      : listener_(std::make_shared<Meter::Listener>(std::move(listener))) {
-    listeners().add(listener_);
-    const std::scoped_lock lock(mutex);
-    if (watches++ == 0)
-      callback = at::addGlobalCallback(
-          at::RecordFunctionCallback(onStart).scopes({at::RecordScope::FUNCTION}));
+/// The part of a meter that an allocation on another thread may keep alive.
+struct DeviceCount {
+  c10::DeviceAllocator& allocator;
+  c10::Device device;
+  Meter::Listener listener;
+  std::atomic<int64_t> peak = 0;
+
+  /// The allocation that this thread is about to make.
+  static inline thread_local int64_t requested = 0;
+
+  int64_t inUse() const {
+    return allocator.getDeviceStats(device.index()).allocated_bytes.front().current + requested;
   }
-
-  ~OperatorWatch() {
-    const std::scoped_lock lock(mutex);
-    if (--watches == 0)
-      at::removeCallback(callback);
-  }
-
-  OperatorWatch(const OperatorWatch&) = delete;
-  OperatorWatch& operator=(const OperatorWatch&) = delete;
-
-private:
-  static Listeners<Meter::Listener>& listeners() {
-    static auto* const all = new Listeners<Meter::Listener>;
-    return *all;
-  }
-
-  static std::unique_ptr<at::ObserverContext> onStart(const at::RecordFunction& /*call*/) {
-    listeners().notify();
-    return nullptr;
-  }
-
-  static inline std::mutex mutex;
-  static inline int watches = 0;
-  static inline at::CallbackHandle callback = 0;
-  std::shared_ptr<Meter::Listener> listener_;
+  bool isCurrent() const { return c10::impl::VirtualGuardImpl(device.type()).getDevice() == device; }
 };
+
+Allocate allocateUnwatched = nullptr;
+
+/// Never destroyed: tensors outlive statics.
+Listeners<DeviceCount>& deviceCounts() {
+  static auto* const all = new Listeners<DeviceCount>;
+  return *all;
+}
+
+c10::DataPtr allocateWatched(c10::Allocator* self, size_t bytes) {
+  auto counts = deviceCounts().living();
+  llvm::erase_if(counts, [&](const auto& count) { return bytes == 0 || !count->isCurrent(); });
+  {
+    DeviceCount::requested = roundedUp(bytes);
+    const auto reset = llvm::make_scope_exit([] { DeviceCount::requested = 0; });
+    for (const auto& count : counts)
+      count->listener.beforeAllocation();
+  }
+  c10::DataPtr block;
+  try {
+    block = allocateUnwatched(self, bytes);
+  } catch (const c10::OutOfMemoryError&) {
+    if (llvm::count_if(counts, [](const auto& count) { return count->listener.afterFailure(); }) == 0)
+      throw;
+    block = allocateUnwatched(self, bytes);
+  }
+  for (const auto& count : counts)
+    count->peak = std::max<int64_t>(count->peak, count->inUse());
+  return block;
+}
 
 class DeviceMeter : public Meter {
 public:
-  DeviceMeter(c10::Device device, Listener listener)
-      : allocator_(allocatorOf(device)), device_(device), listener_(std::move(listener)),
-        earlierPeak_(peakBytes(device)) {}
-
-  /// What has been allocated since the last look is what one operator took, workspaces included.
-  int64_t inUse() const override {
-    const auto bytes = allocator_.getDeviceStats(device_.index()).allocated_bytes.front();
-    const int64_t before = allocated_.exchange(bytes.allocated);
-    if (before != kBetweenSteps)
-      largest_ = std::max<int64_t>(largest_, bytes.allocated - before);
-    if (!isInStep_)
-      allocated_ = kBetweenSteps;
-    return bytes.current;
+  DeviceMeter(c10::DeviceAllocator& allocator, c10::Device device, Listener listener)
+      : count_(std::make_shared<DeviceCount>(allocator, device, std::move(listener))) {
+    deviceCounts().add(count_);
   }
 
-  int64_t peak() const override {
-    const std::optional<int64_t> peak = peakBytes(device_);
-    return peak == earlierPeak_ ? 0 : peak.value_or(0);
-  }
-
-  int64_t headroom() const override {
-    const double grown = static_cast<double>(largestBefore_) * growth_;
-    return std::max<int64_t>(largest_, std::llround(std::min(grown, double{kMaxBytes})));
-  }
-
-  void beginStep() override {
-    isInStep_ = true;
-    watch_.emplace(listener_);
-  }
-
-  void endStep() override {
-    watch_.reset();
-    isInStep_ = false;
-    allocated_ = kBetweenSteps;
-    largestBefore_ = largest_.load();
-    growth_ = 1;
-  }
-
-  void expectGrowth(double factor) override { growth_ = std::max<double>(growth_, factor); }
+  int64_t inUse() const override { return count_->inUse(); }
+  int64_t takePeak() override { return count_->peak.exchange(0); }
 
 private:
-  static constexpr int64_t kBetweenSteps = -1;
-
-  c10::DeviceAllocator& allocator_;
-  c10::Device device_;
-  Listener listener_;
-  /// From before the budget, as from loading the model. It is the script's to reset.
-  std::optional<int64_t> earlierPeak_;
-  std::optional<OperatorWatch> watch_;
-  std::atomic<bool> isInStep_ = false;
-  /// The running total of all allocations, at the last look.
-  mutable std::atomic<int64_t> allocated_ = kBetweenSteps;
-  /// What one operator has taken at most: up to now, and before this step.
-  mutable std::atomic<int64_t> largest_ = 0;
-  std::atomic<int64_t> largestBefore_ = 0;
-  std::atomic<double> growth_ = 1;
+  std::shared_ptr<DeviceCount> count_;
 };
 
 } // namespace
 
 std::unique_ptr<Meter> makeDeviceMeter(c10::Device device, Meter::Listener listener) {
-  return std::make_unique<DeviceMeter>(device, std::move(listener));
-}
-
-int64_t automaticDeviceBudget(c10::Device device) {
-  const size_t total = allocatorOf(device).getMemoryInfo(device.index()).second;
-  return largestPeak({.memory = static_cast<int64_t>(total)});
+  c10::DeviceAllocator* allocator = countingAllocatorOf(device);
+  if (!allocator)
+    return nullptr;
+  // A process has one kind of accelerator, whose allocator cannot change once it has been used.
+  static const bool kIsHooked = hookAllocations(*allocator, allocateWatched, allocateUnwatched);
+  return kIsHooked ? std::make_unique<DeviceMeter>(*allocator, device, std::move(listener)) : nullptr;
 }
 
 } // namespace gradplan

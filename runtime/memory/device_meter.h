@@ -8,11 +8,8 @@
 
 namespace gradplan {
 
-/// It reads the count of the device's allocator before each operator, and never resets its peak.
-/// Throws if the allocator keeps no count.
+/// It reads the allocator's count before each allocation, and never resets its statistics. Null if
+/// the allocator keeps no count, or cannot be watched.
 std::unique_ptr<Meter> makeDeviceMeter(c10::Device device, Meter::Listener listener);
-
-/// The device's size less a margin, for a budget of "auto".
-int64_t automaticDeviceBudget(c10::Device device);
 
 } // namespace gradplan

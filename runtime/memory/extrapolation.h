@@ -18,7 +18,6 @@ public:
   void note(const Shapes& shapes, double amount);
   /// Empty if nothing comparable has been noted.
   std::optional<double> bound(const Shapes& shapes) const;
-  bool isEmpty() const { return samples_.empty(); }
 
 private:
   std::vector<std::pair<Shapes, double>> samples_;

@@ -8,27 +8,41 @@ namespace {
 /// This part of the budget is left for small tensors that a meter cannot see.
 constexpr int64_t kSlackShare = 256;
 constexpr int64_t kStepsBetweenPlans = 16;
+constexpr size_t kStepsRemembered = 16;
 
 } // namespace
 
-std::shared_ptr<Ledger> Ledger::create(int64_t budget, MakeMeter makeMeter) {
+std::shared_ptr<Ledger> Ledger::create(MakeMeter makeMeter) {
   auto ledger = std::make_shared<Ledger>();
-  ledger->budget_ = budget;
-  std::unique_ptr<Meter> meter = makeMeter([weak = std::weak_ptr(ledger)] {
+  const std::weak_ptr weak = ledger;
+  const auto beforeAllocation = [weak] {
     if (const auto self = weak.lock())
       self->makeRoom();
-  });
+  };
+  const auto afterFailure = [weak] {
+    const auto self = weak.lock();
+    return self && self->letGoOfAll();
+  };
+  std::unique_ptr<Meter> meter = makeMeter({beforeAllocation, afterFailure});
   const std::scoped_lock lock(ledger->mutex_);
   ledger->meter_ = std::move(meter);
   return ledger;
+}
+
+void Ledger::setLimits(int64_t budget, int64_t room) {
+  const std::scoped_lock lock(mutex_);
+  budget_ = budget;
+  room_ = room;
 }
 
 Ledger::Ticket Ledger::open(Entry entry) {
   const std::scoped_lock lock(mutex_);
   if (hasReachedBackward_)
     beginStep();
-  if (pending_.empty())
+  if (pending_.empty() && meter_)
     meter_->beginStep();
+  if (step_.empty())
+    startLevel_ = inUse() - heldBytes_;
   entry.isExpectedToFit = step_.size() >= plan_.size() || plan_[step_.size()];
   step_.push_back(std::make_shared<Entry>(std::move(entry)));
   return pending_.emplace_back(step_.back());
@@ -63,23 +77,23 @@ void Ledger::abandon(const Ticket& ticket) {
 
 void Ledger::beginRise() {
   const std::scoped_lock lock(mutex_);
-  riseTo_ = riseFrom_ = noteLevel(meter_->inUse());
+  riseTo_ = riseFrom_ = noteLevel(inUse());
 }
 
 Ledger::Rise Ledger::endRise() {
   const std::scoped_lock lock(mutex_);
-  const int64_t level = noteLevel(meter_->inUse());
+  const int64_t level = noteLevel(inUse());
   return {riseTo_ - riseFrom_, level - riseFrom_};
 }
 
 bool Ledger::couldFit(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  return noteLevel(meter_->inUse()) + bytes <= limit();
+  return noteLevel(inUse()) + bytes <= limit();
 }
 
 std::optional<int64_t> Ledger::leastBudget() {
   const std::scoped_lock lock(mutex_);
-  if (const int64_t peak = meter_->peak(); peak > budget_)
+  if (const int64_t peak = meter_ ? meter_->takePeak() : 0; peak > budget_)
     highestOverBudget_ = std::max(highestOverBudget_, peak);
   return highestOverBudget_ > 0 ? std::optional(highestOverBudget_) : std::nullopt;
 }
@@ -93,25 +107,32 @@ std::vector<Ledger::Entry> Ledger::latestStep() {
 }
 
 // A segment's bytes are an estimate, so the meter is read again after each one.
+//
+// Activations that go only when the loss needs room leave gaps that are too small for the logits.
+// So on a device that is nearly full, no more are held than will fit beside the loss.
 void Ledger::makeRoom() {
   while (true) {
     std::shared_ptr<void> freedLast;
     const std::scoped_lock lock(mutex_);
-    if (!meter_)
+    const int64_t used = inUse();
+    noteLevel(used);
+    const int64_t atLoss = hasReachedBackward_ ? 0 : startLevel_ + expectedRise_ + heldBytes_;
+    Entry* entry = used <= limit() && atLoss <= room_ ? nullptr : nextToLetGo();
+    if (!entry)
       return;
-    const int64_t inUse = meter_->inUse();
-    noteLevel(inUse);
-    if (inUse <= limit())
-      return;
-    Entry* entry = nextToLetGo();
-    if (!entry) {
-      if (inUse > budget_)
-        highestOverBudget_ = std::max(highestOverBudget_, inUse);
-      return;
-    }
     entry->reason = CheckpointReason::NoRoom;
     freedLast = release(*entry);
   }
+}
+
+bool Ledger::letGoOfAll() {
+  std::vector<std::shared_ptr<void>> freedLast;
+  const std::scoped_lock lock(mutex_);
+  while (Entry* entry = nextToLetGo()) {
+    entry->reason = CheckpointReason::NoRoom;
+    freedLast.push_back(release(*entry));
+  }
+  return !freedLast.empty();
 }
 
 int64_t Ledger::noteLevel(int64_t inUse) {
@@ -123,7 +144,7 @@ int64_t Ledger::noteLevel(int64_t inUse) {
 }
 
 int64_t Ledger::limit() const {
-  return budget_ - (budget_ / kSlackShare) - meter_->headroom();
+  return std::min(budget_ - (budget_ / kSlackShare), room_);
 }
 
 // Of equals the oldest goes first, since backward needs it last.
@@ -142,14 +163,14 @@ std::shared_ptr<void> Ledger::release(Entry& entry) {
 }
 
 std::shared_ptr<void> Ledger::close(const Ticket& ticket) {
-  if (std::erase(pending_, ticket) > 0 && pending_.empty())
-    meter_->endStep();
+  std::erase(pending_, ticket);
   return release(*ticket);
 }
 
 void Ledger::beginStep() {
   const bool ranOutOfRoom = llvm::any_of(
       step_, [](const Ticket& ticket) { return ticket->reason == CheckpointReason::NoRoom; });
+  noteLossRise();
   stepsSincePlan_ += 1;
   if (ranOutOfRoom && (plan_.empty() || stepsSincePlan_ >= kStepsBetweenPlans))
     planFromStep();
@@ -158,6 +179,18 @@ void Ledger::beginStep() {
     ticket->isExpectedToFit = false;
   previousStep_ = std::exchange(step_, {});
   hasReachedBackward_ = false;
+}
+
+// The second highest, so that one spike changes nothing.
+void Ledger::noteLossRise() {
+  if (step_.empty())
+    return;
+  lossRises_.push_back(step_.back()->highest - startLevel_);
+  if (lossRises_.size() > kStepsRemembered)
+    lossRises_.pop_front();
+  std::vector<int64_t> sorted(lossRises_.begin(), lossRises_.end());
+  std::ranges::sort(sorted, std::greater());
+  expectedRise_ = sorted[sorted.size() > 1 ? 1 : 0];
 }
 
 void Ledger::planFromStep() {

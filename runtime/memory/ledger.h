@@ -3,6 +3,8 @@
 #include "planner/ir/program.h"
 #include "runtime/memory/meter.h"
 
+#include <atomic>
+#include <deque>
 #include <memory>
 #include <mutex>
 
@@ -39,7 +41,12 @@ public:
   };
 
   using MakeMeter = llvm::function_ref<std::unique_ptr<Meter>(Meter::Listener)>;
-  static std::shared_ptr<Ledger> create(int64_t budget, MakeMeter makeMeter);
+  static std::shared_ptr<Ledger> create(MakeMeter makeMeter);
+
+  /// Without a meter, no call may hold activations.
+  bool hasMeter() const { return meter_ != nullptr; }
+  /// `room` is what the device's allocator can hold without flushing its cache.
+  void setLimits(int64_t budget, int64_t room);
 
   /// A call begins, and awaits backward from now on.
   Ticket open(Entry entry);
@@ -58,7 +65,6 @@ public:
 
   /// Whether this much more would fit, if all activations were let go.
   bool couldFit(int64_t bytes);
-  void expectGrowth(double factor) { meter_->expectGrowth(factor); }
 
   int64_t budget() const { return budget_; }
   /// The most that was in use, if that was over the budget though no activations were held.
@@ -68,6 +74,8 @@ public:
 
 private:
   void makeRoom();
+  bool letGoOfAll();
+  int64_t inUse() const { return meter_ ? meter_->inUse() : 0; }
   /// What would be in use if all activations were let go. The highest levels take note of it.
   int64_t noteLevel(int64_t inUse);
   int64_t limit() const;
@@ -76,11 +84,19 @@ private:
   std::shared_ptr<void> close(const Ticket& ticket);
   void beginStep();
   void planFromStep();
+  void noteLossRise();
 
-  int64_t budget_ = 0;
+  std::atomic<int64_t> budget_ = kMaxBytes;
   std::unique_ptr<Meter> meter_;
 
   std::mutex mutex_;
+  int64_t room_ = kMaxBytes;
+  /// The level as this step began.
+  int64_t startLevel_ = 0;
+  /// How far recent steps rose from there until backward reached their last call, and how far this
+  /// one is expected to.
+  std::deque<int64_t> lossRises_;
+  int64_t expectedRise_ = 0;
   /// Those that await backward, oldest first, and the bytes that they hold.
   std::vector<Ticket> pending_;
   int64_t heldBytes_ = 0;

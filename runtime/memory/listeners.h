@@ -8,7 +8,7 @@
 
 namespace gradplan {
 
-/// The meters that an allocation or an operator must be told to. It keeps none alive.
+/// The meters that an allocation must be told to. It keeps none alive.
 template <typename Listening>
 class Listeners {
 public:
@@ -17,17 +17,15 @@ public:
     all_.emplace_back(listening);
   }
 
-  /// They are called with no lock held, since they free tensors and may end one another.
-  void notify() {
-    llvm::SmallVector<std::shared_ptr<Listening>, 2> living;
-    {
-      const std::scoped_lock lock(mutex_);
-      std::erase_if(all_, [&](const auto& weak) { return !living.emplace_back(weak.lock()); });
-    }
-    for (const std::shared_ptr<Listening>& listening : living) {
-      if (listening)
-        (*listening)();
-    }
+  /// A copy, to be called with no lock held, since they free tensors and may end one another.
+  llvm::SmallVector<std::shared_ptr<Listening>, 2> living() {
+    llvm::SmallVector<std::shared_ptr<Listening>, 2> found;
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(all_, [&](const auto& weak) {
+      std::shared_ptr<Listening> listening = weak.lock();
+      return !listening || !found.emplace_back(std::move(listening));
+    });
+    return found;
   }
 
 private:

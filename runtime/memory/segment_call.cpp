@@ -32,10 +32,9 @@ SegmentCall::SegmentCall(Budget& budget, Kind kind, const SegmentId& id, at::Ten
     : kind_(kind), name_(id.name), ledger_(budget.ledger_), record_(budget.recordFor(id.key)),
       shapes_(joined(shapesOf(inputs), budget.inputShapes_)),
       inputBytes_(bytesOf(inputs.slice(0, std::min<size_t>(inputs.size(), 1)))),
-      reason_(reasonBeforeRunning(budget)), running_(Running{.budget = &budget}) {
+      reason_(reasonBeforeRunning()), running_(Running{.budget = &budget}) {
   isInspected_ = !record_->effects ||
                  (reason_ == CheckpointReason::Leaks && record_->inspections < kMostInspections);
-  budget.expect(record_->sizes, shapes_);
 }
 
 std::optional<CheckpointReason> SegmentCall::obstacleIn(const Effects& effects) const {
@@ -51,12 +50,14 @@ std::optional<CheckpointReason> SegmentCall::obstacleIn(const Effects& effects) 
   return std::nullopt;
 }
 
-CheckpointReason SegmentCall::reasonBeforeRunning(const Budget& budget) const {
+CheckpointReason SegmentCall::reasonBeforeRunning() const {
   const std::optional<Effects>& effects = record_->effects;
   if (const auto obstacle = effects ? obstacleIn(*effects) : std::nullopt)
     return *obstacle;
-  if (!effects || !record_->hasRunBackward || budget.isFrugal_)
+  if (!effects || !record_->hasRunBackward)
     return CheckpointReason::FirstStep;
+  if (!ledger_->hasMeter())
+    return CheckpointReason::NoRoom;
   if (kind_ != Kind::Reentrant)
     return CheckpointReason::Fits;
   // A reentrant segment's graph cannot be let go until it is whole.

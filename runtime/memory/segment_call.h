@@ -55,7 +55,7 @@ private:
   };
 
   std::optional<CheckpointReason> obstacleIn(const Effects& effects) const;
-  CheckpointReason reasonBeforeRunning(const Budget& budget) const;
+  CheckpointReason reasonBeforeRunning() const;
   static bool changedBuffers(const Running& running);
 
   Kind kind_;

@@ -51,7 +51,6 @@ def build(kit: Path, folder: Path, device: str, shell: Shell) -> str:
         "Python_EXECUTABLE": sys.executable,
         "GRADPLAN_PYTHON": True,
         "GRADPLAN_LIBRARY": False,
-        "GRADPLAN_EMULATOR": device == "emu",
     }
     options = [f"-D{name}={value}" for name, value in settings.items()]
     if shutil.which("ninja") and not (tree / "CMakeCache.txt").exists():

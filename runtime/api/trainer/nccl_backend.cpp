@@ -3,6 +3,9 @@
 #include "runtime/api/trainer/nccl_backend.h"
 
 #ifdef USE_C10D_NCCL
+#include "runtime/memory/device_room.h"
+
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
@@ -16,6 +19,13 @@ using Nccl = c10d::nccl2::ProcessGroupNCCL;
 namespace gradplan {
 
 #ifdef USE_C10D_NCCL
+
+// As the library loads, since a trainer may make its own group.
+[[gnu::constructor]] static void supplyMemoryFraction() {
+  useMemoryFraction([](c10::Device device) {
+    return c10::cuda::CUDACachingAllocator::getMemoryFraction(device.index());
+  });
+}
 
 c10::intrusive_ptr<c10d::Backend> makeNccl(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                            int size, std::chrono::milliseconds timeout,
