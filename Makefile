@@ -20,7 +20,9 @@ SHALLOW := $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang mode=shallo
 ON_OLDEST_TORCH := audit comm_hooks ddp_interface determinism gradient_memory gradients join \
   offline_plans order overlap patch peaks phases plans properties results retiming rounds stock_fallback tables \
   tracing views wrapper
-ALSO_ON_EMULATOR := audit comm_hooks gradients join order peaks tables views
+ALSO_ON_DEVICES := audit comm_hooks gradients join order tables views
+# These have tests that need CUDA or an accelerator, or that are about memory.
+ON_MOCK := allocator cpp cuda_trainer ddp_interface device_costs gpu_check peaks stock_fallback streams
 test_files = $(wildcard $(patsubst %,tests/*/test_%.py,$1))
 WHEEL_PYTHON ?= 3.12
 WHEEL_TORCH ?= 2.11.0 2.12.0 2.12.1 2.13.0 2.14.0 2.14.1 2.15.0 2.16.0
@@ -28,7 +30,7 @@ check_install = tools/check_install.sh $1 $(WHEEL_PYTHON) $(call $2,$(WHEEL_TORC
 # Passed through the environment, so that the shell never reads a model's name as code.
 export MODEL
 
-.PHONY: demo test build wheel bench goldens lint format clean
+.PHONY: demo test build wheel bench full-size goldens lint format clean
 .PHONY: test-slow lint-deep simulate soak sanitize sanitize-threads fuzz plant-bugs test-install test-libraries
 
 demo: build
@@ -38,7 +40,8 @@ demo: build
 test: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	pytest
-	pytest --device=emu $(call test_files,$(ALSO_ON_EMULATOR))
+	pytest --device=emu $(call test_files,$(ALSO_ON_DEVICES))
+	tests/mock_cuda/run pytest --device=cuda $(call test_files,$(ALSO_ON_DEVICES) $(ON_MOCK))
 
 build: $(READY)
 	pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -51,12 +54,15 @@ wheel:
 	tools/build_wheel.sh $(WHEEL_PYTHON) $(WHEEL_TORCH)
 
 test-slow:
-	for check in lint-deep simulate soak plant-bugs sanitize-threads fuzz test-libraries \
+	for check in lint-deep simulate soak full-size plant-bugs sanitize-threads fuzz test-libraries \
 	  test-install; do $(MAKE) $$check || exit; done
 
 bench: build
 	python -m tools.bench.budget
 	python -m tools.bench
+
+full-size: build
+	python -m tools.full_size $(ARGS)
 
 goldens: build
 	pytest $(call test_files,golden cli) --update-goldens
@@ -106,7 +112,7 @@ gpu-stage: $(READY)
 
 # For a host with no network, so it sets nothing up.
 gpu-check:
-	python3 -m tools.gpu.check $(if $(DEVICE),--device=$(DEVICE)) $(ARGS)
+	python3 -m tools.gpu.check $(ARGS)
 
 # clang-tidy reads each target as one file, and so torch's headers once. Its analyzer looks into the
 # files that such a one includes only if the path has this name, which is WebKit's for them.

@@ -6,12 +6,10 @@ checkpointing, two forwards for each loss, and gradient accumulation.
 
 import argparse
 import contextlib
-import importlib
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import peft
@@ -26,7 +24,7 @@ import gradplan
 
 RANKS = 2
 MICRO_BATCHES = 2
-BACKENDS = {"cpu": "gloo", "cuda": "nccl", "emu": "emucl"}
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 COLOURS = {
     "grass": "green",
     "snow": "white",
@@ -173,10 +171,7 @@ def take_device(kind: str, rank: int) -> torch.device:
     """Call it before the process group is made, which is when NCCL reads its settings."""
     if kind == "cpu":
         return torch.device(kind)
-    if kind == "emu":
-        sys.path.append(str(Path(__file__).parents[1] / "tests"))
-        importlib.import_module("emulator")
-    elif torch.cuda.device_count() < RANKS:
+    if torch.cuda.device_count() < RANKS:
         # NCCL lets ranks share a GPU only if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
     device = torch.device(kind, rank % torch.accelerator.device_count())
@@ -202,7 +197,7 @@ def main() -> None:
         "--device",
         choices=BACKENDS,
         default="cuda" if torch.cuda.is_available() else "cpu",
-        help="emu is the tests' emulated accelerator (default: cuda if there is one, else cpu)",
+        help="default: cuda if there is one, else cpu",
     )
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():

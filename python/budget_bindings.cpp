@@ -65,7 +65,8 @@ void bindBudget(pybind11::module_& module) {
   module.def("count_cpu_memory", countCpuMemory);
   useMemoryFraction([](c10::Device device) {
     const py::gil_scoped_acquire held;
-    const py::object read = py::module_::import("torch.cuda").attr("get_per_process_memory_fraction");
+    const py::object read =
+        py::module_::import("torch.cuda").attr("get_per_process_memory_fraction");
     return read(static_cast<int>(device.index())).cast<double>();
   });
 }

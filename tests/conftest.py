@@ -30,20 +30,19 @@ def pytest_configure(config):
         config.getoption("--device") == "cuda"
         and not importlib.import_module("torch").cuda.is_available()
     ):
-        raise pytest.UsageError("--device=cuda needs a GPU, and torch finds none")
+        raise pytest.UsageError("--device=cuda needs a GPU. Without one, use tests/mock_cuda/run")
     config.addinivalue_line("markers", "on_ranks(device): set by support.ranks.on_ranks")
     os.environ["GRADPLAN_TEST_DEVICE"] = config.getoption("--device")
 
 
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--device")
-    if chosen == "cpu" and not config.getoption("--no-emulator"):
-        return
+    absent = ("cuda", "accelerator", "emu") if config.getoption("--no-emulator") else ("cuda",)
 
     def runs_there(item):
         mark = item.get_closest_marker("on_ranks")
         if chosen == "cpu":
-            return not mark or mark.args[0] not in ("accelerator", "emu")
+            return not mark or mark.args[0] not in absent
         return mark and mark.args[0] in (None, "accelerator", chosen)
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_there(item)])

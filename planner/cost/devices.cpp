@@ -21,16 +21,19 @@ struct Datasheet {
   double attentionShare;
   /// The bus bandwidth of an all-reduce within a node, in bytes in a millisecond.
   int64_t peerBandwidth;
+  /// What torch gives cuBLAS by default.
+  int64_t workspace = (8 << 20) + (128 << 10);
 };
 
 constexpr int64_t kHopperNvlink = 450'000'000;
+constexpr int64_t kHopperWorkspace = 32 << 20;
 
 constexpr std::array kDatasheets{
     Datasheet{"a100-80gb", 79.2, 2.04, 312, 156, 19.5, 0.75, 0.5, kNvlinkBandwidth},
     Datasheet{"a100-40gb", 39.4, 1.56, 312, 156, 19.5, 0.75, 0.5, kNvlinkBandwidth},
-    Datasheet{"h100", 79.2, 3.35, 989, 495, 67, 0.65, 0.35, kHopperNvlink},
-    Datasheet{"h200", 139.8, 4.8, 989, 495, 67, 0.65, 0.35, kHopperNvlink},
-    Datasheet{"b200", 178.3, 8, 2250, 1100, 75, 0.6, 0.2, 800'000'000},
+    Datasheet{"h100", 79.2, 3.35, 989, 495, 67, 0.65, 0.35, kHopperNvlink, kHopperWorkspace},
+    Datasheet{"h200", 139.8, 4.8, 989, 495, 67, 0.65, 0.35, kHopperNvlink, kHopperWorkspace},
+    Datasheet{"b200", 178.3, 8, 2250, 1100, 75, 0.6, 0.2, 800'000'000, kHopperWorkspace},
     Datasheet{"v100-32gb", 31.7, 0.9, 125, 15.7, 15.7, 0.7, 0.25, 120'000'000},
     Datasheet{"l40s", 44.4, 0.86, 362, 183, 91.6, 0.6, 0.45, kPcieBandwidth},
     Datasheet{"rtx-a6000", 47.5, 0.77, 155, 77, 38.7, 0.75, 0.55, kPcieBandwidth},
@@ -75,17 +78,22 @@ Device cpu() {
           .launch = kKernelLaunch};
 }
 
-std::optional<Device> preset(llvm::StringRef name) {
+const Datasheet* datasheetOf(llvm::StringRef name) {
   const std::string wanted = name.trim().lower();
-  if (wanted == "cpu")
-    return cpu();
   for (const Datasheet& sheet : kDatasheets) {
     // `a100` stands for the first of its sizes, and `4090` for `rtx-4090`.
     const auto [family, variant] = sheet.name.split('-');
     if (wanted == sheet.name || wanted == (family == "rtx" ? variant : family))
-      return sustained(sheet);
+      return &sheet;
   }
-  return std::nullopt;
+  return nullptr;
+}
+
+std::optional<Device> preset(llvm::StringRef name) {
+  if (name.trim().equals_insensitive("cpu"))
+    return cpu();
+  const Datasheet* sheet = datasheetOf(name);
+  return sheet ? std::optional(sustained(*sheet)) : std::nullopt;
 }
 
 /// The first rate is for half precision, and moves the others with it. The second is for float32.
@@ -140,6 +148,11 @@ Device deviceWithRate(double flopsPerSecond) {
           .peerBandwidth = kNvlinkBandwidth,
           .rates = {rate, rate, rate, rate, rate},
           .launch = kKernelLaunch};
+}
+
+int64_t blasWorkspace(const Device& device) {
+  const Datasheet* sheet = datasheetOf(llvm::StringRef(device.name).split(',').first);
+  return device.isCpu ? 0 : (sheet ? *sheet : kDatasheets.front()).workspace;
 }
 
 Microseconds kernelTime(const Device& device, const Kernel& kernel) {

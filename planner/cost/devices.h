@@ -19,4 +19,7 @@ Device deviceWithRate(double flopsPerSecond);
 /// A kernel takes the time of its launch, its memory traffic and its arithmetic, one after another.
 Microseconds kernelTime(const Device& device, const Kernel& kernel);
 
+/// The scratch memory of a matrix product, which cuBLAS takes from torch's allocator.
+int64_t blasWorkspace(const Device& device);
+
 } // namespace gradplan

@@ -92,6 +92,7 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
   const auto& [device, training, batch, weights] = use.job;
   const OptimizerCost optimizer = optimizerCost(training.optimizer, device, schedule.findings);
   const int64_t buckets = bucketMemory(schedule);
+  const int64_t workspace = blasWorkspace(device);
   const std::vector<Span> kept = spansOfKept(schedule, use);
 
   JobPrediction job;
@@ -102,7 +103,8 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
                       .buckets = buckets,
                       .optimizer = optimizer.state,
                       .activations = sample.activations,
-                      .temporaries = sample.temporaries + (isUpdate ? optimizer.temporaries : 0)};
+                      .temporaries =
+                          sample.temporaries + (isUpdate ? optimizer.temporaries : workspace)};
     for (const Span& span : kept) {
       const int64_t bytes = schedule.findings.segments[span.segment].savedBytes;
       parts.activations =

@@ -13,7 +13,8 @@ int64_t marginFor(const Device& device, int64_t peak);
 int64_t largestPeak(const Device& device);
 
 /// The budget that "auto" takes on a GPU of this size, of which torch's allocator can have
-/// `available`. It is `largestPeak`, unless more than the usual share is out of the allocator's reach.
+/// `available`. It is `largestPeak`, unless more than the usual share is out of the allocator's
+/// reach.
 int64_t automaticBudget(int64_t size, int64_t available);
 
 /// A steady step's memory and speed. `use` adds to the schedule's findings, and `step` is what

@@ -41,11 +41,14 @@ int64_t countWrapInStore(c10d::ProcessGroup& group) {
   }
 }
 
-/// Their ranks in the world. Empty for the world itself, and where the backend does not say.
+/// Their ranks in the world, sorted. Empty for the world itself, and where the backend does not
+/// say.
 std::vector<uint64_t> membersOf(const c10d::ProcessGroup& group) {
   try {
     const auto options = group.getDefaultBackend()->getBackendOptions();
-    return options ? options->global_ranks_in_group : std::vector<uint64_t>();
+    auto members = options ? options->global_ranks_in_group : std::vector<uint64_t>();
+    llvm::sort(members);
+    return members;
   } catch (const std::exception&) {
     return {};
   }
@@ -177,6 +180,8 @@ void Channel::wait(const Work& work) const {
     }
   }
   await(work);
+  if (const auto backend = backendOf(*group_, device_))
+    waitEvenIfCoalesced(*backend, work);
   noteWaited(work);
 }
 

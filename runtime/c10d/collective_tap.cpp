@@ -95,6 +95,11 @@ std::string nameOf(const c10d::Backend& backend) {
   }
 }
 
+void waitEvenIfCoalesced(const c10d::Backend& backend, const Work& work) {
+  if (nameOf(backend) == "nccl")
+    work->getFuture()->wait();
+}
+
 void countCollectives() {
   // Never destroyed: other threads may be inside the dispatcher when the process exits.
   [[maybe_unused]] static const torch::Library* const kLibrary = registerTap();

@@ -16,6 +16,10 @@ namespace gradplan {
 /// Empty for a third party's backend that gives none.
 std::string nameOf(const c10d::Backend& backend);
 
+/// Call it after `work->wait()`. While the user has a coalescing manager open, torch's first NCCL
+/// backend records no end for a collective, and only the work's future makes the stream wait.
+void waitEvenIfCoalesced(const c10d::Backend& backend, const Work& work);
+
 struct TappedCollective {
   std::string_view name;
   const c10d::ProcessGroup* group = nullptr;

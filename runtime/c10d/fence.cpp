@@ -32,6 +32,8 @@ void Fence::Running::wait() const {
       work->wait();
     }
     work->wait();
+    if (isOwn)
+      waitEvenIfCoalesced(*communicator, work);
   } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): its owner will be told too.
   }
 }
@@ -48,7 +50,8 @@ void Fence::before(const TappedCollective& collective) const {
 void Fence::after(const TappedCollective& collective, const Work& work) {
   if (!needsFence(collective))
     return;
-  Running running{currentStream(collective.device), collective.isOwn, work, nullptr};
+  Running running{currentStream(collective.device), collective.communicator, collective.isOwn, work,
+                  nullptr};
   if (!work) {
     running.end = std::make_shared<c10::Event>(collective.device.type());
     running.end->record(running.stream);

@@ -28,6 +28,7 @@ private:
   struct Running {
     /// The one that was current when it was issued.
     c10::Stream stream;
+    const c10d::Backend* communicator;
     bool isOwn;
     Work work;
     /// For one without a work.

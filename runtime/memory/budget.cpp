@@ -24,7 +24,8 @@ std::unique_ptr<Meter> makeMeter(at::TensorList weights, Meter::Listener listene
 
 std::string uncountedInWords(c10::Device device) {
   return compose("The allocator of {0} does not count its memory, so the memory budget recomputes "
-                 "every segment.", device.str());
+                 "every segment.",
+                 device.str());
 }
 
 c10::Device deviceOf(at::TensorList weights) {
@@ -77,7 +78,8 @@ std::optional<std::string> Budget::beginForward(at::TensorList inputs) {
 
 std::optional<std::string> Budget::nextWarning() {
   if (isUncounted_)
-    return std::exchange(hasWarned_, true) ? std::nullopt : std::optional(uncountedInWords(device_));
+    return std::exchange(hasWarned_, true) ? std::nullopt
+                                           : std::optional(uncountedInWords(device_));
   const std::optional<int64_t> least = ledger_->leastBudget();
   if (!least || *least <= leastReported_ + (leastReported_ / kNotableGrowth))
     return std::nullopt;
@@ -100,7 +102,8 @@ std::vector<std::pair<std::string, CheckpointReason>> Budget::choices() const {
 
 std::string Budget::explain() const {
   const std::vector<NamedChoice> all = choices();
-  std::string text = (isUncounted_ ? uncountedInWords(device_) : budgetInWords(bytes(), all)) + " In the latest step:\n";
+  std::string text = (isUncounted_ ? uncountedInWords(device_) : budgetInWords(bytes(), all)) +
+                     " In the latest step:\n";
   if (const std::optional<int64_t> least = ledger_->leastBudget())
     text += "  " + unmetBudgetInWords(bytes(), *least, !records_.empty()) + '\n';
   for (const auto& [reason, names] : groupByReason(all)) {

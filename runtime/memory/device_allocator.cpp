@@ -11,8 +11,9 @@
 namespace gradplan {
 namespace {
 
-/// A process that receives a tensor in an expandable segment takes a file descriptor from the sender
-/// with `pidfd_getfd`. Old kernels lack that call, and containers or the Yama module may forbid it.
+/// A process that receives a tensor in an expandable segment takes a file descriptor from the
+/// sender with `pidfd_getfd`. Old kernels lack that call, and containers or the Yama module may
+/// forbid it.
 bool canShareExpandableSegments() {
   constexpr long kPidfdGetfd = 438; // The headers that the wheel is built with lack it.
   const bool hasCall = syscall(kPidfdGetfd, -1, -1, 0) == -1 && errno == EBADF;
@@ -48,8 +49,11 @@ std::optional<int64_t> peakBytes(c10::Device device) {
 }
 
 void preferExpandableSegments() {
-  if (c10::CachingAllocator::getAllocatorSettings().empty() && canShareExpandableSegments())
-    c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
+  if (!c10::CachingAllocator::getAllocatorSettings().empty() || !canShareExpandableSegments())
+    return;
+  c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
+  // One lasting tensor in a cached segment would keep all of that segment from the driver.
+  c10::getDeviceAllocator(c10::kCUDA)->emptyCache();
 }
 
 } // namespace gradplan

@@ -13,8 +13,8 @@ c10::DeviceAllocator* countingAllocatorOf(c10::Device device);
 /// CPU it is the most that the process has had resident. Empty if the device keeps no count.
 std::optional<int64_t> peakBytes(c10::Device device);
 
-/// Turns on CUDA's expandable segments, unless the user has settings of their own for the allocator,
-/// or tensors in such segments could not be shared with another process.
+/// Turns on CUDA's expandable segments, unless the user has settings of their own for the
+/// allocator, or tensors in such segments could not be shared with another process.
 void preferExpandableSegments();
 
 } // namespace gradplan

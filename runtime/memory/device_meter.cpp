@@ -39,7 +39,9 @@ struct DeviceCount {
   int64_t inUse() const {
     return allocator.getDeviceStats(device.index()).allocated_bytes.front().current + requested;
   }
-  bool isCurrent() const { return c10::impl::VirtualGuardImpl(device.type()).getDevice() == device; }
+  bool isCurrent() const {
+    return c10::impl::VirtualGuardImpl(device.type()).getDevice() == device;
+  }
 };
 
 Allocate allocateUnwatched = nullptr;
@@ -63,7 +65,8 @@ c10::DataPtr allocateWatched(c10::Allocator* self, size_t bytes) {
   try {
     block = allocateUnwatched(self, bytes);
   } catch (const c10::OutOfMemoryError&) {
-    if (llvm::count_if(counts, [](const auto& count) { return count->listener.afterFailure(); }) == 0)
+    if (llvm::count_if(counts, [](const auto& count) { return count->listener.afterFailure(); }) ==
+        0)
       throw;
     block = allocateUnwatched(self, bytes);
   }
@@ -94,7 +97,8 @@ std::unique_ptr<Meter> makeDeviceMeter(c10::Device device, Meter::Listener liste
     return nullptr;
   // A process has one kind of accelerator, whose allocator cannot change once it has been used.
   static const bool kIsHooked = hookAllocations(*allocator, allocateWatched, allocateUnwatched);
-  return kIsHooked ? std::make_unique<DeviceMeter>(*allocator, device, std::move(listener)) : nullptr;
+  return kIsHooked ? std::make_unique<DeviceMeter>(*allocator, device, std::move(listener))
+                   : nullptr;
 }
 
 } // namespace gradplan

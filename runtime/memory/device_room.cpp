@@ -1,6 +1,6 @@
 // When the allocator finds no gap for a tensor and the device is full, it gives its cache back to
-// the driver. That waits for the device, so it must be rare. How much is lost to gaps depends on the
-// job, so the room shrinks after each flush, and slowly grows back.
+// the driver. That waits for the device, so it must be rare. How much is lost to gaps depends on
+// the job, so the room shrinks after each flush, and slowly grows back.
 
 #include "runtime/memory/device_room.h"
 
@@ -35,11 +35,15 @@ DeviceRoom::Reading DeviceRoom::measure() {
   const auto [free, total] = allocator_->getMemoryInfo(device_.index());
   const auto stats = allocator_->getDeviceStats(device_.index());
   double (*read)(c10::Device) = memoryFraction;
-  const double allowed = (read && device_.is_cuda() ? read(device_) : 1) * static_cast<double>(total);
+  // Without a limit, `cudaMallocAsync` gives a fraction far above 1.
+  const double fraction = read && device_.is_cuda() ? std::min(read(device_), 1.0) : 1;
+  const double allowed = fraction * static_cast<double>(total);
   const int64_t available = static_cast<int64_t>(free) + stats.reserved_bytes.front().current;
-  const int64_t automatic = automaticBudget(total, std::min<int64_t>(available, std::llround(allowed)));
+  const int64_t automatic =
+      automaticBudget(total, std::min<int64_t>(available, std::llround(allowed)));
 
-  const bool hasFlushed = std::exchange(flushes_, stats.num_alloc_retries) < stats.num_alloc_retries;
+  const bool hasFlushed =
+      std::exchange(flushes_, stats.num_alloc_retries) < stats.num_alloc_retries;
   const double change = hasFlushed ? kLostAtEachFlush : -kLostAtEachFlush / kForwardsToRegain;
   lostShare_ = std::clamp(lostShare_ + change, 0.0, kMostLost);
   const bool expands = c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();

@@ -41,7 +41,11 @@ void Extrapolation::note(const Shapes& shapes, double amount) {
     if (const std::optional<double> factor = growth(earlier, shapes))
       itsAmount = std::max(itsAmount, amount / *factor);
   }
-  if (const std::optional<double> known = bound(shapes); known && *known <= kCloseEnough * amount)
+  // Only larger shapes stand in for these. Scaling up would also scale what is fixed, such as
+  // cuBLAS's workspace.
+  if (llvm::any_of(samples_, [&](const auto& sample) {
+        return growth(sample.first, shapes) == 1 && sample.second <= kCloseEnough * amount;
+      }))
     return;
   if (samples_.size() == kMostSamples)
     samples_.erase(samples_.begin());

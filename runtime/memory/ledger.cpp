@@ -41,8 +41,10 @@ Ledger::Ticket Ledger::open(Entry entry) {
     beginStep();
   if (pending_.empty() && meter_)
     meter_->beginStep();
-  if (step_.empty())
+  if (step_.empty()) {
     startLevel_ = inUse() - heldBytes_;
+    expectedRise_ = expectedLossRise(entry.inputBytes);
+  }
   entry.isExpectedToFit = step_.size() >= plan_.size() || plan_[step_.size()];
   step_.push_back(std::make_shared<Entry>(std::move(entry)));
   return pending_.emplace_back(step_.back());
@@ -102,7 +104,7 @@ std::vector<Ledger::Entry> Ledger::latestStep() {
   const std::scoped_lock lock(mutex_);
   std::vector<Entry> entries;
   for (const Ticket& ticket : hasReachedBackward_ ? step_ : previousStep_)
-    entries.push_back({ticket->name, ticket->reason, ticket->time, nullptr, ticket->bytes});
+    entries.push_back({.name = ticket->name, .reason = ticket->reason});
   return entries;
 }
 
@@ -170,7 +172,10 @@ std::shared_ptr<void> Ledger::close(const Ticket& ticket) {
 void Ledger::beginStep() {
   const bool ranOutOfRoom = llvm::any_of(
       step_, [](const Ticket& ticket) { return ticket->reason == CheckpointReason::NoRoom; });
-  noteLossRise();
+  if (!step_.empty())
+    lossRises_.emplace_back(step_.back()->highest - startLevel_, step_.front()->inputBytes);
+  if (lossRises_.size() > kStepsRemembered)
+    lossRises_.pop_front();
   stepsSincePlan_ += 1;
   if (ranOutOfRoom && (plan_.empty() || stepsSincePlan_ >= kStepsBetweenPlans))
     planFromStep();
@@ -181,16 +186,17 @@ void Ledger::beginStep() {
   hasReachedBackward_ = false;
 }
 
-// The second highest, so that one spike changes nothing.
-void Ledger::noteLossRise() {
-  if (step_.empty())
-    return;
-  lossRises_.push_back(step_.back()->highest - startLevel_);
-  if (lossRises_.size() > kStepsRemembered)
-    lossRises_.pop_front();
-  std::vector<int64_t> sorted(lossRises_.begin(), lossRises_.end());
+// From the second highest, so that one spike changes nothing.
+int64_t Ledger::expectedLossRise(int64_t inputBytes) const {
+  if (lossRises_.empty())
+    return 0;
+  std::vector sorted(lossRises_.begin(), lossRises_.end());
   std::ranges::sort(sorted, std::greater());
-  expectedRise_ = sorted[sorted.size() > 1 ? 1 : 0];
+  const auto [rise, itsInputBytes] = sorted[sorted.size() > 1 ? 1 : 0];
+  const double growth =
+      static_cast<double>(inputBytes + 1) / static_cast<double>(itsInputBytes + 1);
+  return std::llround(
+      std::min(static_cast<double>(rise) * std::max(growth, 1.0), double{kMaxBytes}));
 }
 
 void Ledger::planFromStep() {

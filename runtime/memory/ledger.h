@@ -22,6 +22,7 @@ public:
     CheckpointReason reason = CheckpointReason::Fits;
     /// What a recompute costs.
     Microseconds time = 0;
+    int64_t inputBytes = 0;
     /// Null once they have been let go, or taken for backward.
     std::shared_ptr<void> activations;
 
@@ -84,19 +85,18 @@ private:
   std::shared_ptr<void> close(const Ticket& ticket);
   void beginStep();
   void planFromStep();
-  void noteLossRise();
+  int64_t expectedLossRise(int64_t inputBytes) const;
 
   std::atomic<int64_t> budget_ = kMaxBytes;
   std::unique_ptr<Meter> meter_;
 
   std::mutex mutex_;
   int64_t room_ = kMaxBytes;
-  /// The level as this step began.
+  /// The level as this step began, and how far above that its loss is expected to take it.
   int64_t startLevel_ = 0;
-  /// How far recent steps rose from there until backward reached their last call, and how far this
-  /// one is expected to.
-  std::deque<int64_t> lossRises_;
   int64_t expectedRise_ = 0;
+  /// That rise in recent steps, each with the bytes of its first call's input.
+  std::deque<std::pair<int64_t, int64_t>> lossRises_;
   /// Those that await backward, oldest first, and the bytes that they hold.
   std::vector<Ticket> pending_;
   int64_t heldBytes_ = 0;

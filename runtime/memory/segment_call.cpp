@@ -82,6 +82,7 @@ void SegmentCall::beginForward(std::shared_ptr<void> activations) {
   ticket_ = ledger_->open({.name = name_,
                            .reason = reason_,
                            .time = std::llround(std::min(time, double{kMaxTime})),
+                           .inputBytes = inputBytes_,
                            .activations = std::move(activations)});
   ledger_->beginRise();
   budget.isInSegment_ = true;

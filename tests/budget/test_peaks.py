@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import gradplan
 from support.budgets import KINDS, LOOSE, TIGHT, Block, Stack, count_recomputes, peak_of, tokens
-from support.devices import resolve
 from support.ranks import on_ranks
 
 
@@ -41,6 +40,11 @@ def frugal_peak(kind, lengths, **options):
     return train("non-reentrant" if kind == "added" else kind, None, lengths, **options)[0]
 
 
+def bare_peak():
+    """That of a tiny step. On a GPU it is cuBLAS's workspace, which dwarfs these models."""
+    return peak_of(lambda: torch.nn.Linear(2, 2)(torch.ones(2, 2)).sum().backward())
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @on_ranks(1)
 def test_200_steps_of_random_lengths_stay_within_it(rank, kind):
@@ -48,9 +52,10 @@ def test_200_steps_of_random_lengths_stay_within_it(rank, kind):
     draw = random.Random(0)
     # They start short, so that each record length comes as a surprise.
     lengths = [[draw.randint(4, min(8 + step, 96))] for step in range(200)]
-    budget = int(1.3 * frugal_peak(kind, [[96], [96]]))
+    bare = bare_peak()
+    budget = bare + int(1.3 * (frugal_peak(kind, [[96], [96]]) - bare))
     peak, recomputes = train(kind, budget, lengths)
-    assert 0.8 * budget < peak <= budget
+    assert 0.8 * (budget - bare) < peak - bare and peak <= budget
     by_length = sorted(zip(lengths[100:], recomputes[100:], strict=True))
     assert by_length[0][1] == 0 and by_length[-1][1] > 0
 
@@ -63,8 +68,7 @@ def test_a_long_second_forward_takes_back_what_the_first_has_kept(rank, kind):
     peak, recomputes = train(kind, budget, lengths)
     assert peak <= budget
     assert recomputes[:3] == [12, 0, 0] and recomputes[3] >= 6, recomputes
-    # On a device, room stays free for the hungriest operator of the long forward.
-    assert recomputes[4] <= (0 if resolve() == "cpu" else 1)
+    assert recomputes[4] == 0
 
 
 @on_ranks(1)
@@ -105,9 +109,10 @@ def test_each_larger_budget_recomputes_less(rank, kind):
 @on_ranks()
 def test_a_wrappers_buckets_count_too(rank, kind):
     lengths = [[48 + 8 * rank + step % 3] for step in range(12)]
-    budget = int(1.4 * frugal_peak(kind, lengths, wraps=True))
+    bare = bare_peak()
+    budget = bare + int(1.4 * (frugal_peak(kind, lengths, wraps=True) - bare))
     peak, recomputes = train(kind, budget, lengths, wraps=True)
-    assert peak <= budget and 0 < recomputes[-1] < 6
+    assert peak <= budget and 0 < recomputes[-1] < 6, (peak, budget, recomputes)
 
 
 @on_ranks(1, device="cpu")
@@ -149,23 +154,6 @@ def test_it_names_the_least_budget_if_nothing_fits(rank):
     least = int(re.search(r"(\d+) bytes", str(said[-1].message))[1])
     assert least == pytest.approx(peak, rel=0.05), (least, peak)
     assert recomputes == [6] * 4 and len(said) <= 2
-
-
-@pytest.mark.parametrize("size", ["auto", "exact"])
-@on_ranks(1, device="emu")
-def test_a_job_that_ran_out_of_memory_starts(rank, size):
-    import emulator
-
-    lengths = [[96]] * 3
-    limit = int(1.2 * frugal_peak("added", lengths))
-    emulator.limit_memory(limit)
-    with pytest.raises(torch.OutOfMemoryError):
-        train(None, None, lengths)
-    if size == "auto":  # Its margin is larger than this device.
-        with pytest.raises(ValueError, match="too small"):
-            train("added", size, lengths)
-        emulator.limit_memory(2**30 + limit)
-    assert train("added", limit if size == "exact" else size, lengths)[0] <= limit
 
 
 @on_ranks(1, device="cpu")

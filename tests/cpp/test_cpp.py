@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from support.archives import Scripted, save_archive
+from support.devices import IS_MOCK, needs_cuda
 from support.programs import ROOT, free_port, output_of, run
 
 BUILD = ROOT / os.environ.get("GRADPLAN_BUILD", "build/cmake")
@@ -22,8 +23,8 @@ def on_two_ranks(*command, **settings):
     settings |= {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     ranks = [
-        subprocess.Popen(command, env=os.environ | settings | {"RANK": str(rank)}, **options)
-        for rank in range(2)
+        subprocess.Popen(command, env=os.environ | settings | place, **options)
+        for place in ({"RANK": rank, "LOCAL_RANK": rank} for rank in "01")
     ]
     try:
         # Both at once, or a rank could block on a full pipe while the other waits for it.
@@ -41,6 +42,20 @@ def test_the_api(tmp_path):
     output_of("gradplan-archive", archive, "--checkpoint=blocks.*", "-o", tmp_path / "script.plan")
     output = on_two_ranks(BUILD / "tests/cpp/trainer_tests", GRADPLAN_FIXTURES=str(tmp_path))
     assert re.search(r"PASSED  \] [1-9]", output)
+
+
+@needs_cuda
+@pytest.mark.skipif(not IS_MOCK, reason="it reads the mock's log of NCCL")
+def test_on_gpus_it_heeds_the_memory_fraction_and_shuts_nccl_down(tmp_path):
+    chosen = "--gtest_filter=Cuda.*", "--gtest_also_run_disabled_tests"
+    settings = {
+        "MOCK_NCCL_LOG": str(tmp_path),
+        "PYTORCH_CUDA_ALLOC_CONF": "per_process_memory_fraction:0.5",
+    }
+    output = on_two_ranks(BUILD / "tests/cpp/trainer_tests", *chosen, **settings)
+    assert "A memory budget of 7.6 GiB" in output and "was not called" not in output
+    endings = [log.read_text().splitlines()[-1].split()[2] for log in tmp_path.iterdir()]
+    assert endings == ["destroy"] * 2
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
 
+#include <iostream>
 #include <thread>
 
 namespace gradplan {
@@ -119,6 +120,21 @@ TEST(Wrapper, LeavesRecomputesOutWithinAMemoryBudget) {
   EXPECT_EQ(callsUnder(1), 6);
   EXPECT_THAT([&] { callsUnder("lots"); },
               ThrowsMessage<c10::Error>(HasSubstr("not a memory budget")));
+}
+
+// test_cpp.py runs it alone, on mock GPUs.
+TEST(Cuda, DISABLED_TrainsWithinAutoAndShutsItsGroupDown) {
+  const World gpus = joinWorld(at::kCUDA);
+  Repeated model(0);
+  model->to(gpus.device);
+  PlannedDataParallel net(model, gpus.group, {.memoryBudget = "auto"});
+  for (int index = 0; index < 3; ++index) {
+    model->zero_grad();
+    model->calls = 0;
+    net(batch().to(gpus.device), 3, true).backward();
+  }
+  EXPECT_EQ(model->calls, 3);
+  std::cout << net.explain().value_or("");
 }
 
 TEST(Wrapper, RunsAnyCodeAsAForwardAndBackwardOnAnyThread) {

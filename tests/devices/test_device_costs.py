@@ -1,20 +1,23 @@
 """What a step costs on a device: waits of the host, passes over memory, and memory itself."""
 
 import copy
+import gc
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from gradplan import PlannedDataParallel
-from support.devices import ACCELERATOR, forbidding_syncs
+from support.devices import ACCELERATOR, NO_WORKSPACE, fill_memory, forbidding_syncs
 from support.models import Chain, cost, data, in_backward, plain_step
 from support.ranks import on_ranks
 from support.reference import Solo, check_step, check_training, wrap_with_twin
 
 both_ways = pytest.mark.parametrize("as_view", [False, True])
+on_cuda = on_ranks(device="cuda", environment=NO_WORKSPACE)
 WIDE = 256
 WARM_STEPS = 6
 """The traced one, and those whose times the plan takes up."""
@@ -69,82 +72,86 @@ def test_watching_the_weights_of_hooked_parameters_takes_one_wait(rank):
     assert (waits(hooked=False), waits(hooked=True)) == (0, 1)
 
 
-@on_ranks(device="emu")
-def test_large_gradients_are_packed_in_one_pass_and_copied_back_in_another(rank):
-    import emulator
+class Traffic(TorchDispatchMode):
+    """Counts the bytes that kernels write."""
 
-    def traffic(net):
+    written = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        name = op.name()
+        if op.namespace == "aten" and not op.is_view and "empty" not in name:
+            outputs = args[0] if result is None and "_foreach" in name else result
+            self.written += sum(t.nbytes for t in tree_leaves(outputs) if torch.is_tensor(t))
+        return result
+
+
+@on_cuda
+def test_large_gradients_are_packed_in_one_pass_and_copied_back_in_another(rank):
+    def written(net):
         net.zero_grad()
-        emulator.take_kernels()
-        wide_step(net, rank, 0)
-        return sum(moved for _, moved in emulator.take_kernels().values())
+        with Traffic() as traffic:
+            wide_step(net, rank, 0)
+        return traffic.written
 
     # Round 8 also takes a checksum of the weights.
     net = check_training(wide_layers(), wide_step, 8, bucket_cap_mb=None)
     gradient_bytes = sum(parameter.nbytes for parameter in net.parameters())
-    # A pass reads and writes.
-    assert traffic(net) - traffic(copy.deepcopy(net.module)) == 2 * 2 * gradient_bytes
+    assert written(net) - written(copy.deepcopy(net.module)) == 2 * gradient_bytes
 
 
 @both_ways
 @pytest.mark.parametrize("set_to_none", [False, True])
-@on_ranks(device="emu")
+@on_cuda
 def test_peak_memory_is_within_a_bucket_of_ddps(rank, set_to_none, as_view):
-    import emulator
-
     def peak(wrapper):
+        gc.collect()
         net = wrapper(wide_layers(16), bucket_cap_mb=0.5, gradient_as_bucket_view=as_view)
-        emulator.take_peak_bytes()
+        torch.cuda.reset_peak_memory_stats()
         for index in range(WARM_STEPS + 2):
             wide_step(net, rank, index)
             net.zero_grad(set_to_none)
-        return emulator.take_peak_bytes()
+        return torch.cuda.max_memory_allocated()
 
     assert peak(PlannedDataParallel) <= peak(DistributedDataParallel) + 2**19
 
 
-@on_ranks(device="emu")
+@on_cuda
 def test_buckets_take_their_memory_in_forward(rank):
-    import emulator
-
     net, solo = wrap_with_twin(wide_layers(), bucket_cap_mb=None)
     check_step(net, solo, wide_step, 0)
-    emulator.take_peak_bytes()
-    emulator.limit_memory(emulator.take_peak_bytes() + WIDE * WIDE)
+    undo = fill_memory(spare=WIDE * WIDE)
+    solo(torch.randn(2, WIDE))
     with pytest.raises(torch.OutOfMemoryError):
         net(torch.randn(2, WIDE))
-    emulator.limit_memory(None)
+    undo()
     check_step(net, solo, wide_step, 1)
     assert net.counts().rounds == 2
 
 
 @both_ways
 @pytest.mark.parametrize("at", [0, 3, 5])
-@on_ranks(device="emu")
+@on_cuda
 def test_training_goes_on_after_backward_ran_out_of_memory(rank, at, as_view):
-    import emulator
-
     net, solo = wrap_with_twin(Chain(), gradient_as_bucket_view=as_view)
     for index in range(2):
         check_step(net, solo, plain_step, index)
     net.zero_grad()
+    undo = []
+    fill = in_backward(lambda: undo.append(fill_memory()), at={at})
     with pytest.raises(torch.OutOfMemoryError):
-        cost(net(data(), None, in_backward(lambda: emulator.limit_memory(0), at={at}))).backward()
-    dist.all_reduce(net.module.layers[0].bias.detach()[:0])  # Waits for the round to be abandoned.
-    emulator.limit_memory(None)
+        cost(net(data(), None, fill)).backward()
+    undo.pop()()
     for index in range(2, 4):
         check_step(net, solo, plain_step, index)
 
 
-@on_ranks(device="emu")
+@on_cuda
 def test_a_repair_that_runs_out_of_memory_keeps_the_errors_type(rank):
-    import emulator
-
     def last_of_all():
-        emulator.take_peak_bytes()
-        emulator.limit_memory(emulator.take_peak_bytes() + WIDE * WIDE)
+        undo.append(fill_memory(spare=WIDE * WIDE))
 
-    x = torch.randn(2, WIDE, requires_grad=True)
+    undo, x = [], torch.randn(2, WIDE, requires_grad=True)
     x.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(last_of_all))
     # Each wrapper goes while the other rank's news of its failure is on the way.
     for _ in range(20):
@@ -152,24 +159,24 @@ def test_a_repair_that_runs_out_of_memory_keeps_the_errors_type(rank):
         with pytest.raises(torch.OutOfMemoryError):
             cost(net(x)).backward()
         del net
-        emulator.limit_memory(None)
+        undo.pop()()
 
 
 @both_ways
-@on_ranks(device="emu")
+@on_cuda
 def test_lazy_buckets_take_no_memory_between_rounds(rank, as_view):
-    import emulator
-
     def held(**options):
-        emulator.take_peak_bytes()
-        before = emulator.take_peak_bytes()
+        before = settled_bytes()
         net = PlannedDataParallel(model, gradient_as_bucket_view=as_view, **options)
         for index in range(WARM_STEPS + 2):
             check_step(net, solo, wide_step, index, set_to_none=index % 3 > 0)
         net.zero_grad(), solo.zero_grad()
         net(torch.randn(2, WIDE))
-        emulator.take_peak_bytes()
-        return emulator.take_peak_bytes() - before
+        return settled_bytes() - before
+
+    def settled_bytes():
+        gc.collect()
+        return torch.cuda.memory_allocated()
 
     model = PlannedDataParallel(wide_layers()).module
     solo = Solo(copy.deepcopy(model))

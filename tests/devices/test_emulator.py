@@ -1,7 +1,5 @@
 """The emulated accelerator itself. Only ranks import it, since it changes a process for good."""
 
-import copy
-import functools
 from datetime import timedelta
 
 import pytest
@@ -186,46 +184,6 @@ def test_speeds_set_the_time_of_a_kernel(rank):
 
 
 @on_ranks(1, device="emu")
-def test_kernels_are_counted_with_their_traffic(rank):
-    import emulator
-
-    flat, sources = torch.empty(20), [torch.ones(10), torch.ones(10)]
-    views = list(flat.split(10))
-    for name, passes, run in [
-        ("_foreach_zero_", 1, lambda: torch._foreach_zero_(views)),
-        ("cat", 2, lambda: torch.cat(sources, out=flat)),
-        ("_foreach_copy_", 2, lambda: torch._foreach_copy_(views, sources)),
-        ("_foreach_add_", 3, lambda: torch._foreach_add_(views, sources)),
-        ("_foreach_mul_", 2, lambda: torch._foreach_mul_(views, 3)),
-        ("mul", 2, lambda: torch.mul(flat, 2, out=flat)),
-        ("neg", 2, lambda: torch.neg(flat, out=torch.empty(0))),
-        ("neg", 2, flat.neg),
-    ]:
-        emulator.take_kernels()
-        run()
-        assert emulator.take_kernels() == {name: (1, passes * flat.nbytes)}
-    assert flat.tolist() == [12] * 20
-
-
-@on_ranks(1, device="emu")
-def test_memory_is_measured_and_limited(rank):
-    import emulator
-
-    x = torch.empty(1000, dtype=torch.uint8)
-    emulator.take_peak_bytes()
-    emulator.limit_memory(2000)
-    x.clone()
-    assert emulator.take_peak_bytes() == 2000
-    assert emulator.take_peak_bytes() == 1000
-    for allocate in (lambda: x.new_empty(1001), lambda: torch.cat([x, x]), lambda: x.resize_(3000)):
-        with pytest.raises(torch.OutOfMemoryError):
-            allocate()
-    assert x.clone().shape == (1000,)
-    emulator.limit_memory(None)
-    torch.cat([x, x])
-
-
-@on_ranks(1, device="emu")
 def test_tensors_on_two_devices_do_not_mix(rank):
     for other in ("cpu", "emu:1"):
         with pytest.raises(RuntimeError, match="same device"):
@@ -289,29 +247,3 @@ def test_stock_ddp_trains(rank):
         output.sum().backward()
         optimizer.step()
     assert_same_on_all_ranks([*model.parameters(), *(p.grad for p in model.parameters())])
-
-
-@on_ranks(1, device="emu")
-def test_a_checkpointed_language_model_trains_as_on_the_cpu(rank):
-    import peft
-    import transformers
-
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 16}
-    config = transformers.Qwen2Config(**sizes, num_attention_heads=2, num_key_value_heads=2)
-    model = transformers.Qwen2ForCausalLM(config)
-    model.activation_checkpointing_enable({"use_reentrant": True})
-    model.enable_input_require_grads()
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).train()
-    torch.use_deterministic_algorithms(True)
-    trained = {}
-    for device in ("cpu", "emu"):
-        torch.set_default_device(device)
-        net = trained[device] = copy.deepcopy(model).to(device)
-        optimizer = torch.optim.AdamW(net.parameters())
-        tokens = torch.arange(8)[None]
-        for _ in range(2):
-            optimizer.zero_grad()
-            net(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
-            optimizer.step()
-    close = functools.partial(torch.testing.assert_close, check_device=False, atol=1e-4, rtol=0)
-    close(trained["emu"].state_dict(), trained["cpu"].state_dict())

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from gradplan import PlannedDataParallel
 from support.devices import ACCELERATOR
@@ -252,6 +253,22 @@ def test_backward_waits_for_buckets_only_before_another_communicator(rank, where
     torch.accelerator.synchronize()
     assert net.counts().buckets_overlapped > 0
     assert (before.elapsed_time(after) > 500) == is_fenced
+
+
+@pytest.mark.parametrize("wrapper", [DistributedDataParallel, PlannedDataParallel])
+@on_ranks(device="cuda", environment={"MOCK_NCCL_DELAY_MS": "20"})
+def test_backward_runs_inside_a_coalescing_manager(rank, wrapper):
+    def step(net, rank, index):
+        loss, ones = cost(net(data())), torch.ones(3)
+        with dist._coalescing_manager(device=ones.device):
+            loss.backward()
+            dist.all_reduce(ones)
+        assert ones.tolist() == [2] * 3
+
+    net = wrapper(Chain(), bucket_cap_mb=TINY_MB)
+    solo = Solo(copy.deepcopy(net.module))
+    for index in range(3):
+        check_step(net, solo, step, index)
 
 
 @on_ranks(device="cuda")

@@ -11,10 +11,10 @@ from support.ranks import assert_same_on_all_ranks, from_all_ranks, on_ranks
 from support.reference import Solo, assert_gradients, mean_gradients, run_step
 
 STEPS = 6
-NOT_EMULATED = pytest.mark.skipif(
-    devices.resolve() == "emu", reason="4-bit weights load only on devices that transformers knows"
+NEEDS_KERNELS = pytest.mark.skipif(
+    devices.resolve() == "emu" or devices.IS_MOCK, reason="bitsandbytes needs a CPU or a real GPU"
 )
-NAMES = [pytest.param(name, marks=NOT_EMULATED if name == "qlora-vla" else ()) for name in JOBS]
+NAMES = [pytest.param(name, marks=NEEDS_KERNELS if name == "qlora-vla" else ()) for name in JOBS]
 
 
 def build(job, seed):

@@ -23,7 +23,8 @@ from support.ranks import (
 )
 from support.trainers import STEPS, trainable
 
-preload(*(f"trl.trainer.{kind}_trainer" for kind in ("dpo", "grpo", "reward", "sft")))
+# Not GRPO, which imports bitsandbytes. That starts CUDA, and no forked rank could then use a GPU.
+preload(*(f"trl.trainer.{kind}_trainer" for kind in ("dpo", "reward", "sft")))
 
 
 def train(make, folder, reentrant, **options):

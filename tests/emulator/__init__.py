@@ -1,4 +1,4 @@
-"""An emulated accelerator, for testing without a GPU the code that only a GPU reaches.
+"""An emulated accelerator, for what neither a GPU nor the mock of one shows reliably: races.
 
 Kernels run at once on the CPU, but each is booked on a stream, so any two accesses to memory that a
 real device would leave unordered become a finding. Each stream also keeps a virtual time.
@@ -17,12 +17,9 @@ import _emulator
 from _emulator import (
     host_seconds,
     is_ordered_after_collectives,
-    limit_memory,
     set_speeds,
     sleep,
     take_findings,
-    take_kernels,
-    take_peak_bytes,
     take_syncs,
 )
 
@@ -32,12 +29,9 @@ __all__ = [
     "checking",
     "host_seconds",
     "is_ordered_after_collectives",
-    "limit_memory",
     "set_speeds",
     "sleep",
     "take_findings",
-    "take_kernels",
-    "take_peak_bytes",
     "take_syncs",
 ]
 

@@ -1,7 +1,6 @@
 #include "tests/emulator/backend.h"
 #include "tests/emulator/device.h"
 #include "tests/emulator/kernels.h"
-#include "tests/emulator/memory.h"
 #include "tests/emulator/timeline.h"
 
 #include <torch/csrc/utils/pybind.h>
@@ -33,12 +32,6 @@ void bind(py::module_& module) {
       "take_syncs", [] { return timeline().takeSyncs(); },
       "How often the host waited for the device since the last call, by the reason.");
   module.def(
-      "take_kernels", [] { return timeline().takeKernels(); },
-      "Each kernel's (launches, bytes read and written) since the last call. No collectives.");
-  module.def(
-      "take_peak_bytes", [] { return memory().takePeakBytes(); },
-      "The most device memory that was allocated at once since the last call.");
-  module.def(
       "is_ordered_after_collectives",
       [] { return timeline().followsAllCollectives(keyOf(currentStream())); },
       "Whether the current stream's next kernel would follow every collective issued so far.");
@@ -48,9 +41,6 @@ void bind(py::module_& module) {
 
   module.def("sleep", sleep, py::arg("seconds"),
              "Occupies the current stream for this much virtual time. The host does not wait.");
-  module.def(
-      "limit_memory", [](std::optional<size_t> bytes) { memory().setLimit(bytes); },
-      py::arg("bytes"), "Fails allocations that take the total past this. None lifts the limit.");
   const Speeds usual;
   module.def("set_speeds", setSpeeds, py::arg("launch") = usual.launchSeconds,
              py::arg("flops") = usual.flopsPerSecond,

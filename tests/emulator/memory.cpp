@@ -36,7 +36,6 @@ struct Memory::Block {
   c10::Storage host;
   /// Kept here because a kernel that resizes `host` changes its own.
   void* address;
-  size_t bytes;
   StreamKey owner;
   std::set<StreamKey> recorded;
   std::vector<Access> accesses;
@@ -58,17 +57,8 @@ c10::DataPtr Memory::adopt(const c10::Storage& host, c10::Device device) {
   const Kernel previousUser{"its allocation", owner, timeline().record(owner).ticks[owner]};
   const Access allocation{previousUser, /*writes=*/true, 0, bytes};
 
-  std::unique_lock lock(mutex_);
-  if (const std::optional<size_t> limit = limit_; limit && bytes > 0 && bytes_ + bytes > *limit) {
-    const size_t used = bytes_;
-    lock.unlock(); // Making the error may take the GIL.
-    C10_THROW_ERROR(OutOfMemoryError, c10::str("emu: out of memory. Tried to allocate ", bytes,
-                                               " bytes with ", used, " of ", *limit, " in use"));
-  }
-  bytes_ += bytes;
-  allocatedBytes_ += bytes;
-  peakBytes_ = std::max(peakBytes_, bytes_);
-  auto* block = new Block{host, otherSide(host.data()), bytes, owner, {}, {allocation}};
+  const std::scoped_lock lock(mutex_);
+  auto* block = new Block{host, otherSide(host.data()), owner, {}, {allocation}};
   blocks_[block->address] = block;
   return {block->address, block, release, stream.device()};
 }
@@ -77,7 +67,6 @@ void Memory::release(void* context) {
   const std::unique_ptr<Block> block(static_cast<Block*>(context));
   Memory& self = memory();
   const std::scoped_lock lock(self.mutex_);
-  self.bytes_ -= block->bytes;
   // Empty blocks share an address, and a resized block's may have been given out again.
   const auto found = self.blocks_.find(block->address);
   if (found != self.blocks_.end() && found->second == block.get())
@@ -132,37 +121,6 @@ void Memory::recordStream(const c10::DataPtr& pointer, StreamKey stream) {
 
 void Memory::recordStream(const c10::DataPtr& pointer, c10::Stream stream) {
   recordStream(pointer, keyOf(stream));
-}
-
-c10::CachingDeviceAllocator::DeviceStats Memory::getDeviceStats(c10::DeviceIndex /*device*/) {
-  const std::scoped_lock lock(mutex_);
-  c10::CachingDeviceAllocator::DeviceStats stats;
-  stats.allocated_bytes.front() = {.current = static_cast<int64_t>(bytes_),
-                                   .peak = static_cast<int64_t>(peakBytes_),
-                                   .allocated = static_cast<int64_t>(allocatedBytes_)};
-  return stats;
-}
-
-void Memory::resetAccumulatedStats(c10::DeviceIndex /*device*/) {
-  const std::scoped_lock lock(mutex_);
-  allocatedBytes_ = 0;
-}
-
-std::pair<size_t, size_t> Memory::getMemoryInfo(c10::DeviceIndex /*device*/) {
-  constexpr size_t kUsualSize = size_t{16} << 30;
-  const std::scoped_lock lock(mutex_);
-  const size_t size = limit_.value_or(kUsualSize);
-  return {size - std::min(bytes_, size), size};
-}
-
-size_t Memory::takePeakBytes() {
-  const std::scoped_lock lock(mutex_);
-  return std::exchange(peakBytes_, bytes_);
-}
-
-void Memory::setLimit(std::optional<size_t> bytes) {
-  const std::scoped_lock lock(mutex_);
-  limit_ = bytes;
 }
 
 Memory& memory() {

@@ -5,8 +5,6 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/Storage.h>
 
-#include <optional>
-
 namespace emulator {
 
 /// A kernel's use of a range of one block's bytes.
@@ -29,11 +27,11 @@ public:
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t /*pool*/) override {}
   void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override;
-  /// One count serves all devices.
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override;
-  void resetAccumulatedStats(c10::DeviceIndex device) override;
-  void resetPeakStats(c10::DeviceIndex /*device*/) override { takePeakBytes(); }
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override;
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "emu: it does not count its memory");
+  }
+  void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}
+  void resetPeakStats(c10::DeviceIndex /*device*/) override {}
 
   /// Makes a block of the device's current stream out of a CPU storage.
   c10::DataPtr adopt(const c10::Storage& host, c10::Device device);
@@ -47,9 +45,6 @@ public:
   /// The block will not be reused until this stream is done with it.
   void recordStream(const c10::DataPtr& pointer, StreamKey stream);
 
-  size_t takePeakBytes();
-  void setLimit(std::optional<size_t> bytes);
-
 private:
   struct Block;
 
@@ -58,10 +53,6 @@ private:
 
   std::mutex mutex_;
   std::map<const void*, Block*> blocks_;
-  size_t bytes_ = 0;
-  size_t peakBytes_ = 0;
-  size_t allocatedBytes_ = 0;
-  std::optional<size_t> limit_;
 };
 
 Memory& memory();

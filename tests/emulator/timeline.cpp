@@ -42,9 +42,6 @@ Kernel Timeline::launch(const std::string& name, StreamKey stream) {
 
 void Timeline::finish(const Kernel& kernel, size_t bytes, double flops) {
   const std::scoped_lock lock(mutex_);
-  auto& [launches, traffic] = kernels_[kernel.name];
-  ++launches;
-  traffic += bytes;
   clockOf(kernel.stream).seconds += std::max(
       flops / speeds_.flopsPerSecond, static_cast<double>(bytes) / speeds_.memoryBytesPerSecond);
 }
@@ -141,11 +138,6 @@ Counts Timeline::takeFindings() {
 Counts Timeline::takeSyncs() {
   const std::scoped_lock lock(mutex_);
   return std::exchange(syncs_, {});
-}
-
-KernelCounts Timeline::takeKernels() {
-  const std::scoped_lock lock(mutex_);
-  return std::exchange(kernels_, {});
 }
 
 bool Timeline::ignoreSyncs(bool ignore) {

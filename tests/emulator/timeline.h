@@ -55,14 +55,12 @@ struct Speeds {
 };
 
 using Counts = std::map<std::string, int>;
-/// For each name, the launches and the bytes that they read and wrote.
-using KernelCounts = std::map<std::string, std::pair<int, size_t>>;
 
 /// The order and the virtual times of all that the host and the streams do. Any thread may call it.
 class Timeline {
 public:
   Kernel launch(const std::string& name, StreamKey stream);
-  /// Counts the kernel, and occupies its stream for the longer of its arithmetic and its traffic.
+  /// Occupies the kernel's stream for the longer of its arithmetic and its traffic.
   void finish(const Kernel& kernel, size_t bytes, double flops);
   /// `bytes` is what each rank sends.
   void finishCollective(const Kernel& kernel, double bytes, std::shared_ptr<Transfer> transfer);
@@ -84,7 +82,6 @@ public:
 
   Counts takeFindings();
   Counts takeSyncs();
-  KernelCounts takeKernels();
   /// While on, the host's waits are not counted and order nothing. Returns the previous setting.
   bool ignoreSyncs(bool ignore);
   double hostSeconds();
@@ -103,7 +100,6 @@ private:
   std::vector<std::pair<Kernel, std::shared_ptr<Transfer>>> running_;
   Counts findings_;
   Counts syncs_;
-  KernelCounts kernels_;
   bool ignoresSyncs_ = false;
 };
 

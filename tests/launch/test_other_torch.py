@@ -1,10 +1,13 @@
 """What works when the installed torch is not the one that gradplan was built against."""
 
+import importlib.metadata
 import os
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
+from gradplan import _runtime_folder
 from support.programs import ROOT, run
 
 PLAN = ROOT / "tests" / "golden" / "cli" / "pair.plan"
@@ -37,7 +40,24 @@ def test_a_release_without_a_runtime_gets_the_fix_and_still_reads_plans(claiming
             assert result.returncode == 0, result.stderr
 
 
-def test_the_cpu_and_cuda_builds_of_a_release_share_a_runtime(claiming):
-    for build in "", "+cpu", "+cu999":
+def test_all_builds_of_a_release_share_a_runtime(claiming):
+    for build in "", "+cpu", "+cu999", "+rocm7.2", "+rocm7.2.0.git7e1940d4":
         environment = claiming(torch.__version__.partition("+")[0] + build)
         assert run("python", "-c", "import gradplan", env=environment).returncode == 0
+
+
+@pytest.mark.parametrize("version", ["2.16.0a0+eb65b36914.nv26.11", "2.17.0.dev20261201+cu132"])
+def test_a_prerelease_needs_a_runtime_of_its_own(claiming, version, tmp_path, monkeypatch):
+    result = run("python", "-c", "import gradplan", env=claiming(version))
+    assert f"but torch {version} is installed" in result.stderr and "SOURCE" in result.stderr
+
+    # A build from source names its folder so.
+    (folder := tmp_path / "runtimes" / f"torch-{version}").mkdir(parents=True)
+    monkeypatch.setattr(_runtime_folder, "_RUNTIMES", folder.parent)
+    monkeypatch.setattr(_runtime_folder, "torch_folder", lambda: tmp_path / "torch")
+    assert _runtime_folder.runtime_folder() == folder
+
+
+def test_pip_keeps_the_torch_of_nvidias_oldest_container():
+    needed = Requirement(importlib.metadata.requires("gradplan")[0])
+    assert needed.name == "torch" and "2.11.0a0+eb65b36914.nv26.02" in needed.specifier

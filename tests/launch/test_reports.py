@@ -34,6 +34,9 @@ def test_the_summary_and_the_files(rank, tmp_path):
         net = PlannedDataParallel(Chain(reentrant=True), find_unused_parameters=True)
         for index in range(12):
             cost(net(data(), [*[4] * (index == 11), *range(5)])).backward()
+        net.module.layers[
+            0
+        ].bias.grad.cpu()  # The summary leaves out rounds that are still running.
 
     said = said_by(job)
     if rank != 0:

@@ -225,6 +225,13 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, cudaMemPoolAttr which, v
     card.mostPooled = card.pooled;
   return {};
 }
+cudaError_t cudaDeviceGetGraphMemAttribute(int, cudaGraphMemAttributeType, void* value) {
+  *static_cast<uint64_t*>(value) = 0;
+  return {};
+}
+cudaError_t cudaDeviceSetGraphMemAttribute(int, cudaGraphMemAttributeType, void*) {
+  return {};
+}
 cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, size_t) {
   return {};
 }

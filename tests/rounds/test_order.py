@@ -1,6 +1,7 @@
 """All ranks issue the same collectives in the same order, across communicators and wrappers."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -159,6 +160,23 @@ def test_a_subgroup_needs_no_other_rank(rank):
         net.zero_grad()
         run_step(plain_step, net, rank, index)
         assert_gradients(net, mean_gradients(solo, plain_step, index, ranks=[1, 2]))
+
+
+@pytest.mark.skipif(
+    "sort_ranks" not in inspect.signature(dist.new_group).parameters, reason="torch is too old"
+)
+@pytest.mark.parametrize(("ours", "theirs"), [([1, 0], [0, 1]), ([0, 1], [1, 0])])
+@on_ranks(3, device="cpu")
+def test_groups_whose_ranks_are_not_in_order(rank, ours, theirs):
+    ours, theirs = (dist.new_group(ranks, sort_ranks=False) for ranks in (ours, theirs))
+    if rank == 2:
+        return
+    net, _ = wrap_with_twin(Chain(), process_group=ours)
+    for _ in range(2):
+        with logged_collectives() as log:
+            cost(net(data(), None, in_backward(lambda: mark(theirs), at={1}))).backward()
+    # Only a collective that takes all of our ranks may come after some of the buckets.
+    assert [shapes for _, shapes, _ in log].index(MARK) > 0
 
 
 @on_ranks()

@@ -4,7 +4,6 @@ import collections
 import copy
 import gc
 import random
-import sys
 import warnings
 
 import torch
@@ -81,10 +80,6 @@ def assert_same_state(model, twin, **tolerance):
 def peak_of(run):
     """The most bytes in use while it runs. On the CPU, `run` must make all tensors that count."""
     gc.collect()
-    if emulator := sys.modules.get("emulator"):
-        emulator.take_peak_bytes()
-        run()
-        return emulator.take_peak_bytes()
     if torch.get_default_device().type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         run()

@@ -1,15 +1,23 @@
-"""The kinds of device that ranks run on: "cpu", the emulated "emu", and "cuda"."""
+"""The kinds of device that ranks run on: "cpu", the emulated "emu", and "cuda", real or mock."""
 
 import contextlib
 import importlib
 import os
 import sys
 
+import pytest
 import torch
 
 BACKENDS = {"cpu": "gloo", "emu": "emucl", "cuda": "nccl"}
 ACCELERATOR = "accelerator"
 """For a test that needs streams: CUDA if `--device` names it, and otherwise the emulator."""
+IS_MOCK = "MOCK_CUDA_DIR" in os.environ
+
+needs_cuda = pytest.mark.on_ranks("cuda")
+"""For a test that starts its own processes."""
+
+NO_WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":0:0"}
+"""For a test that must tell its own few bytes from cuBLAS's 32 MiB."""
 
 
 def resolve(kind=None):
@@ -58,6 +66,26 @@ def forbidding_syncs():
         torch.cuda.set_sync_debug_mode("error")
         yield
         torch.cuda.set_sync_debug_mode("default")
+
+
+def fill_memory(spare=0):
+    """Leaves only so many bytes for CUDA's allocator to give out. Returns what undoes that."""
+    kept_free = torch.empty(spare, dtype=torch.uint8)
+    torch.cuda.empty_cache()
+    share = (torch.cuda.memory_reserved() + 1) / torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(share)
+    filling = []
+    for size in (2**power for power in range(25, 8, -1)):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                filling.append(torch.empty(size, dtype=torch.uint8))
+    del kept_free
+
+    def undo():
+        filling.clear()
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+    return undo
 
 
 def assert_no_race():

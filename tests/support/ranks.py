@@ -49,8 +49,6 @@ def on_ranks(count=2, timeout=60, device=None, deadline=300, environment=None):
         @functools.wraps(body)
         def test(**fixtures):
             kind = devices.resolve(device)
-            if kind == "cuda" and not torch.cuda.is_available():
-                pytest.skip("needs a CUDA device")
             _run(body, fixtures, count, timeout, kind, deadline, environment or {})
 
         parameters = list(inspect.signature(body).parameters.values())

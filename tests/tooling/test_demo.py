@@ -41,7 +41,7 @@ def test_a_steady_step_of_the_job_never_waits_for_the_device(rank):
     demo, emulator = map(importlib.import_module, ["demo", "emulator"])
     torch.set_default_device(None)  # As in the demo.
     torch.manual_seed(rank)
-    device = demo.take_device("emu", rank)
+    device = torch.device("emu", rank)
     model, encode = demo.load(None)
     net = PlannedDataParallel(model.to(device))
     steps = demo.train(net, demo.pairs(encode, device))

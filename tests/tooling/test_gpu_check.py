@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.devices import NO_WORKSPACE
 from support.ranks import on_ranks
 from tools.gpu import ROOT, build, check, plan_times, race, stage, wheels
 from tools.gpu.llvm_kit import stage_llvm
@@ -55,15 +56,15 @@ def test_a_time_that_is_far_from_the_events_fails(planned, is_judged, passes):
     assert (passed, "too far" in text) == (passes, not passes)
 
 
-@on_ranks(device="emu")
+@on_ranks(device="cuda", environment=NO_WORKSPACE)
 def test_the_race_times_and_weighs_all_and_notices_wrong_gradients(rank):
     torch.set_default_device(None)
     contenders = race.CONTENDERS | {"Unaveraged": lambda model: model}
-    passed, text = race.run(torch.device("emu", rank), contenders)
+    passed, text = race.run(torch.device("cuda", torch.cuda.current_device()), contenders)
     rows = [line.strip("| ").split(" | ") for line in text.splitlines() if "| tied-lm" in line]
     ratios, peaks = ({row[1]: float(row[column]) for row in rows} for column in (3, 4))
     assert not passed and [row[1] for row in rows if row[-1] == "DIFFER"] == ["Unaveraged"]
-    assert 0 < ratios[race.ALONE] < ratios["gradplan"] and ratios[race.DDP] == 1
+    assert min(ratios.values()) > 0 and ratios[race.DDP] == 1
     assert 0 < peaks[race.ALONE] < peaks["gradplan"] and peaks["DDP, views"] < peaks[race.DDP]
 
 
@@ -127,17 +128,17 @@ def test_a_bad_option_is_named(option, capsys):
 
 
 def test_a_host_without_a_compiler_still_gets_a_report(tmp_path):
-    command = [PYTHON, "-m", "tools.gpu.check", "--device=emu", f"--folder={tmp_path}/work"]
+    command = [PYTHON, "-m", "tools.gpu.check", f"--folder={tmp_path}/work"]
     settings = os.environ | {"OUT": str(tmp_path / "out"), "CXX": "no-such-compiler"}
     assert subprocess.run(command, cwd=ROOT, env=settings).returncode == 1
     (report,) = (tmp_path / "out").iterdir()
-    for part in ("figures are emulated", "There is no no-such-compiler", "| build | not run |"):
+    for part in ("# GPU check: FAILED", "There is no no-such-compiler", "| build | not run |"):
         assert part in report.read_text()
 
 
 def test_a_missing_kit_is_named(tmp_path):
     with pytest.raises(Failed, match="make gpu-stage"):
-        build.build(tmp_path, tmp_path, "emu", shell_in(tmp_path))
+        build.build(tmp_path, tmp_path, shell_in(tmp_path))
 
 
 def suite_of(folder, **modules):

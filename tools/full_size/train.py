@@ -74,7 +74,9 @@ class _Observer(transformers.TrainerCallback):
         if self._options.taken and step == 1:
             _take_outside_torch(self._options.taken)
         if self._options.spike and step == _SPIKE_STEP:
-            *_, last = (m for name, m in self._trainer.model.named_modules() if name.endswith("mlp"))
+            *_, last = (
+                m for name, m in self._trainer.model.named_modules() if name.endswith("mlp")
+            )
             hook = last.register_forward_hook(spike)
         torch.cuda.reset_peak_memory_stats()
         self._start = time.perf_counter()

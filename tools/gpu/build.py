@@ -38,7 +38,7 @@ def make_environment(folder: Path) -> Path:
     return site
 
 
-def build(kit: Path, folder: Path, device: str, shell: Shell) -> str:
+def build(kit: Path, folder: Path, shell: Shell) -> str:
     from tools.gpu import wheels  # It needs `packaging`, which is there only if pytest is.
 
     if not (kit / "llvm" / "LLVMConfig.cmake").is_file():

@@ -1,4 +1,4 @@
-"""Builds gradplan for this Python, checks it on an accelerator, and writes one report.
+"""Builds gradplan for this Python, checks it on a GPU, and writes one report.
 
 It needs torch, pytest, a compiler, CMake and the kit from `make gpu-stage`, and no network.
 """
@@ -13,18 +13,18 @@ from functools import partial
 from pathlib import Path
 
 from tools.bench.markdown import code_block
-from tools.gpu import KIT, ROOT
+from tools.gpu import IS_MOCK, KIT, ROOT
 from tools.gpu.build import build, python_in
 from tools.gpu.shell import Failed, Shell
 from tools.gpu.stages import Skipped, Stage, run_stages
 from tools.gpu.suite import run_tests
 
-_PREFACES = {
-    "cuda": "On CUDA, over NCCL. Ranks that share a card take turns on it and talk through "
-    "sockets, so the figures compare contenders and do not predict a cluster's.",
-    "emu": "**All figures are emulated.** No GPU ran: device times come from the emulator's "
-    "made-up speeds, and memory from its allocator.",
-}
+_PREFACE = (
+    "**All figures are from mock GPUs.** Their times mean nothing."
+    if IS_MOCK
+    else "On CUDA, over NCCL. Ranks that share a card take turns on it and talk through sockets, "
+    "so the figures compare contenders and do not predict a cluster's."
+)
 _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
@@ -37,8 +37,8 @@ _OPTIONAL = ("times", "race", "demo", "tests")
 _DEMO_LINES = 100
 
 
-def _describe_host(device: str, shell: Shell) -> str:
-    shell.run(sys.executable, "-W", "ignore", "-m", "tools.gpu.host", device)
+def _describe_host(shell: Shell) -> str:
+    shell.run(sys.executable, "-W", "ignore", "-m", "tools.gpu.host")
     return shell.output()
 
 
@@ -52,25 +52,25 @@ def measure(python: Path, measurement: str, device: str, shell: Shell) -> str:
     return output.read_text()
 
 
-def _run_demo(python: Path, device: str, shell: Shell) -> str:
+def _run_demo(python: Path, shell: Shell) -> str:
     probe = replace(shell, log=shell.log.with_name("demo-imports.log"))
     probe.log.write_text("")
     if probe.run_together([[python, "-c", "import peft, transformers"]]) != [0]:
         raise Skipped(f"Its dependencies do not import.\n\n{code_block(probe.output(), 3)}")
-    shell.run(python, ROOT / "examples" / "demo.py", "--device", device)
+    shell.run(python, ROOT / "examples" / "demo.py", "--device=cuda")
     return code_block(shell.output(), _DEMO_LINES)
 
 
 def stages_for(arguments: argparse.Namespace) -> list[Stage]:
     """The budgets add up to 570 s. The tests come last, and so get all the time that is left."""
-    device, python = arguments.device, python_in(arguments.folder)
-    selection = [f"--device={device}", *(["-k", arguments.k] if arguments.k else [])]
+    python = python_in(arguments.folder)
+    selection = ["--device=cuda", *(["-k", arguments.k] if arguments.k else [])]
     stages = [
-        Stage("host", 30, partial(_describe_host, device), is_needed=True),
-        Stage("build", 210, partial(build, KIT, arguments.folder, device), is_needed=True),
-        Stage("times", 40, partial(measure, python, "times", device)),
-        Stage("race", 90, partial(measure, python, "race", device)),
-        Stage("demo", 60, partial(_run_demo, python, device)),
+        Stage("host", 30, _describe_host, is_needed=True),
+        Stage("build", 210, partial(build, KIT, arguments.folder), is_needed=True),
+        Stage("times", 40, partial(measure, python, "times", "cuda")),
+        Stage("race", 90, partial(measure, python, "race", "cuda")),
+        Stage("demo", 60, partial(_run_demo, python)),
         Stage("tests", 140, partial(run_tests, python, selection, arguments.shards)),
     ]
     chosen = [stage for stage in stages if stage.is_needed or stage.name in arguments.only]
@@ -81,7 +81,6 @@ def stages_for(arguments: argparse.Namespace) -> list[Stage]:
 def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu.check", description=__doc__)
     add = parser.add_argument
-    add("--device", choices=_PREFACES, default="cuda", help="emu rehearses without a GPU")
     add("--time-scale", type=float, default=1, help="multiplies the budgets, made for 16 cores")
     add("--shards", type=int, help="pytest processes (default: one for two cores)")
     add("--only", nargs="+", choices=_OPTIONAL, default=_OPTIONAL, help="what follows the build")
@@ -109,9 +108,8 @@ def main() -> None:
     os.environ.update(_ENVIRONMENT)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding stops the children.
     print(f"The report is {report}, and the logs are in {arguments.folder}.", flush=True)
-    preface = _PREFACES[arguments.device]
     try:
-        passed = run_stages(stages_for(arguments), preface, arguments.folder, report)
+        passed = run_stages(stages_for(arguments), _PREFACE, arguments.folder, report)
     except KeyboardInterrupt:
         sys.exit("Interrupted. The report has the stages that ended.")
     sys.exit(not passed)

@@ -17,7 +17,7 @@ def _version_of(program: str) -> str:
     return subprocess.check_output([program, "--version"], text=True).splitlines()[0]
 
 
-def describe(device: str) -> str:
+def describe() -> str:
     for module in ("torch", "numpy", "pytest"):
         if not importlib.util.find_spec(module):
             sys.exit(f"{sys.executable} has no {module}.")
@@ -29,13 +29,12 @@ def describe(device: str) -> str:
         "Compiler": _version_of(os.environ.get("CXX", "c++")),
         "CMake": _version_of("cmake"),
     }
-    if device == "cuda":
-        if not torch.cuda.is_available():
-            sys.exit("torch finds no CUDA device. `DEVICE=emu` rehearses the check without one.")
-        facts["GPU"] = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-        facts["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    if not torch.cuda.is_available():
+        sys.exit("torch finds no CUDA device. `tests/mock_cuda/run make gpu-check` needs none.")
+    facts["GPU"] = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+    facts["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
     return table(list(facts), [list(facts.values())])
 
 
 if __name__ == "__main__":
-    print(describe(sys.argv[1]))
+    print(describe())

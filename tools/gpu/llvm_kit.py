@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools.gpu import ROOT
 
-_SOURCES = ("planner", "passes", "runtime", "python", "tools", "tests/emulator")
+_SOURCES = ("planner", "passes", "runtime", "python", "tools")
 _INCLUDE = re.compile(r'^\s*#\s*include\s*[<"](llvm(?:-c)?/[^>"]+)', re.MULTILINE)
 # LLVM also names Z3 and libxml2, which are large and serve code that gradplan never links.
 _SYSTEM_LIBRARIES = ("tinfo", "z", "zstd")

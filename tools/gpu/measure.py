@@ -1,6 +1,5 @@
 """Reads a device's clock and its allocator. Every rank must call these together."""
 
-import importlib
 import statistics
 from collections.abc import Iterable
 
@@ -33,8 +32,6 @@ def median_ms(spans: Iterable[Span], device: torch.device) -> float:
 
 def take_peak_bytes(device: torch.device) -> int:
     """The most that this rank had allocated at once since the last call."""
-    if device.type == "emu":
-        return int(importlib.import_module("emulator").take_peak_bytes())
     peak = torch.cuda.max_memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     return peak

@@ -17,7 +17,7 @@ _MISSING = re.compile(
     r"(?:ModuleNotFoundError: No module named '(\w+)'"
     r"|ImportError: .*`pip install (?:-U )?(\w+).*)\s*\Z"
 )
-_NEVER_OPTIONAL = ("torch", "gradplan", "support", "tools", "emulator", "_emulator")
+_NEVER_OPTIONAL = ("torch", "gradplan", "support", "tools")
 _TRACEBACK_LINES = 25
 _SLOWEST = 3
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from tools.gpu import IS_MOCK
+
 
 @dataclass(frozen=True)
 class Size:
@@ -17,12 +19,11 @@ class Size:
     timed_steps: int
 
 
-SIZES = {
-    # Ranks that share a card take turns on it, so a step must last many turns.
-    "cuda": Size(1024, 4, 8192, batch=(16, 512), small_layers=200, timed_steps=7),
-    # The emulator's kernels run on the CPU.
-    "emu": Size(128, 2, 256, batch=(2, 16), small_layers=10, timed_steps=3),
-}
+# The kernels of the mock and of the emulator run on the CPU.
+_SMALL = Size(128, 2, 256, batch=(2, 16), small_layers=10, timed_steps=3)
+# Ranks that share a card take turns on it, so a step must last many turns.
+_LARGE = Size(1024, 4, 8192, batch=(16, 512), small_layers=200, timed_steps=7)
+SIZES = {"cuda": _SMALL if IS_MOCK else _LARGE, "emu": _SMALL}
 _HEAD_WIDTH = 64
 
 

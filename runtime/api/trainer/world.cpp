@@ -1,6 +1,7 @@
 #include "gradplan/world.h"
 
 #include "runtime/api/trainer/nccl_backend.h"
+#include "runtime/c10d/waiting.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -8,6 +9,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <cstdlib>
+#include <iostream>
 
 namespace gradplan {
 namespace {
@@ -44,6 +46,29 @@ c10::intrusive_ptr<c10d::Store> joinStore(int rank, int size, std::chrono::milli
       c10::make_intrusive<c10d::TCPStore>(setting("MASTER_ADDR"), options));
 }
 
+/// Does what `destroy_process_group` does in Python, when its last user lets go of it.
+class SelfClosingGroup final : public c10d::ProcessGroup {
+public:
+  using ProcessGroup::ProcessGroup;
+  ~SelfClosingGroup() override { close(); }
+
+  // This comes before the destructor if there are weak references, and drops the backends.
+  void release_resources() override {
+    close();
+    ProcessGroup::release_resources();
+  }
+
+private:
+  // A shutdown waits for all collectives, which other ranks may never join after an error.
+  void close() noexcept {
+    try {
+      std::uncaught_exceptions() > 0 ? abort() : shutdown();
+    } catch (const std::exception& error) {
+      std::cerr << "gradplan: cannot shut the process group down: " << messageOf(error) << '\n';
+    }
+  }
+};
+
 } // namespace
 
 c10::intrusive_ptr<c10d::Backend> makeGloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
@@ -73,7 +98,7 @@ World joinWorld(c10::DeviceType device, std::chrono::milliseconds timeout) {
   const auto store = joinStore(rank, size, timeout);
 
   const auto type = isGpu ? c10d::ProcessGroup::NCCL : c10d::ProcessGroup::GLOO;
-  const Group group = c10::make_intrusive<c10d::ProcessGroup>(store, rank, size);
+  const Group group = c10::make_intrusive<SelfClosingGroup>(store, rank, size);
   group->setDefaultBackend(type);
   group->setBackend(device, type,
                     isGpu ? makeNccl(store, rank, size, timeout, own)

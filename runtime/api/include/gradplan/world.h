@@ -16,6 +16,7 @@ struct World {
 
 /// Meets the other ranks as torchrun's environment says: over Gloo for `kCPU`, and over NCCL for
 /// `kCUDA`. Any launcher will do that sets `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`.
+/// The group shuts down when the last reference to it goes, which wrappers hold too.
 GRADPLAN_API World joinWorld(c10::DeviceType device = c10::kCPU,
                              std::chrono::milliseconds timeout = std::chrono::minutes(10));
 
