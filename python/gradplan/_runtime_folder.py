@@ -21,7 +21,7 @@ def torch_folder() -> Path | None:
 
 
 def _torch_release() -> str | None:
-    """The CPU and CUDA builds of a release differ only in what follows the plus."""
+    """The builds of a release differ only in what follows the plus. A prerelease keeps all that."""
     folder = torch_folder()
     found = folder and re.search(r"__version__ = '(.+)'", (folder / "version.py").read_text())
     return re.sub(r"^([\d.]+)\+.*", r"\1", found[1]) if found else None

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from gradplan import PlannedDataParallel
 from gradplan._planner import Schedule
 from tools.bench.markdown import table
-from tools.gpu import workloads
+from tools.gpu import IS_MOCK, workloads
 from tools.gpu.measure import WARM_UP_STEPS, median_ms, now
 
 TOLERANCE = 0.25
@@ -82,8 +82,8 @@ def measure(device: torch.device) -> list[Comparison]:
     link = plan["link"]
     transfer_us = link["latency_us"] + 1e6 * gradients.nbytes / link["bytes_per_second"]
     return [
-        Comparison("Forward", plan["forward_us"] / 1e3, forward, True),
-        Comparison("Backward", plan["backward_us"] / 1e3, backward, True),
+        Comparison("Forward", plan["forward_us"] / 1e3, forward, not IS_MOCK),
+        Comparison("Backward", plan["backward_us"] / 1e3, backward, not IS_MOCK),
         Comparison("All-reduce of all gradients", transfer_us / 1e3, transfer, False),
         Comparison("Step", plan["predicted"]["gradplan"]["step_us"] / 1e3, whole, False),
     ]

@@ -47,12 +47,13 @@ def _train(net: nn.Module, steps: int, device: torch.device) -> list[Span]:
     return spans
 
 
-def _run_heat(workload: str, wrap: Wrap, device: torch.device) -> _Heat:
+def _run_heat(workload: str, wrap: Wrap, device: torch.device, idle_bytes: int) -> _Heat:
     """One contender at a time, so that none pays for another's hooks or memory."""
     gc.collect()
     model = workloads.build(workload, device)
     take_peak_bytes(device)
-    with_weights = take_peak_bytes(device)
+    # Not measured here, since NCCL may still hold the last contender's buckets.
+    with_weights = idle_bytes + sum(parameter.nbytes for parameter in model.parameters())
     net = wrap(model)
     _train(net, WARM_UP_STEPS, device)
     early = take_peak_bytes(device)
@@ -71,10 +72,13 @@ def _agree(heat: _Heat, reference: _Heat) -> bool:
 def run(device: torch.device, contenders: dict[str, Wrap] = CONTENDERS) -> tuple[bool, str]:
     """Fails only if gradients differ from DDP's."""
     rows, passed = [], True
+    for workload in workloads.WORKLOADS:  # cuBLAS may keep its workspaces from now on.
+        _train(workloads.build(workload, device), 1, device)
+    idle_bytes = torch.cuda.memory_allocated(device)
     for workload in workloads.WORKLOADS:
         heats: dict[str, list[_Heat]] = {name: [] for name in contenders}
         for name in [*contenders, *reversed(contenders)]:  # Drift then hits all alike.
-            heats[name].append(_run_heat(workload, contenders[name], device))
+            heats[name].append(_run_heat(workload, contenders[name], device, idle_bytes))
         times = {name: statistics.mean(h.step_ms for h in heats[name]) for name in heats}
         for name, own in heats.items():
             differs = name != ALONE and not all(_agree(heat, heats[DDP][0]) for heat in own)

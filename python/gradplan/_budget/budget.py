@@ -113,7 +113,7 @@ def set_memory_budget(model: nn.Module, size: Size) -> MemoryBudget:
 
     Args:
         size: The most that this process's tensors may take on the model's device. It is a number
-            of bytes, a text such as "72GiB", or "auto" for the device's size less a margin.
+            of bytes, a text such as "72GiB", or "auto" for what the device has free.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"gradplan: expected an nn.Module, not {type(model).__name__}")
