@@ -61,7 +61,7 @@ int64_t largestPeak(const Device& device) {
                       : (device.memory - kFixedMargin) / (100 + kMarginPercent) * 100;
 }
 
-// Libraries also take memory later on, so the fixed margin stays free even if they have not yet.
+// The fixed margin counts as taken even while the context and NCCL have less, as they grow later.
 int64_t automaticBudget(int64_t size, int64_t available) {
   const int64_t usable = std::min(available, size - std::min(kFixedMargin, size / 4));
   return usable / (100 + kMarginPercent) * 100;

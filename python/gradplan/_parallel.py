@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradplan import _files, _native
 from gradplan._budget.budget import MemoryBudget, Size
 from gradplan._ddp import comm_hooks, join
+from gradplan._ddp.likeness import let_dynamo_read_names
 from gradplan._ddp.surface import MIB, DdpSurface
 from gradplan._ddp.unsupported import or_stock_ddp, refuse
 from gradplan._launch.settings import current_launch
@@ -121,6 +122,7 @@ class PlannedDataParallel(DdpSurface):
             sync_unwrapped = sync_unwrapped and launch.sync_unwrapped
         nn.Module.__init__(self)
         Joinable.__init__(self)
+        let_dynamo_read_names()
         if not isinstance(module, nn.Module):
             raise TypeError(f"gradplan: expected an nn.Module, not {type(module).__name__}")
         if mixed_precision is not None:

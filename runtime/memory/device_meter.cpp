@@ -5,6 +5,7 @@
 #include "runtime/memory/device_allocator.h"
 #include "runtime/memory/listeners.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/core/AllocatorConfig.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <llvm/ADT/ScopeExit.h>
@@ -94,6 +95,10 @@ private:
 std::unique_ptr<Meter> makeDeviceMeter(c10::Device device, Meter::Listener listener) {
   c10::DeviceAllocator* allocator = countingAllocatorOf(device);
   if (!allocator)
+    return nullptr;
+  // Under PYTORCH_NO_CUDA_MEMORY_CACHING, the count stays at 0.
+  const at::Tensor probe = at::empty({1}, at::device(device));
+  if (allocator->getDeviceStats(device.index()).allocated_bytes.front().current == 0)
     return nullptr;
   // A process has one kind of accelerator, whose allocator cannot change once it has been used.
   static const bool kIsHooked = hookAllocations(*allocator, allocateWatched, allocateUnwatched);

@@ -9,6 +9,7 @@
 #include <c10/core/AllocatorConfig.h>
 
 #include <atomic>
+#include <utility>
 
 namespace gradplan {
 namespace {
@@ -18,6 +19,8 @@ constexpr double kLostToFixedSegments = 0.08;
 constexpr double kLostAtEachFlush = 0.03;
 constexpr double kMostLost = 0.5;
 constexpr double kForwardsToRegain = 300;
+
+constexpr int64_t kLeftToLibraries = 512 << 20;
 
 std::atomic<double (*)(c10::Device)> memoryFraction = nullptr;
 
@@ -42,8 +45,14 @@ DeviceRoom::Reading DeviceRoom::measure() {
   const int64_t automatic =
       automaticBudget(total, std::min<int64_t>(available, std::llround(allowed)));
 
-  const bool hasFlushed =
-      std::exchange(flushes_, stats.num_alloc_retries) < stats.num_alloc_retries;
+  bool hasFlushed = std::exchange(flushes_, stats.num_alloc_retries) < stats.num_alloc_retries;
+  // The allocator fills the device before it flushes. NCCL and CUDA itself could then not get the
+  // memory that they take at the first use of a collective or a kernel.
+  if (std::cmp_less(free, std::min(kLeftToLibraries, available / 32)) &&
+      lostShare_ + kLostAtEachFlush <= kMostLost) {
+    allocator_->emptyCache();
+    hasFlushed = true;
+  }
   const double change = hasFlushed ? kLostAtEachFlush : -kLostAtEachFlush / kForwardsToRegain;
   lostShare_ = std::clamp(lostShare_ + change, 0.0, kMostLost);
   const bool expands = c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();

@@ -31,7 +31,7 @@ struct Inspector::Running : at::ObserverContext {
 };
 
 Inspector::Inspector(c10::Device device)
-    : prices_(llvm::cantFail(parseDevice(device.is_cpu() ? "cpu" : kUsualDevice))),
+    : device_(device), prices_(llvm::cantFail(parseDevice(device.is_cpu() ? "cpu" : kUsualDevice))),
       outer_(std::exchange(inspecting, this)),
       callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(onStart, onEnd)
                                                .needsInputs(true)
@@ -100,6 +100,8 @@ void Inspector::noteInputs(const at::RecordFunction& call) {
   for (const c10::IValue& input : call.inputs()) {
     effects_.hasOwnGenerator |= input.isGenerator();
     forEachTensor(input, [&](const at::Tensor& tensor) {
+      effects_.usesOtherDevice |=
+          tensor.defined() && !tensor.is_cpu() && !tensor.is_meta() && tensor.device() != device_;
       if (!activations_.knows(tensor))
         effects_.reads.add(tensor);
     });

@@ -18,6 +18,8 @@ struct Effects {
   bool changesOthers = false;
   /// A tensor that it made outlives it, and is not among its outputs.
   bool leaks = false;
+  /// It has tensors on an accelerator that the budget does not count.
+  bool usesOtherDevice = false;
   /// Of the weights and constants that it reads.
   Versions reads;
 };
@@ -39,6 +41,7 @@ private:
   static void onEnd(const at::RecordFunction& call, at::ObserverContext* context);
   void noteInputs(const at::RecordFunction& call);
 
+  c10::Device device_;
   Device prices_;
   Inspector* outer_;
   at::CallbackHandle callback_;

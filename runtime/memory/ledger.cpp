@@ -9,6 +9,8 @@ namespace {
 constexpr int64_t kSlackShare = 256;
 constexpr int64_t kStepsBetweenPlans = 16;
 constexpr size_t kStepsRemembered = 16;
+/// The first call's input may have little to do with the loss, as that of a vision tower.
+constexpr double kMostGrowth = 4;
 
 } // namespace
 
@@ -95,9 +97,11 @@ bool Ledger::couldFit(int64_t bytes) {
 
 std::optional<int64_t> Ledger::leastBudget() {
   const std::scoped_lock lock(mutex_);
-  if (const int64_t peak = meter_ ? meter_->takePeak() : 0; peak > budget_)
+  if (const int64_t peak = meter_ ? meter_->takePeak() : 0; peak > budget_) {
     highestOverBudget_ = std::max(highestOverBudget_, peak);
-  return highestOverBudget_ > 0 ? std::optional(highestOverBudget_) : std::nullopt;
+    stepsWithinBudget_ = 0;
+  }
+  return highestOverBudget_ > budget_ ? std::optional(highestOverBudget_) : std::nullopt;
 }
 
 std::vector<Ledger::Entry> Ledger::latestStep() {
@@ -176,6 +180,8 @@ void Ledger::beginStep() {
     lossRises_.emplace_back(step_.back()->highest - startLevel_, step_.front()->inputBytes);
   if (lossRises_.size() > kStepsRemembered)
     lossRises_.pop_front();
+  if (++stepsWithinBudget_ > kStepsRemembered)
+    highestOverBudget_ = 0;
   stepsSincePlan_ += 1;
   if (ranOutOfRoom && (plan_.empty() || stepsSincePlan_ >= kStepsBetweenPlans))
     planFromStep();
@@ -195,8 +201,8 @@ int64_t Ledger::expectedLossRise(int64_t inputBytes) const {
   const auto [rise, itsInputBytes] = sorted[sorted.size() > 1 ? 1 : 0];
   const double growth =
       static_cast<double>(inputBytes + 1) / static_cast<double>(itsInputBytes + 1);
-  return std::llround(
-      std::min(static_cast<double>(rise) * std::max(growth, 1.0), double{kMaxBytes}));
+  return std::llround(std::min(static_cast<double>(rise) * std::clamp(growth, 1.0, kMostGrowth),
+                               double{kMaxBytes}));
 }
 
 void Ledger::planFromStep() {

@@ -68,7 +68,7 @@ public:
   bool couldFit(int64_t bytes);
 
   int64_t budget() const { return budget_; }
-  /// The most that was in use, if that was over the budget though no activations were held.
+  /// The most that was in use, if a recent step went over the budget with no activations to free.
   std::optional<int64_t> leastBudget();
   /// The calls of the latest step to reach backward.
   std::vector<Entry> latestStep();
@@ -109,6 +109,7 @@ private:
   int64_t riseFrom_ = 0;
   int64_t riseTo_ = 0;
   int64_t highestOverBudget_ = 0;
+  size_t stepsWithinBudget_ = 0;
 };
 
 } // namespace gradplan

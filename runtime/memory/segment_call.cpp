@@ -56,7 +56,7 @@ CheckpointReason SegmentCall::reasonBeforeRunning() const {
     return *obstacle;
   if (!effects || !record_->hasRunBackward)
     return CheckpointReason::FirstStep;
-  if (!ledger_->hasMeter())
+  if (!ledger_->hasMeter() || effects->usesOtherDevice)
     return CheckpointReason::NoRoom;
   if (kind_ != Kind::Reentrant)
     return CheckpointReason::Fits;

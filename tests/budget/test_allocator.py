@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import errno
 import gc
 import os
 import re
@@ -16,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradplan
 from support.budgets import LOOSE, assert_same_state
-from support.devices import NO_WORKSPACE, needs_cuda
+from support.devices import IS_MOCK, NO_WORKSPACE, needs_cuda
 from support.launches import act_as_if_launched_with
 from support.programs import run
 from support.ranks import on_ranks
@@ -24,6 +25,7 @@ from support.ranks import on_ranks
 MIB = 2**20
 DEPTH = 12
 on_one_gpu = on_ranks(1, device="cuda", environment=NO_WORKSPACE)
+needs_own_card = pytest.mark.skipif(not IS_MOCK, reason="other tests share a real card")
 both_kinds = pytest.mark.parametrize("reentrant", [False, True])
 
 
@@ -81,9 +83,14 @@ def once(module, action):
 
 
 def flushes():
-    return torch.cuda.memory_stats()["num_alloc_retries"]
+    return torch.cuda.memory_stats()["num_sync_all_streams"]
 
 
+def take_outside_torch(pointer, size):
+    return ctypes.CDLL(None).cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(size))
+
+
+@needs_own_card
 @on_one_gpu
 def test_auto_follows_the_memory_fraction_and_what_others_take(rank):
     model = Tower(False)
@@ -96,7 +103,7 @@ def test_auto_follows_the_memory_fraction_and_what_others_take(rank):
     step(model, 0.1)
     # As NCCL would, at its first collective.
     taken = ctypes.c_void_p()
-    assert not ctypes.CDLL(None).cudaMalloc(ctypes.byref(taken), ctypes.c_size_t(2**32))
+    assert not take_outside_torch(taken, 2**32)
     free, total = torch.cuda.mem_get_info()
     assert 0.9 < share_taken(free) < 0.97
     torch.cuda.set_per_process_memory_fraction(0.25)
@@ -181,33 +188,86 @@ def test_one_spike_does_not_cost_the_rest_of_the_run(rank, spike_at, reentrant):
     assert kept(budget) == DEPTH
 
 
+@on_one_gpu
+def test_a_spike_over_the_budget_is_reported_and_then_forgotten(rank):
+    budget = gradplan.set_memory_budget(model := Tower(False), "100MiB")
+    once(model.layers[-1], lambda: torch.empty(100 * MIB, dtype=torch.uint8))
+    with pytest.warns(UserWarning, match="cannot be met"):
+        step(model, 0.1), step(model, 0.1)
+    for _ in range(17):
+        step(model, 0.1)
+    assert "cannot be met" not in budget.explain()
+
+
+@needs_own_card
+@on_one_gpu
+def test_the_cache_leaves_room_for_what_nccl_takes_later(rank):
+    assert not take_outside_torch(ctypes.c_void_p(), torch.cuda.mem_get_info()[0] - 480 * MIB)
+    gradplan.set_memory_budget(model := Tower(False), "auto")
+    step(model, 0.1)
+    torch.empty(torch.cuda.mem_get_info()[0] - 14 * MIB, dtype=torch.uint8)  # It stays cached.
+    step(model, 0.1)
+    assert torch.cuda.mem_get_info()[0] > 200 * MIB
+
+
+@both_kinds
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
+@on_one_gpu
+def test_layers_on_another_gpu_are_recomputed(rank, reentrant):
+    model = Tower(reentrant)
+    for layer in model.layers[4:]:  # As `device_map` does.
+        layer.to("cuda:1").register_forward_pre_hook(lambda _, args: args[0].to("cuda:1"))
+    budget = gradplan.set_memory_budget(model, "auto")
+    step(model, 0.1), step(model, 0.1)
+    assert [reason for _, reason in budget.choices()] == ["fits"] * 4 + ["no-room"] * 8
+
+
+def expanded_segments():
+    return [segment for segment in torch.cuda.memory_snapshot() if segment["is_expandable"]]
+
+
 @pytest.mark.parametrize(
-    ("size", "settings", "shares", "expands"),
+    ("size", "settings", "shares"),
     [
-        ("auto", "", "1", True),
-        ("1GiB", "", "1", False),
-        ("auto", "", "0", False),
-        ("auto", "expandable_segments:False", "1", False),
-        ("auto", "max_split_size_mb:64", "1", False),
+        ("1GiB", "", "1"),
+        ("auto", "", "0"),
+        ("auto", "expandable_segments:False", "1"),
+        ("auto", "max_split_size_mb:64", "1"),
     ],
 )
 @on_one_gpu
-def test_segments_expand_only_where_that_can_do_no_harm(rank, size, settings, shares, expands):
+def test_the_allocators_settings_stay_where_a_change_could_do_harm(rank, size, settings, shares):
     os.environ["TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC"] = shares
     torch._C._accelerator_setAllocatorSettings(settings)
     gradplan.set_memory_budget(model := Tower(False), size)
     step(model)
-    snapshot = torch.cuda.memory._snapshot()
-    expands &= children_may_take_descriptors()
-    assert any(segment["is_expandable"] for segment in snapshot["segments"]) == expands
-    assert expands or snapshot["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"] == settings
+    assert not expanded_segments()
+    assert (
+        torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"] == settings
+    )
 
 
 def children_may_take_descriptors():
     yama = Path("/proc/sys/kernel/yama/ptrace_scope")
-    pidfd_getfd, own = 438, os.pidfd_open(os.getpid())
     is_allowed = not yama.exists() or int(yama.read_text()) == 0
-    return is_allowed and ctypes.CDLL(None).syscall(pidfd_getfd, own, own, 0) >= 0
+    pidfd_getfd = 438
+    ctypes.CDLL(None, use_errno=True).syscall(pidfd_getfd, -1, -1, 0)
+    return is_allowed and ctypes.get_errno() == errno.EBADF
+
+
+@pytest.mark.skipif(not children_may_take_descriptors(), reason="segments stay fixed on this host")
+@on_one_gpu
+def test_otherwise_segments_expand_and_pools_and_graphs_still_work(rank):
+    gradplan.set_memory_budget(model := Tower(False), "auto")
+    step(model)
+    assert expanded_segments()
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        pooled = torch.ones(MIB)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = pooled * 2
+    if not IS_MOCK:  # The mock has run the kernel at once.
+        graph.replay()
+    assert pool.snapshot() and captured.eq(2).all()
 
 
 def in_a_new_process(code, **settings):
@@ -232,6 +292,19 @@ def train_with_the_async_backend():
 def test_a_budget_holds_under_the_async_backend():
     backend = "backend:cudaMallocAsync"
     in_a_new_process("train_with_the_async_backend()", PYTORCH_CUDA_ALLOC_CONF=backend)
+
+
+def train_without_a_cache():
+    torch.set_default_device("cuda")
+    budget = gradplan.set_memory_budget(model := Tower(False), "auto")
+    step(model, 0.1), step(model, 0.1)
+    assert {reason for _, reason in budget.choices()} == {"no-room"}
+
+
+@needs_cuda
+def test_an_allocator_without_a_cache_recomputes_everything():
+    said = in_a_new_process("train_without_a_cache()", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert "does not count its memory" in said
 
 
 PLUGGED_IN = """

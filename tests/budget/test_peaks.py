@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradplan
 from support.budgets import KINDS, LOOSE, TIGHT, Block, Stack, count_recomputes, peak_of, tokens
+from support.devices import NO_WORKSPACE
 from support.ranks import on_ranks
 
 
@@ -61,7 +62,7 @@ def test_200_steps_of_random_lengths_stay_within_it(rank, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@on_ranks(1)
+@on_ranks(1, environment=NO_WORKSPACE)
 def test_a_long_second_forward_takes_back_what_the_first_has_kept(rank, kind):
     lengths = [[40, 8]] * 3 + [[40, 176], [40, 8]]
     budget = frugal_peak(kind, lengths)
@@ -92,7 +93,7 @@ def test_an_input_that_reaches_a_segment_through_its_closure(rank):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@on_ranks(1)
+@on_ranks(1, environment=NO_WORKSPACE)
 def test_each_larger_budget_recomputes_less(rank, kind):
     lengths = [[64]] * 4
     least, most = frugal_peak(kind, lengths), train(None, None, lengths)[0]

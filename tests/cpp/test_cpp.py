@@ -47,6 +47,9 @@ def test_the_api(tmp_path):
 @needs_cuda
 @pytest.mark.skipif(not IS_MOCK, reason="it reads the mock's log of NCCL")
 def test_on_gpus_it_heeds_the_memory_fraction_and_shuts_nccl_down(tmp_path):
+    library = BUILD / "libgradplan.so"
+    if not library.exists() or b"cannot use GPUs" in library.read_bytes():
+        pytest.skip("the library was built without the CUDA Toolkit, or not at all")
     chosen = "--gtest_filter=Cuda.*", "--gtest_also_run_disabled_tests"
     settings = {
         "MOCK_NCCL_LOG": str(tmp_path),

@@ -1,6 +1,7 @@
 """Which buffers sync, and when, step for step against stock DDP."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -77,7 +78,9 @@ def ignored_later(wrapper, rank):
 
 def never_copied(wrapper, rank):
     model = model_with(cache=own(rank, size=2 + rank))
-    yield wrapper(model, init_sync=False, forward_sync_buffers=False)
+    is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    switch = "forward_sync_buffers" if is_new else "broadcast_buffers"
+    yield wrapper(model, init_sync=False, **{switch: False})
 
 
 def copied_before_and_after(wrapper, rank):

@@ -12,9 +12,9 @@ JOB = "--standalone", "--nproc-per-node=2", Path(__file__).with_name("train_pair
 
 @needs_cuda
 def test_trainer_with_lora_and_two_forwards_under_an_automatic_budget(tmp_path):
-    output_of("torchrun", *JOB, tmp_path / "stock", "non-reentrant")
+    output_of("python", "-m", "torch.distributed.run", *JOB, tmp_path / "stock", "non-reentrant")
     options = "--check=3", "--memory-budget=auto"
-    result = run("gradplan", "run", *options, *JOB, tmp_path / "ours", "reentrant")
+    result = run("python", "-m", "gradplan", "run", *options, *JOB, tmp_path / "ours", "reentrant")
     assert result.returncode == 0, result.stderr
     for words in "checked 3 rounds. Each gradient equals", "would have raised an error":
         assert words in result.stderr

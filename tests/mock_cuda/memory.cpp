@@ -90,6 +90,9 @@ bool isSkipped(size_t bytes) {
 extern "C" {
 
 cudaError_t cudaMalloc(void** start, size_t bytes) {
+  *start = nullptr;
+  if (bytes == 0)
+    return {};
   bytes = (bytes + kPage - 1) / kPage * kPage;
   if (!charge(mock::currentDevice(), bytes))
     return mock::fail(cudaErrorMemoryAllocation);
@@ -140,6 +143,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
     return {};
   mock::runInOrder(stream, [=] { std::memmove(to, from, bytes); });
   return {};
+}
+cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t bytes,
+                                cudaStream_t stream) {
+  return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
 }
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
   cudaStreamSynchronize(nullptr);

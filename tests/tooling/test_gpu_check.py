@@ -65,7 +65,7 @@ def test_the_race_times_and_weighs_all_and_notices_wrong_gradients(rank):
     ratios, peaks = ({row[1]: float(row[column]) for row in rows} for column in (3, 4))
     assert not passed and [row[1] for row in rows if row[-1] == "DIFFER"] == ["Unaveraged"]
     assert min(ratios.values()) > 0 and ratios[race.DDP] == 1
-    assert 0 < peaks[race.ALONE] < peaks["gradplan"] and peaks["DDP, views"] < peaks[race.DDP]
+    assert 0 < peaks[race.ALONE] < peaks["gradplan"] and peaks["DDP, views"] < peaks[race.DDP], text
 
 
 def test_a_failed_stage_is_reported_and_the_rest_run_unless_they_need_it(tmp_path):

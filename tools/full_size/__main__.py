@@ -90,16 +90,16 @@ def _row(job: Job, condition: Condition, folder: Path) -> list[str]:
     budget, kept = float(said[1]), said[2]
     planned = _planned_gib(job, folder) if not condition.name else None
     fill = fullest["allocated"] / (fullest["card"] * condition.share - condition.taken_gib * 2**30)
-    retries = steps[-1]["retries"] - steps[_STEADY_FROM - 1]["retries"]
+    flushes = steps[-1]["flushes"] - steps[_STEADY_FROM - 1]["flushes"]
     faults = {
         "too empty": fill < _LEAST_FILL and len(set(kept.split(" of "))) > 1,
-        "flushes": retries > 1,
+        "flushes": flushes > 1,
         "not as planned": abs((planned or budget) / budget - 1) > _PLAN_TOLERANCE,
     }
     verdict = ", ".join(fault for fault, applies in faults.items() if applies) or "ok"
     sizes = f"{budget:.1f}", f"{planned:.1f}" if planned else ""
     peak = f"{fullest['allocated'] / 2**30:.1f}"
-    return [*label, *sizes, peak, f"{fill:.0%}", kept, str(retries), verdict]
+    return [*label, *sizes, peak, f"{fill:.0%}", kept, str(flushes), verdict]
 
 
 def main() -> None:
@@ -111,7 +111,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 rows.append(_row(job, CONDITIONS[name], Path(folder)))
             print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
-    header = ["Job", "Card", "Budget", "Planned", "Peak", "Filled", "Layers kept", "Retries", ""]
+    header = ["Job", "Card", "Budget", "Planned", "Peak", "Filled", "Layers kept", "Flushes", ""]
     print(table(header, rows))
     sys.exit(any(row[-1] != "ok" for row in rows))
 

@@ -88,7 +88,7 @@ class _Observer(transformers.TrainerCallback):
             "seconds": time.perf_counter() - self._start,
             "allocated": stats["allocated_bytes.all.peak"],
             "reserved": stats["reserved_bytes.all.peak"],
-            "retries": stats["num_alloc_retries"],
+            "flushes": stats["num_sync_all_streams"],
             "card": torch.cuda.mem_get_info()[1],
             "explanation": getattr(self._budget or self._trainer.model_wrapped, "explain", str)(),
         }

@@ -2,6 +2,7 @@
 
 import gc
 import statistics
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -47,12 +48,20 @@ def _train(net: nn.Module, steps: int, device: torch.device) -> list[Span]:
     return spans
 
 
+def _settle(device: torch.device, idle_bytes: int) -> None:
+    """NCCL's watchdog holds the last contender's buckets until it next looks."""
+    gc.collect()
+    for _ in range(20):
+        if most_over_ranks(torch.cuda.memory_allocated(device) - idle_bytes, device) < 2**16:
+            return
+        time.sleep(0.05)
+
+
 def _run_heat(workload: str, wrap: Wrap, device: torch.device, idle_bytes: int) -> _Heat:
     """One contender at a time, so that none pays for another's hooks or memory."""
-    gc.collect()
+    _settle(device, idle_bytes)
     model = workloads.build(workload, device)
     take_peak_bytes(device)
-    # Not measured here, since NCCL may still hold the last contender's buckets.
     with_weights = idle_bytes + sum(parameter.nbytes for parameter in model.parameters())
     net = wrap(model)
     _train(net, WARM_UP_STEPS, device)

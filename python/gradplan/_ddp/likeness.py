@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import importlib
 from abc import ABCMeta
 from typing import Any
 
@@ -39,6 +40,11 @@ class _EitherText(str):
     def __reduce__(self) -> tuple[Any, ...]:
         # A checkpoint may hold the name. `torch.load` refuses to call `str`, but allows a codec.
         return codecs.encode, (codecs.encode(self, "rot13"), "rot13")
+
+
+def let_dynamo_read_names() -> None:
+    """Older releases refuse a subclass of `str`. Dynamo is too slow to load on import."""
+    importlib.import_module("torch._dynamo.utils").common_constant_types.add(_EitherText)
 
 
 def _original(cls: type) -> type | None:
