@@ -48,7 +48,7 @@ Budget::Budget(const std::optional<std::string>& size, at::TensorList weights)
   isUncounted_ = !ledger_->hasMeter();
   if (!device_.is_cpu() && !isUncounted_) {
     // Gaps matter only to a job that may fill most of the device.
-    const int64_t half = room_.emplace(device_).measure().automatic / 2;
+    const int64_t half = room_.emplace(device_).measure(/*hasKept=*/false).automatic / 2;
     if (device_.is_cuda() && size_.value_or(kMaxBytes) > half)
       preferExpandableSegments();
   }
@@ -57,7 +57,10 @@ Budget::Budget(const std::optional<std::string>& size, at::TensorList weights)
 
 void Budget::updateLimits() {
   if (room_) {
-    const auto [automatic, withoutFlush] = room_->measure();
+    const bool hasKept = llvm::any_of(ledger_->latestStep(), [](const Ledger::Entry& entry) {
+      return keepsActivations(entry.reason);
+    });
+    const auto [automatic, withoutFlush] = room_->measure(hasKept);
     ledger_->setLimits(size_.value_or(automatic), withoutFlush);
   } else if (size_ || device_.is_cpu()) {
     ledger_->setLimits(size_ ? *size_ : automaticCpuBudget(), kMaxBytes);

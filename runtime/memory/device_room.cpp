@@ -34,7 +34,7 @@ DeviceRoom::DeviceRoom(c10::Device device)
     : allocator_(c10::getDeviceAllocator(device.type())), device_(device),
       flushes_(allocator_->getDeviceStats(device.index()).num_alloc_retries) {}
 
-DeviceRoom::Reading DeviceRoom::measure() {
+DeviceRoom::Reading DeviceRoom::measure(bool hasKept) {
   const auto [free, total] = allocator_->getMemoryInfo(device_.index());
   const auto stats = allocator_->getDeviceStats(device_.index());
   double (*read)(c10::Device) = memoryFraction;
@@ -48,7 +48,7 @@ DeviceRoom::Reading DeviceRoom::measure() {
   bool hasFlushed = std::exchange(flushes_, stats.num_alloc_retries) < stats.num_alloc_retries;
   // The allocator fills the device before it flushes. NCCL and CUDA itself could then not get the
   // memory that they take at the first use of a collective or a kernel.
-  if (std::cmp_less(free, std::min(kLeftToLibraries, available / 32)) &&
+  if (hasKept && std::cmp_less(free, std::min(kLeftToLibraries, available / 32)) &&
       lostShare_ + kLostAtEachFlush <= kMostLost) {
     allocator_->emptyCache();
     hasFlushed = true;

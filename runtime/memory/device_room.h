@@ -21,8 +21,8 @@ public:
   /// The device's allocator must keep a count.
   explicit DeviceRoom(c10::Device device);
 
-  /// Call it before each forward.
-  Reading measure();
+  /// Call it before each forward, and say whether the latest step kept activations.
+  Reading measure(bool hasKept);
 
 private:
   c10::DeviceAllocator* allocator_;

@@ -201,8 +201,8 @@ int64_t Ledger::expectedLossRise(int64_t inputBytes) const {
   const auto [rise, itsInputBytes] = sorted[sorted.size() > 1 ? 1 : 0];
   const double growth =
       static_cast<double>(inputBytes + 1) / static_cast<double>(itsInputBytes + 1);
-  return std::llround(std::min(static_cast<double>(rise) * std::clamp(growth, 1.0, kMostGrowth),
-                               double{kMaxBytes}));
+  return std::llround(
+      std::min(static_cast<double>(rise) * std::min(growth, kMostGrowth), double{kMaxBytes}));
 }
 
 void Ledger::planFromStep() {

@@ -204,7 +204,7 @@ def test_a_spike_over_the_budget_is_reported_and_then_forgotten(rank):
 def test_the_cache_leaves_room_for_what_nccl_takes_later(rank):
     assert not take_outside_torch(ctypes.c_void_p(), torch.cuda.mem_get_info()[0] - 480 * MIB)
     gradplan.set_memory_budget(model := Tower(False), "auto")
-    step(model, 0.1)
+    step(model, 0.1), step(model, 0.1)
     torch.empty(torch.cuda.mem_get_info()[0] - 14 * MIB, dtype=torch.uint8)  # It stays cached.
     step(model, 0.1)
     assert torch.cuda.mem_get_info()[0] > 200 * MIB

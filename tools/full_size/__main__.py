@@ -1,7 +1,8 @@
 """Trains full-size jobs under `--memory-budget auto`, on two mock GPUs with no arithmetic.
 
 It prints a table, and fails if a job runs out of memory, leaves its card empty, keeps flushing the
-allocator's cache, or takes another budget than `gradplan plan` predicts.
+allocator's cache, or takes another budget than `gradplan plan` predicts. A job that does not fit
+with every layer checkpointed and no budget gets half the batch.
 """
 
 import argparse
@@ -29,6 +30,7 @@ class Job(NamedTuple):
     name: str
     card: str
     options: str
+    batch: int = 4
 
 
 class Condition(NamedTuple):
@@ -42,7 +44,7 @@ class Condition(NamedTuple):
 JOBS = [
     Job("8B LoRA", "h100", "--model 8b"),
     Job("8B LoRA, 256 to 2,048 tokens", "h100", "--model 8b --lengths 256 2048"),
-    Job("3B LoRA, 2 rows", "rtx-4090", "--model 3b --batch 2"),
+    Job("3B LoRA", "rtx-4090", "--model 3b", batch=2),
     Job("3B LoRA", "a100-40gb", "--model 3b"),
     Job("3B full", "h100", "--model 3b --full"),
 ]
@@ -55,17 +57,18 @@ CONDITIONS = {
 }
 
 
-def _train(job: Job, condition: Condition, log: Path) -> str:
+def _train(job: Job, condition: Condition, log: Path, budget: str) -> str:
     """Returns the standard error of a run that fails."""
+    log.write_text("")
     settings = {
         "MOCK_CUDA_DRY": "1",
         "MOCK_CUDA_MIB": str(_CARD_MIB[job.card]),
         "MOCK_CUDA_CONTEXT_MIB": str(_CONTEXT_MIB),
         "PYTORCH_CUDA_ALLOC_CONF": condition.settings,
     }
-    launch = "gradplan run --standalone --nproc-per-node 2 --memory-budget auto"
+    launch = f"gradplan run --standalone --nproc-per-node 2 {budget}"
     command = [str(ROOT / "tests/mock_cuda/run"), *launch.split(), "-m", "tools.full_size.train"]
-    command += [str(log), "--dry", *job.options.split(), *condition.options.split()]
+    command += [str(log), *f"--dry --batch {job.batch} {job.options} {condition.options}".split()]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     return done.stderr if done.returncode else ""
 
@@ -78,8 +81,10 @@ def _planned_gib(job: Job, folder: Path) -> float:
 
 
 def _row(job: Job, condition: Condition, folder: Path) -> list[str]:
-    label = [", ".join(filter(None, [job.name, condition.name])), job.card]
-    if errors := _train(job, condition, folder / "log"):
+    label = [", ".join(filter(None, [job.name, condition.name])), job.card, str(job.batch)]
+    if errors := _train(job, condition, folder / "log", "--memory-budget auto"):
+        if job.batch > 1 and "OutOfMemoryError" in _train(job, condition, folder / "log", ""):
+            return _row(job._replace(batch=job.batch // 2), condition, folder)
         print(errors, file=sys.stderr)
         return [*label, *[""] * 6, "FAILED"]
     steps = [json.loads(line) for line in (folder / "log").read_text().splitlines()]
@@ -111,8 +116,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 rows.append(_row(job, CONDITIONS[name], Path(folder)))
             print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
-    header = ["Job", "Card", "Budget", "Planned", "Peak", "Filled", "Layers kept", "Flushes", ""]
-    print(table(header, rows))
+    header = ["Job", "Card", "Batch", "Budget", "Planned", "Peak", "Filled", "Kept", "Flushes"]
+    print(table([*header, "Verdict"], rows))
     sys.exit(any(row[-1] != "ok" for row in rows))
 
 
