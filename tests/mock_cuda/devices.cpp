@@ -45,8 +45,7 @@ size_t mock::cardBytes() {
 // By the first use of a device torch has registered its kernels, so ours can replace them.
 void mock::useDevice() {
   static const bool loaded = [] {
-    const char* path = std::getenv("MOCK_CUDA_KERNELS");
-    if (path && !dlopen(path, RTLD_NOW))
+    if (!dlopen("libmock_kernels.so", RTLD_NOW))
       std::fprintf(stderr, "mock CUDA: %s\n", dlerror());
     return true;
   }();
@@ -122,6 +121,7 @@ cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) {
   return refuseLaunch();
 }
+// NOLINTBEGIN(bugprone-reserved-identifier)
 cudaError_t __cudaLaunchKernel() {
   return refuseLaunch();
 }
@@ -134,6 +134,7 @@ cudaError_t __cudaPushCallConfiguration() {
 cudaError_t __cudaPopCallConfiguration() {
   return {};
 }
+// NOLINTEND(bugprone-reserved-identifier)
 
 // The driver.
 static CUresult unsupported() {

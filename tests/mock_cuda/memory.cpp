@@ -40,7 +40,7 @@ struct Memory {
   std::mutex mutex;
   std::map<const char*, Block> blocks;
   std::array<Card, mock::kMostDevices> cards;
-}& memory = *new Memory;
+}& memory = *new Memory; // NOLINT(bugprone-throwing-static-initialization)
 
 bool charge(int device, size_t bytes) {
   const std::scoped_lock lock(memory.mutex);

@@ -39,7 +39,7 @@ struct State {
   std::condition_variable changed;
   std::vector<CUstream_st*> streams;
   std::array<CUstream_st*, mock::kMostDevices> defaults{};
-}& state = *new State;
+}& state = *new State; // NOLINT(bugprone-throwing-static-initialization)
 
 // These three need the lock.
 CUstream_st* newStream(int priority) {

@@ -68,7 +68,7 @@ def _train(job: Job, condition: Condition, log: Path, budget: str) -> str:
     }
     launch = f"gradplan run --standalone --nproc-per-node 2 {budget}"
     command = [str(ROOT / "tests/mock_cuda/run"), *launch.split(), "-m", "tools.full_size.train"]
-    command += [str(log), *f"--dry --batch {job.batch} {job.options} {condition.options}".split()]
+    command += [str(log), *f"--batch {job.batch} {job.options} {condition.options}".split()]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     return done.stderr if done.returncode else ""
 

@@ -1,11 +1,10 @@
-"""An ordinary script for transformers' Trainer, which logs the allocator's figures at each step."""
+"""A Trainer job for the mock's dry mode, which logs the allocator's figures at each step."""
 
 import argparse
 import ctypes
 import json
 import random
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-import gradplan
 from tools.full_size import LORA_RANK, MODELS, config_of
 
+_STEPS = 20
 _SPIKE_STEP = 4
 
 
@@ -28,9 +27,6 @@ def _parse() -> argparse.Namespace:
     add("--full", action="store_true", help="train every weight, and no adapters")
     add("--batch", type=int, default=4)
     add("--lengths", type=int, nargs=2, default=(2048, 2048), metavar=("LEAST", "MOST"))
-    add("--steps", type=int, default=20)
-    add("--dry", action="store_true", help="for the mock's dry mode")
-    add("--budget", help="for a run on one GPU, where Trainer builds no wrapper")
     add("--fraction", type=float, help="for set_per_process_memory_fraction")
     add("--taken", type=int, help="GiB that go to someone else after the first step")
     add("--spike", action="store_true", help="one layer once takes half of the card")
@@ -45,12 +41,12 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Any:
 
 def _build(options: argparse.Namespace, device: torch.device) -> nn.Module:
     model: nn.Module
-    with torch.device("meta" if options.dry else device):
+    with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config_of(options.model))
         if not options.full:
             adapters = peft.LoraConfig(r=LORA_RANK, target_modules="all-linear")
             model = peft.get_peft_model(model, adapters)
-    return model.to_empty(device=device) if options.dry else model
+    return model.to_empty(device=device)
 
 
 def _take_outside_torch(gibibytes: int) -> None:
@@ -61,9 +57,8 @@ def _take_outside_torch(gibibytes: int) -> None:
 
 
 class _Observer(transformers.TrainerCallback):
-    def __init__(self, options: argparse.Namespace, trainer: transformers.Trainer) -> None:
-        self._options, self._trainer, self._start = options, trainer, 0.0
-        self._budget = options.budget and gradplan.set_memory_budget(trainer.model, options.budget)
+    def __init__(self, options: argparse.Namespace, trainer: Any) -> None:
+        self._options, self._trainer = options, trainer
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         def spike(*_: Any) -> None:
@@ -74,23 +69,19 @@ class _Observer(transformers.TrainerCallback):
         if self._options.taken and step == 1:
             _take_outside_torch(self._options.taken)
         if self._options.spike and step == _SPIKE_STEP:
-            *_, last = (
-                m for name, m in self._trainer.model.named_modules() if name.endswith("mlp")
+            modules = self._trainer.model.named_modules()
+            hook = [m for name, m in modules if name.endswith("mlp")][-1].register_forward_hook(
+                spike
             )
-            hook = last.register_forward_hook(spike)
         torch.cuda.reset_peak_memory_stats()
-        self._start = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        torch.cuda.synchronize()
         stats = torch.cuda.memory_stats()
         figures = {
-            "seconds": time.perf_counter() - self._start,
             "allocated": stats["allocated_bytes.all.peak"],
-            "reserved": stats["reserved_bytes.all.peak"],
             "flushes": stats["num_sync_all_streams"],
             "card": torch.cuda.mem_get_info()[1],
-            "explanation": getattr(self._budget or self._trainer.model_wrapped, "explain", str)(),
+            "explanation": self._trainer.model_wrapped.explain(),
         }
         if self._trainer.is_world_process_zero():
             with self._options.log.open("a") as log:
@@ -104,13 +95,12 @@ def main() -> None:
         ids = torch.randint(32000, (len(rows), lengths.randint(*options.lengths)))
         return {"input_ids": ids, "labels": ids}
 
-    if options.dry:
-        vars(nn.functional)["scaled_dot_product_attention"] = _attention
+    vars(nn.functional)["scaled_dot_product_attention"] = _attention
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
             per_device_train_batch_size=options.batch,
-            max_steps=options.steps,
+            max_steps=_STEPS,
             bf16=True,
             gradient_checkpointing=True,
             save_strategy="no",
