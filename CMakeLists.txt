@@ -61,6 +61,7 @@ add_layer(cost planner/cost gradplan_ir)
 add_layer(report planner/report gradplan_ir)
 add_layer(passes passes gradplan_cost)
 add_layer(protocol runtime/protocol gradplan_passes gradplan_report)
+add_layer(recompute runtime/recompute gradplan_passes gradplan_report)
 
 add_executable(gradplan-opt tools/gradplan_opt.cpp)
 target_compile_definitions(gradplan-opt PRIVATE GRADPLAN_VERSION="${PROJECT_VERSION}")
@@ -90,7 +91,7 @@ target_compile_definitions(gradplan_trace PUBLIC NDEBUG)
 add_layer(device runtime/device gradplan_protocol gradplan_trace)
 add_layer(c10d runtime/c10d gradplan_device)
 add_layer(buffers runtime/buffers gradplan_c10d)
-add_layer(memory runtime/memory gradplan_c10d)
+add_layer(memory runtime/memory gradplan_c10d gradplan_recompute)
 add_layer(autograd runtime/autograd gradplan_device)
 
 # Objects, since a shared library exports nothing from an archive.

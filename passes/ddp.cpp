@@ -117,6 +117,8 @@ Fault underStaticGraph(const Graph& graph) {
 
 void judgeStockDdp(const Graph& graph, Findings& findings) {
   findings.verdicts.clear();
+  if (llvm::any_of(graph.forwards, std::mem_fn(&Forward::rewritten)))
+    return;
   const auto judge = [&](DdpSetting setting, Fault (*play)(const Graph&)) {
     const auto [fault, parameter] =
         graph.forwards.empty() ? Fault{DdpFault::Unwrapped, std::nullopt} : play(graph);

@@ -24,6 +24,9 @@ struct PlanOptions {
 /// Finds checkpointed segments by what they do, whatever their class is called.
 void findSegments(const Graph& graph, Findings& findings);
 
+/// Finds the order in which each segment that has a tape gives up its saved tensors.
+void cutTapes(const Graph& graph, Findings& findings);
+
 /// Finds parameters that are used more than once, and says in which way.
 void findSharing(const Graph& graph, Findings& findings);
 
@@ -77,7 +80,7 @@ void splitTables(const Findings& findings, const PlanOptions& options, Program& 
 /// Groups dense gradients into buckets, and puts those in launch order.
 void formBuckets(const Findings& findings, const PlanOptions& options, Program& program);
 
-/// Chooses the segments that keep their activations, for the least time within the memory budget.
+/// Chooses the saved tensors that segments keep, for the least time within the memory budget.
 void chooseCheckpoints(const Findings& findings, const PlanOptions& options, Program& program);
 
 /// The fewest buckets for gradients that are all ready, as in a repair.

@@ -18,6 +18,7 @@ llvm::Error verifyAfter(llvm::StringRef pass, const auto& result) {
 Pipeline Pipeline::standard() {
   return Pipeline({
       {.name = "segments", .summary = "find checkpointed segments", .analyze = findSegments},
+      {.name = "cuts", .summary = "order each tape's evictions", .analyze = cutTapes},
       {.name = "sharing", .summary = "find parameters used more than once", .analyze = findSharing},
       {.name = "unused", .summary = "find parameters without a gradient", .analyze = findUnused},
       {.name = "completion", .summary = "find when gradients complete", .analyze = findCompletion},

@@ -1,12 +1,10 @@
-// These calls keep the GIL. They are short or call back into Python, and the ledger never waits for
-// the GIL while it holds its lock.
+// These calls keep the GIL. They are short, and the tracker never waits for the GIL while it holds
+// its lock.
 
 #include "python/budget_bindings.h"
 
+#include "runtime/memory/budget.h"
 #include "runtime/memory/cpu_meter.h"
-#include "runtime/memory/device_room.h"
-#include "runtime/memory/non_reentrant_call.h"
-#include "runtime/memory/reentrant_call.h"
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
@@ -20,47 +18,44 @@ void bindBudget(pybind11::module_& module) {
   py::enum_<CheckpointReason>(module, "CheckpointReason")
       .value("DETACHED", CheckpointReason::Detached)
       .value("CUSTOM", CheckpointReason::Custom)
-      .value("FOREIGN", CheckpointReason::Foreign)
-      .value("UNREPEATABLE", CheckpointReason::Unrepeatable);
+      .value("FOREIGN", CheckpointReason::Foreign);
 
   py::class_<Budget>(module, "Budget")
-      .def(py::init<const std::optional<std::string>&, const Tensors&>())
-      .def("watch_buffers", &Budget::watchBuffers)
-      .def("begin_forward", [](Budget& self, const Tensors& all) { return self.beginForward(all); })
-      .def("admits_segment", &Budget::admitsSegment)
+      .def(py::init<const std::optional<std::string>&, const NamedWeights&, const NamedWeights&,
+                    bool>())
+      .def("set_weights", &Budget::setWeights)
+      .def("has_stale_weights",
+           [](const Budget& self) { return self.context().weights->isStale(); })
+      .def("is_between_steps",
+           [](const Budget& self) { return self.context().tracker->isBetweenSteps(); })
+      .def("begin_forward", &Budget::beginForward)
       .def("leave_alone", &Budget::leaveAlone)
       .def("explain", &Budget::explain)
       .def("choices", [](const Budget& self) {
         std::vector<std::pair<std::string, std::string>> all;
-        for (const auto& [name, reason] : self.choices())
-          all.emplace_back(name, spell(reason));
+        for (const NamedChoice& choice : self.choices())
+          all.emplace_back(choice.name, spell(choice.reason));
         return all;
       });
 
-  py::class_<ReentrantCall>(module, "ReentrantCall")
-      .def(py::init([](Budget& budget, int64_t key, std::string name, const Tensors& inputs) {
-        return std::make_unique<ReentrantCall>(budget, SegmentId{key, std::move(name)}, inputs);
-      }))
-      .def("forward", [](ReentrantCall& self, const ReentrantCall::Function& function,
-                         const Tensors& inputs) { return self.forward(function, inputs); })
-      .def("backward", [](ReentrantCall& self, const ReentrantCall::Function& function,
-                          const Tensors& inputs) { return self.backward(function, inputs); });
-
-  py::class_<NonReentrantCall::Saved>(module, "Saved").def("take", &NonReentrantCall::Saved::take);
-
-  py::class_<NonReentrantCall, std::shared_ptr<NonReentrantCall>>(module, "NonReentrantCall")
-      .def(py::init(
-          [](Budget& budget, int64_t key, std::string name, const Tensors& inputs, bool isAdded) {
-            return std::make_shared<NonReentrantCall>(budget, SegmentId{key, std::move(name)},
-                                                      inputs, isAdded);
-          }))
-      .def("save", &NonReentrantCall::save)
-      .def("finish", &NonReentrantCall::finish)
-      .def("abandon", [](NonReentrantCall& self) { self.abandon(); })
-      .def("give_way", &NonReentrantCall::giveWay)
-      .def("has_given_way", &NonReentrantCall::hasGivenWay)
-      .def("has_obstacle", [](const NonReentrantCall& self) { return self.obstacle().has_value(); })
-      .def("changes_buffers", &NonReentrantCall::changesBuffers);
+  py::class_<SegmentScope>(module, "Segment")
+      .def_static("can_begin", &SegmentScope::canBegin)
+      .def_static("has_other_hooks", &SegmentScope::hasOtherHooks)
+      .def_static("is_in_segment", &SegmentScope::isInSegment)
+      .def_static("is_in_checkpoint", &SegmentScope::isInCheckpoint)
+      .def_static("of_block",
+                  [](const Budget& budget, std::string name) {
+                    return std::make_unique<SegmentScope>(budget.context(), std::move(name));
+                  })
+      .def_static(
+          "of_checkpoint",
+          [](const Budget* budget, std::function<void()> function, Tensors inputs,
+             bool isReentrant) {
+            return std::make_unique<SegmentScope>(
+                budget ? &budget->context() : nullptr,
+                SegmentScope::Checkpoint{std::move(function), std::move(inputs), isReentrant});
+          })
+      .def("end", &SegmentScope::end);
 
   module.def("count_cpu_memory", countCpuMemory);
   useMemoryFraction([](c10::Device device) {

@@ -33,16 +33,24 @@ int64_t movedIntoBuckets(const Schedule& schedule, const StepPrediction& step, M
   return bytes;
 }
 
-std::vector<Span> spansOfKept(const Schedule& schedule, const MemoryUse& use) {
-  const std::optional<BudgetPlan>& budget = schedule.program.budget;
-  if (!budget)
-    return {};
-  std::vector<bool> keeps(schedule.findings.segments.size());
-  for (const auto& [reason, segment] : budget->choices)
-    keeps[segment] = keepsActivations(reason);
-  std::vector<Span> spans = spansOfSegments(schedule.findings, use);
-  std::erase_if(spans, [&](const Span& span) { return !keeps[span.segment]; });
-  return spans;
+/// What the program's budget spares each segment: evictions that it does not take.
+std::vector<Eviction> sparedEvictions(const Findings& findings, const Program& program) {
+  std::vector<Eviction> sums(findings.segments.size());
+  for (const CheckpointChoice& choice : program.budget.value_or(BudgetPlan()).choices) {
+    const Segment& segment = findings.segments[choice.segment];
+    const std::vector<Eviction> all = evictionsOf(segment);
+    double whole = 0;
+    for (const Eviction& eviction : all)
+      whole += static_cast<double>(eviction.time);
+    Eviction& sum = sums[choice.segment];
+    double share = 0;
+    for (const Eviction& eviction : choice.spared(all)) {
+      sum.bytes = std::min(sum.bytes + eviction.bytes, kMaxBytes);
+      share += static_cast<double>(eviction.time) / std::max(whole, 1.0);
+    }
+    sum.time = std::llround(share * static_cast<double>(segment.recompute));
+  }
+  return sums;
 }
 
 double perSecond(int64_t count, uint32_t microBatches, Microseconds duration) {
@@ -67,13 +75,15 @@ int64_t automaticBudget(int64_t size, int64_t available) {
   return usable / (100 + kMarginPercent) * 100;
 }
 
-// A segment's forward begins no sooner than those before it have taken their recomputes' time.
+// Without a recording, a segment's forward begins no sooner than those before it have taken their
+// recomputes' time.
 std::vector<Span> spansOfSegments(const Findings& findings, const MemoryUse& use) {
   std::vector<Span> spans;
   Microseconds from = 0;
   for (auto i = static_cast<uint32_t>(findings.segments.size()); i-- > 0;) {
     if (const Segment& segment = findings.segments[i]; segment.depth == 0) {
-      spans.push_back({i, from, use.backwardAt + segment.at});
+      spans.push_back(
+          {i, segment.recording ? segment.recording->at : from, use.backwardAt + segment.at});
       from = std::min(from + segment.recompute, use.backwardAt);
     }
   }
@@ -82,8 +92,8 @@ std::vector<Span> spansOfSegments(const Findings& findings, const MemoryUse& use
 
 Microseconds sparedTime(const Findings& findings, const Program& program) {
   Microseconds time = 0;
-  for (const auto& [reason, segment] : program.budget.value_or(BudgetPlan()).choices)
-    time += keepsActivations(reason) ? findings.segments[segment].recompute : 0;
+  for (const Eviction& spared : sparedEvictions(findings, program))
+    time += spared.time;
   return std::min(time, findings.duration);
 }
 
@@ -93,7 +103,8 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
   const OptimizerCost optimizer = optimizerCost(training.optimizer, device, schedule.findings);
   const int64_t buckets = bucketMemory(schedule);
   const int64_t workspace = blasWorkspace(device);
-  const std::vector<Span> kept = spansOfKept(schedule, use);
+  const std::vector<Span> spans = spansOfSegments(schedule.findings, use);
+  const std::vector<Eviction> kept = sparedEvictions(schedule.findings, schedule.program);
 
   JobPrediction job;
   for (const MemorySample& sample : use.samples) {
@@ -105,8 +116,8 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
                       .activations = sample.activations,
                       .temporaries =
                           sample.temporaries + (isUpdate ? optimizer.temporaries : workspace)};
-    for (const Span& span : kept) {
-      const int64_t bytes = schedule.findings.segments[span.segment].savedBytes;
+    for (const Span& span : spans) {
+      const int64_t bytes = kept[span.segment].bytes;
       parts.activations =
           std::min(parts.activations + (span.holds(sample.at) ? bytes : 0), kMaxBytes);
     }

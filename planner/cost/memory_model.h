@@ -31,7 +31,7 @@ struct Span {
   bool holds(Microseconds time) const { return from <= time && time < until; }
 };
 
-/// Of the outermost segments, in the order of the forward. Each lies inside the one before it.
+/// Of the outermost segments, in the order of the forward.
 std::vector<Span> spansOfSegments(const Findings& findings, const MemoryUse& use);
 
 /// The recompute that the program's budget spares in each micro-batch.

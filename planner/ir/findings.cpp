@@ -26,6 +26,11 @@ llvm::Error verifyOnePerParameter(const Findings& findings, const Entries& entri
 
 } // namespace
 
+std::vector<Eviction> evictionsOf(const Segment& segment) {
+  return segment.recording ? segment.recording->evictions
+                           : std::vector<Eviction>{{{0}, segment.savedBytes, segment.recompute}};
+}
+
 llvm::Error verify(const Findings& findings) {
   if (auto error = verify(findings.parameters))
     return error;

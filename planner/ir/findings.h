@@ -16,6 +16,16 @@ struct Spelling<SegmentKind> {
   static constexpr std::array words{"reentrant", "non-reentrant"};
 };
 
+/// What a segment's tape shows.
+struct Recording {
+  /// When its forward ends, from the start of the step.
+  Microseconds at = 0;
+  std::vector<Eviction> evictions;
+  std::vector<std::string> obstacles;
+
+  bool operator==(const Recording&) const = default;
+};
+
 /// A checkpointed part of the model.
 struct Segment {
   SegmentKind kind = SegmentKind::Reentrant;
@@ -35,9 +45,13 @@ struct Segment {
   /// Its recompute does more than make activations, so leaving it out could be noticed.
   bool hasCollectives = false;
   bool changesState = false;
+  std::optional<Recording> recording;
 
   bool operator==(const Segment&) const = default;
 };
+
+/// One that has no recording is evicted whole.
+std::vector<Eviction> evictionsOf(const Segment& segment);
 
 /// A parameter that is used more than once in an iteration.
 struct Sharing {

@@ -36,6 +36,8 @@ struct Forward {
   bool differentiated = false;
   /// Where it begins in the graph's profile, if there is one.
   uint32_t firstKernel = 0;
+  /// A memory budget has replaced reentrant checkpoints, so the script would run otherwise alone.
+  bool rewritten = false;
 
   bool operator==(const Forward&) const = default;
 };

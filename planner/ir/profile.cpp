@@ -24,6 +24,15 @@ llvm::Error verify(const Profile& profile) {
     if (total > kMaxBytes)
       return makeError("the step allocates more than 2^56 bytes");
   }
+  for (const Tape& tape : profile.tapes) {
+    if (auto error = verify(tape))
+      return error;
+  }
+  for (const Replay& replay : profile.replays) {
+    if (replay.tape >= profile.tapes.size() || replay.recordedAt > replay.replayedAt ||
+        replay.replayedAt > end)
+      return makeError("a 'replay' needs a tape, and must follow its recording within the profile");
+  }
   return llvm::Error::success();
 }
 

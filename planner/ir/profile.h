@@ -1,6 +1,7 @@
 #pragma once
 
 #include "planner/ir/device.h"
+#include "planner/ir/tape.h"
 #include "planner/ir/training.h"
 
 namespace gradplan {
@@ -50,6 +51,18 @@ struct Allocation {
   bool operator==(const Allocation&) const = default;
 };
 
+/// One call of a segment under a memory budget. Its moments are positions in the list of kernels.
+struct Replay {
+  std::string module;
+  /// Its place among the profile's tapes.
+  uint32_t tape = 0;
+  /// When its forward ended, and when backward reached it.
+  uint32_t recordedAt = 0;
+  uint32_t replayedAt = 0;
+
+  bool operator==(const Replay&) const = default;
+};
+
 /// The size of a batch. A model that reads no text has no tokens.
 struct BatchSize {
   int64_t samples = 0;
@@ -77,6 +90,9 @@ struct Profile {
   std::vector<Allocation> allocations;
   /// The first kernel of the Graph's backward.
   uint32_t backwardAt = 0;
+  /// Calls that are alike share one tape.
+  std::vector<Tape> tapes;
+  std::vector<Replay> replays;
 
   /// When each kernel starts, and then when the last ends.
   std::vector<Microseconds> startTimes() const;

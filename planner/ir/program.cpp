@@ -34,6 +34,15 @@ int64_t Bucket::pieceBytes(llvm::ArrayRef<Parameter> model) const {
   return divideUp(packed / size, pieces) * size;
 }
 
+CheckpointReason reasonAfter(llvm::ArrayRef<Eviction> evictions, size_t taken) {
+  if (taken == 0)
+    return CheckpointReason::Fits;
+  if (evictions[taken - 1].isRerun())
+    return CheckpointReason::Rerun;
+  return countTensors(evictions.drop_front(taken)) > 0 ? CheckpointReason::Partly
+                                                       : CheckpointReason::NoRoom;
+}
+
 bool Program::splits(ParameterId table) const {
   return llvm::any_of(rowExchanges, [&](const RowExchange& rows) { return rows.table == table; });
 }

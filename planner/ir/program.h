@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ir/parameter.h"
+#include "planner/ir/tape.h"
 
 namespace gradplan {
 
@@ -79,43 +79,53 @@ struct RowExchange {
   bool operator==(const RowExchange&) const = default;
 };
 
-/// Why a segment runs as it does under a memory budget. Only the first two keep its activations.
+/// Why a segment runs as it does under a memory budget. Only the first two keep all that it saves.
+/// `ChangesState` stands only in plans of version 2.
 enum class CheckpointReason : uint8_t {
   Free,
   Fits,
+  Partly,
   NoRoom,
   FirstStep,
+  Rerun,
   Nested,
   Collectives,
   ChangesState,
-  Leaks,
-  Overwritten,
   Detached,
   Custom,
-  Foreign,
-  Unrepeatable
+  Foreign
 };
 
 template <>
 struct Spelling<CheckpointReason> {
-  static constexpr std::array words{
-      "free",  "fits",        "no-room",  "first-step", "nested",  "collectives", "changes-state",
-      "leaks", "overwritten", "detached", "custom",     "foreign", "unrepeatable"};
+  static constexpr std::array words{"free",          "fits",     "partly", "no-room",
+                                    "first-step",    "rerun",    "nested", "collectives",
+                                    "changes-state", "detached", "custom", "foreign"};
 };
 
 constexpr bool keepsActivations(CheckpointReason reason) {
   return reason <= CheckpointReason::Fits;
 }
 
+/// For a segment that has taken this many of its evictions.
+CheckpointReason reasonAfter(llvm::ArrayRef<Eviction> evictions, size_t taken);
+
 struct CheckpointChoice {
   CheckpointReason reason = CheckpointReason::NoRoom;
   /// Its place among the findings' segments.
   uint32_t segment = 0;
+  /// How many of its evictions it takes. Only `Partly` has this.
+  uint32_t evictions = 0;
+
+  /// Those of the segment's evictions that it does not take.
+  llvm::ArrayRef<Eviction> spared(llvm::ArrayRef<Eviction> all) const {
+    return reason <= CheckpointReason::Partly ? all.drop_front(evictions) : all.take_front(0);
+  }
 
   bool operator==(const CheckpointChoice&) const = default;
 };
 
-/// Which segments keep their activations, and so need no recompute.
+/// Which saved tensors each segment keeps, and so need no recompute.
 struct BudgetPlan {
   int64_t bytes = 0;
   /// The peak when none does.

@@ -99,10 +99,14 @@ private:
 
   llvm::Error verifyBudget(const BudgetPlan& plan) const {
     llvm::BitVector isChosen(findings_.segments.size());
-    for (const auto& [reason, segment] : plan.choices) {
+    for (const auto& [reason, segment, evictions] : plan.choices) {
       if (segment >= isChosen.size() || isChosen.test(segment))
         return makeError("each choice in a 'budget' needs a 'segment' line of its own");
       isChosen.set(segment);
+      if (reason == CheckpointReason::Partly
+              ? evictions == 0 || evictions >= evictionsOf(findings_.segments[segment]).size()
+              : evictions != 0)
+        return makeError("only 'partly' has 'evictions', which must be some of its segment's");
     }
     return llvm::Error::success();
   }

@@ -29,8 +29,9 @@ Facts overallFacts(const Schedule& schedule, DiffScope scope) {
     facts["buckets"] = std::to_string(schedule.program.buckets.size());
     if (const std::optional<BudgetPlan>& budget = schedule.program.budget) {
       facts["memory budget"] = compose("{0} bytes", budget->bytes);
-      for (const auto& [reason, segment] : budget->choices)
-        facts[compose("segment {0}", segment)] = spell(reason).str();
+      for (const auto& [reason, segment, evictions] : budget->choices)
+        facts[compose("segment {0}", segment)] =
+            spell(reason).str() + (evictions > 0 ? ", " + counted(evictions, "eviction") : "");
     }
   }
   return facts;

@@ -86,8 +86,8 @@ private:
       heading(unmetBudgetInWords(plan.bytes, plan.least, !choices.empty()), Colour::Red);
     else
       heading(budgetInWords(plan.bytes, choices));
-    for (const auto& [reason, names] : groupByReason(choices)) {
-      line(2, describe(reason));
+    for (const auto& [words, names] : groupChoices(choices)) {
+      line(2, words);
       list(4, names);
     }
   }

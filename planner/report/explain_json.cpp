@@ -61,11 +61,13 @@ private:
 
   Json from(const BudgetPlan& plan) const {
     const auto fromChoice = [&](const CheckpointChoice& choice) {
+      const NamedChoice named = nameChoice(findings_, choice);
       return Json::object({{"segment", choice.segment},
-                           {"module", moduleOf(findings_, findings_.segments[choice.segment])},
+                           {"module", named.name},
+                           {"kept_tensors", static_cast<int64_t>(named.kept)},
                            {"keeps_activations", keepsActivations(choice.reason)},
                            {"reason", spell(choice.reason)},
-                           {"why", describe(choice.reason)}});
+                           {"why", describe(named)}});
     };
     return Json::object({{"bytes", plan.bytes},
                          {"least_bytes", plan.least},

@@ -12,18 +12,6 @@ const c10::StorageImpl* storageOf(const at::Tensor& tensor) {
                                                   : nullptr;
 }
 
-/// Batch normalization updates its running statistics, though its schema does not say so.
-bool writesTo(const c10::FunctionSchema& schema, size_t index,
-              c10::ArrayRef<const c10::IValue> inputs) {
-  const c10::Argument& argument = schema.arguments()[index];
-  if (argument.alias_info() && argument.alias_info()->isWrite())
-    return true;
-  const std::optional<int> training = argument.name().starts_with("running_")
-                                          ? schema.argumentIndexWithName("training")
-                                          : std::nullopt;
-  return training && inputs[*training].isBool() && inputs[*training].toBool();
-}
-
 } // namespace
 
 void Activations::note(const c10::IValue& value, bool isNew) {
@@ -53,7 +41,8 @@ void Activations::noteWrites(const at::RecordFunction& call) {
   if (!op || op->schema().arguments().size() != call.inputs().size())
     return;
   for (size_t i = 0; i < call.inputs().size(); ++i) {
-    if (!writesTo(op->schema(), i, call.inputs()))
+    if (!writesTo(op->schema(), i,
+                  llvm::ArrayRef<c10::IValue>(call.inputs().begin(), call.inputs().end())))
       continue;
     forEachTensor(call.inputs()[i], [&](const at::Tensor& tensor) {
       if (const auto position = positions_.find(storageOf(tensor)); position != positions_.end())
@@ -62,24 +51,9 @@ void Activations::noteWrites(const at::RecordFunction& call) {
   }
 }
 
-bool Activations::knows(const at::Tensor& tensor) const {
-  return positions_.count(storageOf(tensor)) > 0;
-}
-
-std::vector<const c10::StorageImpl*> Activations::changed() const {
-  std::vector<const c10::StorageImpl*> all;
-  for (const Block& block : blocks_) {
-    if (block.isWritten && !block.isNew && !block.storage.expired())
-      all.push_back(block.storage._unsafe_get_target());
-  }
-  return all;
-}
-
-bool Activations::anyOutlives(at::TensorList outputs) const {
-  return llvm::any_of(blocks_, [&](const Block& block) {
-    return block.bytes > 0 && !block.storage.expired() &&
-           !llvm::is_contained(llvm::map_range(outputs, storageOf),
-                               block.storage._unsafe_get_target());
+bool Activations::changesState() const {
+  return llvm::any_of(blocks_, [](const Block& block) {
+    return block.isWritten && !block.isNew && !block.storage.expired();
   });
 }
 

@@ -17,11 +17,8 @@ public:
   /// Call for those at any depth, when their inputs have been noted.
   void noteWrites(const at::RecordFunction& call);
 
-  bool knows(const at::Tensor& tensor) const;
-  /// The memory that was there before, has been written to, and is still there.
-  std::vector<const c10::StorageImpl*> changed() const;
-  /// Whether any memory that it made is still in use, besides that of these tensors.
-  bool anyOutlives(at::TensorList outputs) const;
+  /// Whether memory that was there before has been written to, and is still there.
+  bool changesState() const;
 
   /// Counts what is still in use, unless nothing has run since it last did. A reentrant segment
   /// `holdsOutput`, which the forward kept as well.

@@ -192,7 +192,7 @@ private:
       llvm::append_range(withFrozen, reads);
       body.push_back(
           {Recompute{node.recomputedOperators, node.recomputeTime, reads, node.activations.bytes(),
-                     model_.commonOwner(withFrozen), !node.activations.changed().empty()},
+                     model_.commonOwner(withFrozen), node.activations.changesState()},
            node.recomputeStart});
     }
     for (const auto& [start, name] : node.collectives)

@@ -70,6 +70,11 @@ ForwardTracer::~ForwardTracer() {
     at::removeCallback(tracers.callback);
 }
 
+void ForwardTracer::noteRewritten() {
+  for (ForwardTracer* tracer : tracers.open)
+    tracer->isRewritten_ = true;
+}
+
 std::unique_ptr<at::ObserverContext> ForwardTracer::onStart(const at::RecordFunction& call) {
   for (ForwardTracer* tracer : tracers.open)
     tracer->enter(call);
@@ -117,7 +122,8 @@ Forward ForwardTracer::build(const Model& model, at::TensorList outputs,
   Forward forward{.reads = model.findAll(reads_.getArrayRef()),
                   .noGradReads = model.findAll(noGradReads_.getArrayRef()),
                   .reaches = model.findAll(below.leaves.getArrayRef()),
-                  .duration = elapsed};
+                  .duration = elapsed,
+                  .rewritten = isRewritten_};
   if (previous && below.goesFurther)
     llvm::append_range(forward.reaches, previous->reaches);
   llvm::sort(forward.reaches);

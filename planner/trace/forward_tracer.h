@@ -22,6 +22,9 @@ public:
   Forward build(const Model& model, at::TensorList outputs,
                 const Forward* previous = nullptr) const;
 
+  /// A memory budget has replaced a reentrant checkpoint on this thread.
+  static void noteRewritten();
+
 private:
   struct TracedCall {
     std::string name;
@@ -37,6 +40,7 @@ private:
   void leave(const at::RecordFunction& call);
 
   Clock clock_;
+  bool isRewritten_ = false;
   Microseconds begin_;
   uint64_t firstSequence_ = at::sequence_number::peek();
   Leaves reads_;

@@ -23,11 +23,25 @@ std::vector<at::Tensor> tensorsIn(const c10::IValue& value) {
   return tensors;
 }
 
+// Batch normalization updates its running statistics, though its schema does not say so.
+bool writesTo(const c10::FunctionSchema& schema, size_t index,
+              llvm::ArrayRef<c10::IValue> arguments) {
+  const c10::Argument& argument = schema.arguments()[index];
+  if (argument.alias_info() && argument.alias_info()->isWrite())
+    return true;
+  if (!argument.name().starts_with("running_"))
+    return false;
+  const std::optional<int> training = schema.argumentIndexWithName("training");
+  if (!training)
+    return llvm::StringRef(schema.name()).contains("_stats");
+  return arguments.empty() || (arguments[*training].isBool() && arguments[*training].toBool());
+}
+
 c10::IValue mapTensors(const c10::IValue& value,
                        llvm::function_ref<at::Tensor(const at::Tensor&)> replace) {
   if (value.isTensor() && value.toTensor().defined())
     return replace(value.toTensor());
-  if (value.isList()) {
+  if (value.isList() && !value.isIntList()) {
     c10::impl::GenericList list = value.toList().copy();
     for (size_t i = 0; i < list.size(); ++i)
       list.set(i, mapTensors(list.get(i), replace));

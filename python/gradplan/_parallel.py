@@ -231,7 +231,7 @@ class PlannedDataParallel(DdpSurface):
             finally:
                 _open_forward.reset(outer)
                 if self._budget:
-                    self._budget._end_forward(None)
+                    self._budget._close(None)
                 if scope:
                     scope.close()
 
@@ -271,7 +271,7 @@ class PlannedDataParallel(DdpSurface):
         if self._check_sync_bufs_pre_fwd():
             self._sync_buffers()
         if self._budget:
-            self._budget._begin_forward(self.module, inputs, kwargs)
+            self._budget._open(self.module)
         if not self.device_ids or not (inputs or kwargs):
             return inputs, kwargs
         device = torch.device(self.device_type, self.device_ids[0])
@@ -291,7 +291,7 @@ class PlannedDataParallel(DdpSurface):
     @torch._disable_dynamo
     def _post_forward(self, output: Any) -> Any:
         if self._budget:
-            self._budget._end_forward(output)
+            self._budget._close(output)
         self.require_forward_param_sync = torch.is_grad_enabled() and self._runtime.syncs
         owner, scope = _open_forward.get()
         if owner is not self._runtime:  # A subclass's own forward is known by its output alone.

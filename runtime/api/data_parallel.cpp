@@ -45,10 +45,9 @@ ParameterIds idsIn(const Model& model, at::TensorList parameters) {
 std::shared_ptr<Budget> makeBudget(const NamedTensors& parameters, const Options& options) {
   if (!options.memoryBudget)
     return nullptr;
-  const auto tensors = llvm::make_second_range(parameters);
   return std::make_shared<Budget>(
       std::visit([](const auto& size) { return c10::str(size); }, *options.memoryBudget),
-      std::vector<at::Tensor>(tensors.begin(), tensors.end()));
+      parameters, NamedTensors());
 }
 
 } // namespace
@@ -74,7 +73,7 @@ DataParallel::Forward::Forward(DataParallel& owner) {
   state_ = std::make_unique<State>();
   state_->model = owner.model_;
   if (owner.budget_) {
-    if (const std::optional<std::string> warning = owner.budget_->beginForward({})) {
+    if (const std::optional<std::string> warning = owner.budget_->beginForward()) {
       TORCH_WARN(*warning);
     }
     state_->budget.emplace(*owner.budget_);
@@ -116,11 +115,8 @@ void DataParallel::connectWith(const SideBackendFactory& makeSideBackend,
                                const NamedTensors& buffers) {
   const auto lock = Coordinator::get().lock();
   TORCH_CHECK(!engine::currentTask(), "gradplan: cannot wrap a model during a backward pass");
-  if (budget_) {
-    const auto tensors = llvm::make_second_range(buffers);
-    budget_->watchBuffers(
-        [all = std::vector<at::Tensor>(tensors.begin(), tensors.end())] { return all; });
-  }
+  if (budget_)
+    budget_->addBuffers(buffers);
   Coordinator::get().admit(model_, {makeSideBackend, buffers});
 }
 

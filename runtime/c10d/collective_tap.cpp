@@ -27,6 +27,7 @@ constexpr std::array<llvm::StringRef, 4> kNotCollectives{"send", "recv", "recv_a
 CollectiveListener tapListener{.before = [](const auto&) {},
                                .after = [](const auto&, const auto&) {},
                                .waited = [](const auto&) {}};
+std::atomic<void (*)(const c10::IValue&)> argumentWatch = nullptr;
 thread_local bool issuingOwn = false;
 thread_local uint64_t issued = 0;
 std::mutex startedMutex;
@@ -66,6 +67,8 @@ void tap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::St
   const auto top = [&] { return llvm::ArrayRef<c10::IValue>(*stack).drop_front(first); };
   const TappedCollective collective = describe(op, top());
   issued += 1;
+  if (const auto watch = argumentWatch.load())
+    llvm::for_each(top(), watch);
   tapListener.before(collective);
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   op.redispatchBoxed(keys & below, stack);
@@ -85,6 +88,11 @@ torch::Library* registerTap() {
   return library;
 }
 
+void installTap() {
+  // Never destroyed: other threads may be inside the dispatcher when the process exits.
+  [[maybe_unused]] static const torch::Library* const kLibrary = registerTap();
+}
+
 } // namespace
 
 std::string nameOf(const c10d::Backend& backend) {
@@ -100,14 +108,14 @@ void waitEvenIfCoalesced(const c10d::Backend& backend, const Work& work) {
     work->getFuture()->wait();
 }
 
-void countCollectives() {
-  // Never destroyed: other threads may be inside the dispatcher when the process exits.
-  [[maybe_unused]] static const torch::Library* const kLibrary = registerTap();
-}
-
 void tapCollectives(CollectiveListener listener) {
   tapListener = listener;
-  countCollectives();
+  installTap();
+}
+
+void watchCollectiveArguments(void (*watch)(const c10::IValue&)) {
+  argumentWatch = watch;
+  installTap();
 }
 
 uint64_t collectivesOfThisThread() {

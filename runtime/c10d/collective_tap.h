@@ -42,8 +42,8 @@ struct CollectiveListener {
 /// From now on, tells the listener of each collective on any process group. Call it once.
 void tapCollectives(CollectiveListener listener);
 
-/// Counts them from now on, with or without a listener.
-void countCollectives();
+/// From now on, shows `watch` the arguments of each, before it runs.
+void watchCollectiveArguments(void (*watch)(const c10::IValue& argument));
 /// How many this thread has issued since either call.
 uint64_t collectivesOfThisThread();
 

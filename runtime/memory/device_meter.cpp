@@ -1,9 +1,9 @@
 #include "runtime/memory/device_meter.h"
 
 #include "planner/ir/device.h"
-#include "runtime/memory/allocation_hook.h"
 #include "runtime/memory/device_allocator.h"
 #include "runtime/memory/listeners.h"
+#include "runtime/memory/virtual_hook.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/AllocatorConfig.h>
@@ -45,7 +45,7 @@ struct DeviceCount {
   }
 };
 
-Allocate allocateUnwatched = nullptr;
+c10::DataPtr (*allocateUnwatched)(c10::Allocator*, size_t) = nullptr;
 
 /// Never destroyed: tensors outlive statics.
 Listeners<DeviceCount>& deviceCounts() {
@@ -101,7 +101,8 @@ std::unique_ptr<Meter> makeDeviceMeter(c10::Device device, Meter::Listener liste
   if (allocator->getDeviceStats(device.index()).allocated_bytes.front().current == 0)
     return nullptr;
   // A process has one kind of accelerator, whose allocator cannot change once it has been used.
-  static const bool kIsHooked = hookAllocations(*allocator, allocateWatched, allocateUnwatched);
+  static const bool kIsHooked = hookVirtual<c10::Allocator>(*allocator, &c10::Allocator::allocate,
+                                                            allocateWatched, allocateUnwatched);
   return kIsHooked ? std::make_unique<DeviceMeter>(*allocator, device, std::move(listener))
                    : nullptr;
 }

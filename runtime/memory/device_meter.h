@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/memory/meter.h"
+#include "runtime/recompute/meter.h"
 
 #include <c10/core/Device.h>
 

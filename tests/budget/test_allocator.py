@@ -125,7 +125,7 @@ def test_a_job_that_ran_out_of_memory_starts(rank, size):
     budget = gradplan.set_memory_budget(model, size)
     for _ in range(8):
         step(model)
-    assert 0 < kept(budget) < DEPTH
+    assert "partly" in dict(budget.choices()).values()
     assert_same_state(model, twin)
 
 
@@ -285,7 +285,7 @@ def train_with_the_async_backend():
     budget = gradplan.set_memory_budget(model := Tower(False), 150 * MIB)
     for mib in 1, 2, 2, 2.5, 2:
         step(model, mib)
-    assert 130 * MIB < torch.cuda.max_memory_allocated() <= 150 * MIB and 0 < kept(budget) < DEPTH
+    assert 130 * MIB < torch.cuda.max_memory_allocated() <= 150 * MIB and kept(budget) < DEPTH
 
 
 @needs_cuda

@@ -1,29 +1,38 @@
 """The ways to give a budget, to a live run and to a plan."""
 
 import copy
-import io
+import inspect
 import json
+import pickle
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradplan
 from gradplan._models import Recipe
 from gradplan._models.step import trace_step
 from gradplan._planner import Schedule, Target
-from support.budgets import KINDS, LOOSE, Block, Stack, count_recomputes, peak_of, tokens
+from support.budgets import (
+    KINDS,
+    LOOSE,
+    Block,
+    Stack,
+    assert_same_state,
+    peak_of,
+    replays_in,
+    tokens,
+)
 from support.programs import output_of
 from support.ranks import on_ranks
 
 
-def recomputes_in_third_step(net, model):
-    calls = count_recomputes(block.norm for block in model.blocks)
-    for _ in range(3):
-        calls.clear()
-        net(tokens()).backward()
-    return len(calls)
+def recomputes_in_third_step(net):
+    return [replays_in(net(tokens())) for _ in range(3)][-1]
 
 
 @on_ranks(1)
@@ -31,7 +40,7 @@ def test_each_way_to_write_a_size(rank):
     for size in 2**36, 6.4e10, "64GiB", "64 GB", "68719476736", "auto":
         model = Stack("reentrant")
         gradplan.set_memory_budget(model, size)
-        assert recomputes_in_third_step(model, model) == 0
+        assert recomputes_in_third_step(model) == 0
     for size in 0, -1, "", "lots", float("nan"), "1e400GiB", True, [1]:
         with pytest.raises((TypeError, ValueError), match="memory budget"):
             gradplan.PlannedDataParallel(Stack(None), memory_budget=size)
@@ -43,11 +52,11 @@ def test_each_way_to_write_a_size(rank):
 def test_it_belongs_to_one_model_and_can_be_removed(rank):
     model, other = Stack("reentrant"), Stack("reentrant")
     budget = gradplan.set_memory_budget(model, LOOSE)
-    assert recomputes_in_third_step(model, model) == 0
-    assert recomputes_in_third_step(other, other) == 6
+    assert recomputes_in_third_step(model) == 0
+    assert recomputes_in_third_step(other) == 6
     assert "6 of 6 segments" in budget.explain() and "blocks.{0..5}" in budget.explain()
     budget.remove()
-    assert recomputes_in_third_step(model, model) == 6
+    assert recomputes_in_third_step(model) == 6
 
 
 @on_ranks(1, device="cpu")
@@ -56,21 +65,59 @@ def test_a_copy_has_a_budget_of_its_own(rank):
     gradplan.set_memory_budget(model, LOOSE)
     model(tokens()).backward()
     assert not any("forward" in vars(block) for block in model.blocks)
-    torch.save(model, file := io.BytesIO())
-    file.seek(0)
     wrapper = gradplan.PlannedDataParallel(Stack("added"), memory_budget=LOOSE)
-    for net in copy.deepcopy(model), torch.load(file, weights_only=False), copy.deepcopy(wrapper):
-        calls = count_recomputes(b.norm for b in getattr(net, "module", net).blocks)
-        for _ in range(3):
-            net(tokens()).backward()
-        assert len(calls) == 6
+    for net in copy.deepcopy(model), copy.deepcopy(wrapper):
+        assert [replays_in(net(tokens())) for _ in range(3)] == [6, 0, 0]
+
+
+def test_a_pickle_loads_without_gradplan():
+    model, batch = Stack("reentrant").eval(), tokens()
+    gradplan.set_memory_budget(model, LOOSE)
+    model(batch).backward()
+    assert b"gradplan" not in (stored := pickle.dumps(model))
+    assert pickle.loads(stored)(batch) == model(batch)
+    assert list(inspect.signature(model.forward).parameters) == ["tokens"]
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be met")
+def test_a_model_that_the_last_release_pickled_has_its_budget():
+    stored = Path(__file__).with_name("model-with-budget.pt")
+    model = torch.load(
+        stored, weights_only=False
+    )  # Two blocks of Linear and Softmax, under 1 byte.
+    assert [replays_in(model(torch.ones(2, 2)).sum()) for _ in range(3)] == [2] * 3
+    assert b"gradplan" not in pickle.dumps(model)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore:.*cannot be met")
+def test_blocks_are_found_however_the_model_is_called_or_changed(kind):
+    model = nn.Sequential(Stack(kind)).eval()
+    budget = gradplan.set_memory_budget(model, 1)
+    for call in model[0].forward, model.forward, model[0], model:
+        model[0].blocks[1] = Block()
+        model[0].blocks.append(Block())
+        call(tokens()).backward()
+        assert [name for name, _ in budget.choices()] == [
+            f"0.blocks.{index}" for index in range(len(model[0].blocks))
+        ]
+
+
+@pytest.mark.parametrize("kind", ["non-reentrant", "added"])
+def test_it_compiles_as_one_graph(kind):
+    model, batch = Stack(kind, [Block(), Block()]).eval(), tokens()
+    twin = copy.deepcopy(model)
+    gradplan.set_memory_budget(model, LOOSE)
+    twin(batch).backward()
+    torch.compile(model, backend="aot_eager", fullgraph=True)(batch).backward()
+    assert_same_state(model, twin)
 
 
 @on_ranks()
 def test_patch_passes_it_on(rank):
     with gradplan.patch(memory_budget=LOOSE):
         net = DistributedDataParallel(Stack("reentrant"))
-    assert recomputes_in_third_step(net, net.module) == 0
+    assert recomputes_in_third_step(net) == 0
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -115,34 +162,27 @@ def test_a_plan_predicts_what_a_live_run_keeps(rank, kind):
             model, batch = Stack(kind), tokens(128)
         graph = trace_step(model, lambda: model(batch), Recipe("cpu", memory_budget=str(budget)))
         target = Target(ranks=1, optimizer="none", memory_budget=str(budget))
-        return json.loads(Schedule.plan(graph, target).json())
+        return Schedule.open(Schedule.plan(graph, target).text())
 
     def run():
         net = gradplan.PlannedDataParallel(Stack(kind), memory_budget=budget)
-        calls = count_recomputes(block.norm for block in net.module.blocks)
         for _ in range(4):
-            calls.clear()
             net.zero_grad()
             net(tokens(128)).backward()
-        recomputes.append(len(calls))
+        said.append(net.explain())
 
-    frugal, recomputes = plan(1), []
+    def choices_in(words):
+        return re.findall(r"^  keeps the .*\n    .*", words, re.MULTILINE)
+
+    frugal = json.loads(plan(1).json())
     assert not frugal["budget"]["met"]
     assert frugal["budget"]["least_bytes"] == frugal["memory"]["peak_bytes"]
-    budget = frugal["budget"]["least_bytes"] + int(3.5 * frugal["segments"][0]["saved_bytes"])
-    report = plan(budget)
-    assert report["speed"]["step_us"] < frugal["speed"]["step_us"]
-    assert frugal["memory"]["peak_bytes"] < report["memory"]["peak_bytes"] <= budget
-    assert peak_of(run) <= budget
-    assert recomputes == [sum(not c["keeps_activations"] for c in report["budget"]["choices"])]
-
-
-def test_a_plan_names_a_segment_that_changes_buffers():
-    with torch.device("meta"):
-        model, batch = Stack("non-reentrant"), tokens()
-        model.blocks[1].drop = torch.nn.BatchNorm1d(24)
-    graph = trace_step(model, lambda: model(batch), Recipe(memory_budget="auto"))
-    schedule = Schedule.plan(graph, Target(memory_budget="auto"))
-    choices = json.loads(Schedule.open(schedule.text()).json())["budget"]["choices"]
-    recomputed = [(c["module"], c["reason"]) for c in choices if not c["keeps_activations"]]
-    assert recomputed == [("blocks.1", "changes-state")]
+    for share in 1.3, 3.5:
+        said, saved = [], frugal["segments"][0]["saved_bytes"]
+        budget = frugal["budget"]["least_bytes"] + int(share * saved)
+        schedule = plan(budget)
+        report, peak = json.loads(schedule.json()), peak_of(run)
+        assert report["speed"]["step_us"] < frugal["speed"]["step_us"]
+        assert peak <= budget and report["memory"]["peak_bytes"] == pytest.approx(peak, rel=0.03)
+        assert choices_in(said[0]) == choices_in(schedule.explain()) != [], said[0]
+        assert bool(report["ddp"]) == (kind != "reentrant")

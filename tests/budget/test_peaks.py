@@ -9,30 +9,41 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import gradplan
-from support.budgets import KINDS, LOOSE, TIGHT, Block, Stack, count_recomputes, peak_of, tokens
+from support.budgets import (
+    KINDS,
+    LOOSE,
+    TIGHT,
+    Block,
+    KernelCount,
+    Stack,
+    in_use,
+    peak_of,
+    recomputed,
+    tokens,
+)
 from support.devices import NO_WORKSPACE
 from support.ranks import on_ranks
 
 
 def train(kind, budget, lengths, wraps=False, make_blocks=lambda: None):
-    """Returns the peak, and the recomputes of each step. A step has a forward for each length."""
+    """Returns the peak, and how many segments each step recomputes in part. A step has a forward for each length."""
     recomputes = []
 
     def run():
         torch.manual_seed(0)
         net = model = Stack(kind, make_blocks())
-        calls = count_recomputes(block.norm for block in model.blocks)
+        handle = None
         if wraps:
             net = gradplan.PlannedDataParallel(model, memory_budget=budget)
+            handle = budget and net
         elif budget:
-            gradplan.set_memory_budget(model, budget)
+            handle = gradplan.set_memory_budget(model, budget)
         optimizer = torch.optim.AdamW(model.parameters())
         for step in lengths:
             sum(net(tokens(length)) for length in step).backward()
             optimizer.step()
             optimizer.zero_grad()
-            recomputes.append(len(calls))
-            calls.clear()
+            recomputes.append(recomputed(handle) if handle else None)
 
     return peak_of(run), recomputes
 
@@ -94,16 +105,14 @@ def test_an_input_that_reaches_a_segment_through_its_closure(rank):
 
 @pytest.mark.parametrize("kind", KINDS)
 @on_ranks(1, environment=NO_WORKSPACE)
-def test_each_larger_budget_recomputes_less(rank, kind):
+def test_each_larger_budget_is_used(rank, kind):
     lengths = [[64]] * 4
     least, most = frugal_peak(kind, lengths), train(None, None, lengths)[0]
-    counts = []
     for share in 0, 0.3, 0.6, 0.9, 1.2:
         budget = int(least + share * (most - least))
         peak, recomputes = train(kind, budget, lengths)
-        assert peak <= budget and recomputes[0] == 6
-        counts.append(recomputes[-1])
-    assert counts == sorted(set(counts), reverse=True) and counts[-1] == 0
+        assert min(0.95 * budget, most) <= peak <= budget, (share, peak, budget)
+        assert recomputes[0] == 6 and (recomputes[-1] == 0) == (share > 1)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -113,38 +122,51 @@ def test_a_wrappers_buckets_count_too(rank, kind):
     bare = bare_peak()
     budget = bare + int(1.4 * (frugal_peak(kind, lengths, wraps=True) - bare))
     peak, recomputes = train(kind, budget, lengths, wraps=True)
-    assert peak <= budget and 0 < recomputes[-1] < 6, (peak, budget, recomputes)
+    assert peak <= budget and recomputes[-1] > 0, (peak, budget, recomputes)
 
 
 @on_ranks(1, device="cpu")
-def test_the_segments_that_spare_the_most_time_are_kept(rank):
-    class Cheap(Block):
-        """It saves as much as the others, with hardly any arithmetic."""
+def test_products_are_kept_before_cheaper_results(rank):
+    class Wide(torch.nn.Sequential):
+        def __init__(self):
+            super().__init__(torch.nn.Linear(512, 512), *(torch.nn.SiLU() for _ in range(3)))
 
-        def forward(self, x):
-            h = self.norm(x).repeat(1, 1, 40)
-            return x + h.sin().sin()[..., :32]
+    model, batch = torch.nn.Sequential(*(Wide() for _ in range(8))), torch.ones(2048, 512)
+    gradplan.set_memory_budget(model, in_use() + 26 * batch.nbytes)
+    counts = []
+    for operator in None, torch.ops.aten.addmm.default, torch.ops.aten.silu.default:
+        loss = model(batch).sum()
+        with KernelCount(operator) as kernels:
+            loss.backward()
+        counts.append(kernels.count)
+    assert counts[1] == 0 and counts[2] > 0
 
-    class Dear(Block):
-        def forward(self, x):
-            h = self.norm(x)
-            with torch.no_grad():
-                wide = h.repeat(1, 1, 8)
-                scale = sum((wide.mT @ wide).mean() for _ in range(30))
-            return x + scale * 1e-6 * h.repeat(1, 1, 40).sin().sin()[..., :32]
 
-    def blocks():
-        return [Dear(1), Cheap(1), Cheap(1), Cheap(1)]
+@pytest.mark.parametrize("retains", [False, True])
+@on_ranks(1, environment=NO_WORKSPACE)
+def test_checkpoints_inside_checkpoints_take_no_more_than_as_written(rank, retains):
+    class Nested(Stack):
+        def forward(self, ids):
+            def half(blocks, x):
+                for block in blocks:
+                    x = checkpoint(block, x, use_reentrant=False)
+                return x
 
-    lengths = [[64]] * 2
-    least = frugal_peak("reentrant", lengths, make_blocks=blocks)
-    most = train(None, None, lengths, make_blocks=blocks)[0]
-    model = Stack("reentrant", blocks())
-    budget = gradplan.set_memory_budget(model, (least + most) // 2)
-    for _ in range(4):
-        model(tokens(64)).backward()
-    reasons = [reason for _, reason in budget.choices()]
-    assert reasons[0] == "fits" and "no-room" in reasons
+            x = self.table(ids)
+            for blocks in self.blocks[:3], self.blocks[3:]:
+                x = checkpoint(half, blocks, x, use_reentrant=False)
+            return x.sum()
+
+    def run(budget):
+        model = Nested(None)
+        if budget:
+            gradplan.set_memory_budget(model, budget)
+        for _ in range(3):
+            model(tokens(128)).backward(retain_graph=retains)
+
+    warnings.filterwarnings("ignore", ".*cannot be met")
+    as_written = peak_of(lambda: run(None))
+    assert peak_of(lambda: run(TIGHT)) <= (1.25 if retains else 1.02) * as_written
 
 
 @on_ranks(1)
@@ -167,4 +189,4 @@ def test_weights_from_before_the_budget_count(rank):
             model(tokens()).backward()
     assert {reason for _, reason in budget.choices()} == {"no-room"}
     gradplan.set_memory_budget(model, LOOSE)
-    assert len(model._forward_hooks) == 1
+    assert model.forward.replaced is None

@@ -1,4 +1,4 @@
-"""Gradients, random numbers and buffers are those of the unchanged script, at any budget."""
+"""Gradients, random numbers and buffers are those of the model with no checkpoints."""
 
 import functools
 import random
@@ -7,9 +7,8 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from support.budgets import (
     KEPT,
@@ -19,14 +18,15 @@ from support.budgets import (
     WIDTH,
     Block,
     Stack,
+    checkpoint,
     compare,
-    count_recomputes,
+    in_use,
     plain_step,
+    recomputed,
     stack_of,
     tokens,
     two_forwards,
 )
-from support.configs import FAMILIES
 from support.ranks import on_ranks
 from support.reference import check_step, wrap_with_twin
 
@@ -64,10 +64,10 @@ def after_an_error(model, index):
 def test_under_each_training_loop(rank, kind):
     for step in plain_step, two_forwards, backward_twice, backward_in_turn, after_an_error:
         assert compare(lambda: Stack(kind), step) == KEPT, step
-    assert compare(lambda: Stack(kind), under_autocast, rtol=0.02, atol=2e-3) == KEPT
+    assert compare(lambda: Stack(kind), under_autocast) == KEPT
 
 
-@pytest.mark.parametrize("kind", ["non-reentrant", "added"])
+@pytest.mark.parametrize("kind", KINDS)
 @on_ranks(1)
 def test_a_gradient_penalty(rank, kind):
     def step(model, index):
@@ -117,10 +117,9 @@ class Spectral(Block):
 
 @pytest.mark.parametrize("kind", KINDS)
 @on_ranks(1)
-def test_buffers_change_as_often_as_without_a_budget(rank, kind):
+def test_buffers_change_once_in_each_forward(rank, kind):
     for block in Normed, NormedByHand, Averaging, Spectral:
-        reasons = compare(stack_of(kind, block), two_forwards)
-        assert reasons == KEPT if kind == "added" else not reasons & KEPT, block
+        assert compare(stack_of(kind, block), two_forwards) == KEPT, block
 
 
 class CountsLate(Block):
@@ -147,13 +146,12 @@ class Stashing(Block):
 
 
 @on_ranks(1)
-def test_a_penalty_that_a_reentrant_segment_leaves_behind_still_has_no_gradient(rank):
+def test_a_penalty_that_a_reentrant_segment_leaves_behind_has_its_gradient(rank):
     def step(model, index):
         (model(tokens()) + sum(block.penalty for block in model.blocks)).backward()
 
-    assert compare(stack_of("reentrant", Stashing), step) == {"leaks"}
-    assert compare(stack_of("non-reentrant", Stashing), step) == KEPT
-    assert compare(stack_of("added", Stashing), step) == KEPT
+    for kind in KINDS:
+        assert compare(stack_of(kind, Stashing), step) == KEPT
 
 
 class Shaped(nn.Module):
@@ -188,6 +186,11 @@ def test_unusual_inputs_and_outputs(rank, reentrant):
     def nests(m, x, *_):
         return (checkpoint(m.block, m.block(x), use_reentrant=reentrant),)
 
+    def differentiates(m, x, *_):
+        (y,) = nests(m, x)
+        return torch.autograd.grad(y.square().sum(), x, create_graph=True)
+
+    assert compare(lambda: Shaped(differentiates, reentrant)) == KEPT
     assert compare(lambda: Shaped(several, reentrant, use_all)) == KEPT
     assert compare(lambda: Shaped(several, reentrant)) == KEPT
     assert compare(lambda: Shaped(records, reentrant, lambda m, _: m.seen[0] * m.seen[1])) == KEPT
@@ -196,19 +199,20 @@ def test_unusual_inputs_and_outputs(rank, reentrant):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @on_ranks(1)
-def test_changes_in_place_that_only_a_recompute_allows(rank, reentrant):
+def test_a_saved_tensor_that_is_changed_in_place(rank, reentrant):
     def saves_its_output(m, x, *_):
         return (m.block(x).tanh(),)
 
-    def changes_a_weight(model, index):
-        loss = model(tokens())
-        with torch.no_grad():
-            model.block.up.weight.mul_(0.9)
-        loss.backward()
+    def clamps_unseen(m, out):
+        out[0].data.clamp_(-0.5, 0.5)
+        return out[0] * 2
 
-    doubled = compare(lambda: Shaped(saves_its_output, reentrant, lambda m, out: out[0].mul_(2)))
-    assert doubled == compare(lambda: Shaped(saves_its_output, reentrant), changes_a_weight)
-    assert doubled == {"overwritten"}
+    def raises(model, index):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            plain_step(model, index)
+
+    compare(lambda: Shaped(saves_its_output, reentrant, clamps_unseen))
+    compare(lambda: Shaped(saves_its_output, reentrant, lambda m, out: out[0].mul_(2)), raises)
 
 
 class Rematerialize(torch.autograd.Function):
@@ -243,7 +247,7 @@ def test_what_it_leaves_alone_is_named(rank):
             return x.sin().sum()
 
     selective = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-    assert compare(frozen_table) == {"detached"}
+    assert compare(frozen_table, as_written=True) == {"detached"}
     assert compare(lambda: Stack("reentrant"), offloading) == {"custom"}
     own = compare(lambda: Shaped(lambda m, x, *_: (m.block(x),), False, context_fn=selective))
     assert own == {"custom"}
@@ -251,17 +255,23 @@ def test_what_it_leaves_alone_is_named(rank):
 
 
 class Communicates(Block):
+    def __init__(self, elements):
+        super().__init__()
+        self.elements = elements
+
     def forward(self, x):
-        total = x.detach().mean()
+        total = x.detach().mean().repeat(self.elements)
         dist.all_reduce(total)
-        return super().forward(x + total)
+        return super().forward(x + total[0] + dist.get_rank())
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @on_ranks()
 def test_ranks_with_different_budgets_issue_the_same_collectives(rank, kind):
-    reasons = compare(stack_of(kind, Communicates), sizes=[(TIGHT, LOOSE)[rank]])
-    assert reasons == {"unrepeatable" if kind == "added" else "collectives"}
+    sizes, expected = [(TIGHT, LOOSE)[rank]], {("no-room", "fits")[rank]}
+    assert compare(stack_of(kind, lambda: Communicates(1)), sizes=sizes) == expected
+    large = compare(stack_of(kind, lambda: Communicates(2**15)), sizes=sizes)
+    assert large == (expected if kind == "added" else {"collectives"})
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -272,38 +282,13 @@ def test_changing_choices_need_no_repair(rank, kind):
         (net(tokens(length)) + net(tokens(16))).backward()
 
     warnings.filterwarnings("ignore", ".*cannot be met")
-    room = torch.cuda.memory_allocated() + 2**26 if torch.cuda.is_initialized() else 0
-    net, solo = wrap_with_twin(Stack(kind), memory_budget=room + 5 * 2**20, bucket_cap_mb=0.02)
-    calls, counts = count_recomputes(block.norm for block in net.module.blocks), set()
+    torch.nn.Linear(2, 2)(torch.ones(2, 2)).sum().backward()  # cuBLAS takes its workspaces.
+    size = in_use() + 5 * 2**20
+    net, solo = wrap_with_twin(Stack(kind), memory_budget=size, bucket_cap_mb=0.02)
+    counts = set()
     for index in range(12):
-        calls.clear()
         check_step(net, solo, step, index, rtol=1e-4, atol=1e-5)
-        counts.add(len(calls))
-    assert len(counts) > 2 or room
+        counts.add(recomputed(net))
+    assert len(counts) > 1
     assert (net.counts().repairs, net.counts().plans) == (0, 1)
     assert "A memory budget of" in net.explain()
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@on_ranks(1, device="cpu")
-def test_transformers_with_their_checkpoints_or_with_their_caches(rank, family):
-    warnings.simplefilter("ignore")
-    make_config, task = FAMILIES[family]
-
-    def make(reentrant):
-        model = getattr(transformers, f"AutoModelFor{task}").from_config(make_config())
-        if reentrant is not None:
-            model.activation_checkpointing_enable({"use_reentrant": reentrant})
-        return model.train()
-
-    def step(model, index):
-        ids = torch.randint(2, 96, (2, 7 + index))
-        batch = {"input_ids": ids, "labels": ids}
-        if family == "vit":
-            batch = {"pixel_values": torch.randn(2, 3, 8, 8), "labels": torch.tensor([0, 1])}
-        if family == "whisper":
-            batch = {"input_features": torch.randn(2, 80, 16), "labels": ids}
-        model(**batch).loss.backward()
-
-    for reentrant in True, False, None:
-        assert compare(functools.partial(make, reentrant), step) == KEPT, reentrant

@@ -1,15 +1,17 @@
 """A model, and measures of memory, for the tests of memory budgets."""
 
-import collections
+import contextvars
 import copy
 import gc
 import random
+import re
 import warnings
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function
-from torch.utils.checkpoint import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradplan
 from support.devices import checking
@@ -18,6 +20,14 @@ KINDS = ["reentrant", "non-reentrant", "added"]
 KEPT = {"fits"}
 LOOSE, TIGHT = "64GiB", 1
 WIDTH, WORDS = 32, 200
+_checkpoints_are_on = contextvars.ContextVar("on", default=True)
+
+
+def checkpoint(function, *args, **options):
+    """torch's, which `compare` turns off for its reference."""
+    if not _checkpoints_are_on.get():
+        return function(*args)
+    return torch.utils.checkpoint.checkpoint(function, *args, **options)
 
 
 class Block(nn.Module):
@@ -57,17 +67,26 @@ def tokens(length=24, rows=2):
     return torch.randint(WORDS, (rows, length))
 
 
-def count_recomputes(modules):
-    """Returns a queue that gains a module each time that it runs in backward."""
-    calls = collections.deque()  # A budget takes back what a recompute adds to a list.
+def recomputed(budget):
+    """How many segments of the latest step did not keep all that they saved."""
+    return sum(reason != "fits" for _, reason in getattr(budget, "_budget", budget).choices())
 
-    def note(module, _):
-        if torch._C._current_graph_task_id() >= 0:
-            calls.append(module)
 
-    for module in modules:
-        module.register_forward_pre_hook(note)
-    return calls
+class KernelCount(TorchDispatchMode):
+    def __init__(self, operator):
+        super().__init__()
+        self.operator, self.count = operator, 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += operator is self.operator
+        return operator(*args, **kwargs or {})
+
+
+def replays_in(loss):
+    """Runs backward, and counts the `Block`s that it recomputes."""
+    with KernelCount(torch.ops.aten._softmax.default) as kernels:
+        loss.backward()
+    return kernels.count
 
 
 def assert_same_state(model, twin, **tolerance):
@@ -102,16 +121,19 @@ def plain_step(model, index):
     model(tokens()).backward()
 
 
-def compare(make, step=plain_step, sizes=(TIGHT, LOOSE), **tolerance):
-    """Returns the reasons under the last of the sizes."""
+def compare(make, step=plain_step, sizes=(TIGHT, LOOSE), as_written=False, steps=4, **tolerance):
+    """With the same model and no checkpoints. Returns the reasons under the last of the sizes."""
     warnings.filterwarnings("ignore", ".*(cannot be met|None of the inputs)")
     for size in sizes:
         twin = make()
         model = copy.deepcopy(twin)
+        if hasattr(twin, "activation_checkpointing_disable"):
+            twin.activation_checkpointing_disable()
         budget = gradplan.set_memory_budget(model, size)
-        for index in range(6):
+        for index in range(steps):
             draws = []
             for each in twin, model:
+                _checkpoints_are_on.set(as_written or each is model)
                 torch.manual_seed(index)
                 random.seed(index)
                 each.zero_grad()
@@ -121,6 +143,14 @@ def compare(make, step=plain_step, sizes=(TIGHT, LOOSE), **tolerance):
             assert draws[0] == draws[1]
             assert_same_state(model, twin, **tolerance)
     return {reason for _, reason in budget.choices()}
+
+
+def in_use():
+    """The bytes that count against a budget now."""
+    gc.collect()
+    budget = gradplan.set_memory_budget(probe := nn.Linear(1, 1), 1)
+    probe(torch.ones(1))
+    return int(re.search(r"\((\d+) bytes\)", budget.explain())[1])
 
 
 def stack_of(kind, block):

@@ -14,12 +14,13 @@ MAY_INCLUDE = {
     "planner/report": ["planner/ir"],
     "passes": ["planner/cost"],
     "runtime/protocol": ["passes", "planner/report"],
+    "runtime/recompute": ["passes", "planner/report"],
     "planner/trace": ["planner/ir", "torch"],
     "runtime/device": ["runtime/protocol", "planner/trace"],
     "runtime/c10d": ["runtime/device"],
     "runtime/buffers": ["runtime/c10d"],
     "runtime/autograd": ["runtime/device"],
-    "runtime/memory": ["runtime/c10d"],
+    "runtime/memory": ["runtime/c10d", "runtime/recompute"],
     "runtime/api": ["runtime/buffers", "runtime/autograd", "runtime/memory"],
 }
 SOURCES = [

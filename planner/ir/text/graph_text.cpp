@@ -30,7 +30,7 @@ private:
   }
 
   void addForward(Record& record, const Forward& forward) const {
-    record.flag("differentiated", forward.differentiated);
+    record.flag("differentiated", forward.differentiated).flag("rewritten", forward.rewritten);
     record.fieldUnless("first-kernel", forward.firstKernel, 0);
     for (const ParameterId id : forward.reads)
       name(record.add("read"), id);
@@ -118,6 +118,7 @@ private:
       Forward& forward = graph_.forwards.emplace_back();
       forward.duration = optionalTime(record, "duration").value_or(0);
       forward.differentiated = flag(record, "differentiated");
+      forward.rewritten = flag(record, "rewritten");
       forward.firstKernel = optionalCount(record, "first-kernel").value_or(0);
       readBody(record, [&](Record& child) { return readIntoForward(child, forward); });
     } else if (record.keyword == "backward" && !std::exchange(hasBackward_, true)) {

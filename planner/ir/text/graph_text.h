@@ -5,7 +5,7 @@
 
 namespace gradplan {
 
-inline constexpr FileFormat kGraphFormat{"graph", 2};
+inline constexpr FileFormat kGraphFormat{"graph", 3};
 
 std::string print(const Graph& graph);
 

@@ -125,6 +125,49 @@ Kernel readKernel(RecordReader& reader, Record& record, const std::string& modul
           .duration = reader.time(record, "duration")};
 }
 
+// A value stands after the operator that makes it.
+void addTape(Record& parent, const Tape& tape) {
+  Record& record = parent.add("tape").flag("can-rerun", tape.canRerun);
+  record.fieldUnless("obstacle-bytes", tape.obstacleBytes, 0);
+  for (const std::string& obstacle : tape.obstacles)
+    record.add("obstacle").word(obstacle);
+  size_t printed = 0;
+  const auto addOperatorsBefore = [&](size_t end) {
+    for (; printed < end; ++printed) {
+      const auto& [name, time, inputs] = tape.operators[printed];
+      record.add("operator").word(name).field("time", time).list("reads", inputs);
+    }
+  };
+  for (const auto& [bytes, producer, isSaved] : tape.values) {
+    addOperatorsBefore(producer ? *producer + 1 : 0);
+    record.add(producer ? "result" : "input").flag("saved", isSaved).fieldUnless("bytes", bytes, 0);
+  }
+  addOperatorsBefore(tape.operators.size());
+}
+
+Tape readTape(RecordReader& reader, Record& record) {
+  Tape tape{.obstacleBytes = reader.optionalNumber(record, "obstacle-bytes", kMaxBytes).value_or(0),
+            .canRerun = RecordReader::flag(record, "can-rerun")};
+  reader.readBody(record, [&](Record& child) {
+    const bool isResult = child.keyword == "result" && !tape.operators.empty();
+    if (child.keyword == "obstacle") {
+      tape.obstacles.push_back(readModule(reader, child));
+    } else if (child.keyword == "operator") {
+      tape.operators.push_back({reader.word(child, "a name"), reader.time(child, "time")});
+      llvm::append_range(tape.operators.back().inputs, reader.list(child, "reads"));
+    } else if (isResult || child.keyword == "input") {
+      tape.values.push_back(
+          {reader.optionalNumber(child, "bytes", kMaxBytes).value_or(0),
+           isResult ? std::optional<uint32_t>(tape.operators.size() - 1) : std::nullopt,
+           RecordReader::flag(child, "saved")});
+    } else {
+      return false;
+    }
+    return true;
+  });
+  return tape;
+}
+
 } // namespace
 
 void addProfile(Record& file, const Profile& profile) {
@@ -143,6 +186,12 @@ void addProfile(Record& file, const Profile& profile) {
       record.add("module").word(module);
     addKernel(record, kernel);
   }
+  for (const Tape& tape : profile.tapes)
+    addTape(record, tape);
+  for (const auto& [name, tape, recordedAt, replayedAt] : profile.replays) {
+    Record& replay = record.add("replay").word(name).field("tape", tape);
+    replay.field("recorded-at", recordedAt).field("at", replayedAt);
+  }
 }
 
 Profile readProfile(RecordReader& reader, Record& record) {
@@ -155,6 +204,11 @@ Profile readProfile(RecordReader& reader, Record& record) {
       profile.kernels.push_back(readKernel(reader, child, module));
     else if (child.keyword == "allocate")
       profile.allocations.push_back(readAllocation(reader, child, profile.kernels.size()));
+    else if (child.keyword == "tape")
+      profile.tapes.push_back(readTape(reader, child));
+    else if (child.keyword == "replay")
+      profile.replays.push_back({readModule(reader, child), reader.count(child, "tape"),
+                                 reader.count(child, "recorded-at"), reader.count(child, "at")});
     else
       return false;
     return true;

@@ -67,6 +67,11 @@ Record& Record::field(llvm::StringRef key, int64_t value) {
   return field(key, std::to_string(value));
 }
 
+Record& Record::list(llvm::StringRef key, llvm::ArrayRef<uint32_t> numbers) {
+  const auto words = llvm::map_range(numbers, [](uint32_t n) { return std::to_string(n); });
+  return numbers.empty() ? *this : field(key, llvm::join(words, ","));
+}
+
 Record& Record::fieldUnless(llvm::StringRef key, int64_t value, int64_t assumed) {
   return value == assumed ? *this : field(key, value);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/StringRef.h>
 #include <llvm/Support/Error.h>
 
@@ -30,6 +31,8 @@ struct Record {
   Record& flag(llvm::StringRef name, bool isSet);
   Record& field(llvm::StringRef key, llvm::StringRef value);
   Record& field(llvm::StringRef key, int64_t value);
+  /// Writes nothing for an empty list.
+  Record& list(llvm::StringRef key, llvm::ArrayRef<uint32_t> numbers);
   /// Writes nothing where `value` is the one that a reader assumes.
   Record& fieldUnless(llvm::StringRef key, int64_t value, int64_t assumed);
   /// Appends to the body, and returns the new record.

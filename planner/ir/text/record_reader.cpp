@@ -95,6 +95,16 @@ uint32_t RecordReader::count(Record& record, llvm::StringRef key) {
   return number(record, key, kMaxCount);
 }
 
+std::vector<uint32_t> RecordReader::list(Record& record, llvm::StringRef key) {
+  std::vector<uint32_t> numbers;
+  const std::string text = optionalText(record, key).value_or("");
+  for (llvm::StringRef rest = text; !rest.empty(); rest = rest.split(',').second) {
+    if (rest.split(',').first.getAsInteger(10, numbers.emplace_back()))
+      fail(record, compose("'{0}' must be numbers with commas between them", key));
+  }
+  return numbers;
+}
+
 std::optional<Microseconds> RecordReader::optionalTime(Record& record, llvm::StringRef key) {
   return optionalNumber(record, key, kMaxTime);
 }

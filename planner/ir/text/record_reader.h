@@ -29,6 +29,7 @@ public:
   int64_t number(Record& record, llvm::StringRef key, int64_t limit);
   std::optional<uint32_t> optionalCount(Record& record, llvm::StringRef key);
   uint32_t count(Record& record, llvm::StringRef key);
+  std::vector<uint32_t> list(Record& record, llvm::StringRef key);
   std::optional<Microseconds> optionalTime(Record& record, llvm::StringRef key);
   Microseconds time(Record& record, llvm::StringRef key);
   int64_t bytesOrZero(Record& record, llvm::StringRef key);

@@ -6,7 +6,7 @@ namespace gradplan {
 namespace {
 
 llvm::StringRef keywordFor(CheckpointReason reason) {
-  return keepsActivations(reason) ? "keep-activations" : "recompute";
+  return reason <= CheckpointReason::Partly ? "keep-activations" : "recompute";
 }
 
 class SchedulePrinter {
@@ -62,6 +62,13 @@ private:
     // One parameter a line, so that a diff shows which one moved.
     for (const ParameterId id : segment.parameters)
       addSymbols(record.add(""), id, findings_.parameters);
+    if (!segment.recording)
+      return;
+    Record& recorded = record.add("recorded").field("at", segment.recording->at);
+    for (const std::string& obstacle : segment.recording->obstacles)
+      recorded.add("obstacle").word(obstacle);
+    for (const auto& [values, bytes, time] : segment.recording->evictions)
+      recorded.add("evict").field("bytes", bytes).field("time", time).list("values", values);
   }
 
   void add(const Sharing& sharing) {
@@ -120,8 +127,10 @@ private:
 
   static void addBudget(Record& record, const BudgetPlan& plan) {
     record.field("bytes", plan.bytes).field("least", plan.least);
-    for (const auto& [reason, segment] : plan.choices)
-      record.add(keywordFor(reason)).word(spell(reason)).field("segment", segment);
+    for (const auto& [reason, segment, evictions] : plan.choices) {
+      Record& choice = record.add(keywordFor(reason)).word(spell(reason));
+      choice.field("segment", segment).fieldUnless("evictions", evictions, 0);
+    }
   }
 
   void addOperands(Record& operation, llvm::ArrayRef<Operand> operands) const {
@@ -202,15 +211,6 @@ private:
     return true;
   }
 
-  ParameterIds members(Record& record) {
-    ParameterIds ids;
-    readBody(record, [&](Record& member) {
-      llvm::append_range(ids, parameters(member));
-      return member.keyword.empty();
-    });
-    return ids;
-  }
-
   void readBackward(Record& record) {
     findings_.varies = flag(record, "varies");
     findings_.duration = time(record, "duration");
@@ -218,17 +218,40 @@ private:
   }
 
   Segment readSegment(Record& record) {
-    return {.kind = enumerator<SegmentKind>(record, "a kind of segment"),
+    Segment segment{.kind = enumerator<SegmentKind>(record, "a kind of segment"),
             .node = word(record, "the name of a node"),
             .forward = optionalCount(record, "forward"),
             .depth = optionalCount(record, "depth").value_or(0),
             .at = optionalTime(record, "at").value_or(0),
             .recompute = time(record, "recompute"),
             .savedBytes = bytesOrZero(record, "saves"),
-            .parameters = members(record),
             .module = optionalText(record, "module").value_or(""),
             .hasCollectives = flag(record, "collectives"),
             .changesState = flag(record, "changes-state")};
+    readBody(record, [&](Record& member) {
+      if (member.keyword == "recorded" && !segment.recording) {
+        segment.recording = readRecording(member);
+        return true;
+      }
+      llvm::append_range(segment.parameters, parameters(member));
+      return member.keyword.empty();
+    });
+    return segment;
+  }
+
+  Recording readRecording(Record& record) {
+    Recording recording{.at = time(record, "at")};
+    readBody(record, [&](Record& child) {
+      if (child.keyword == "obstacle")
+        recording.obstacles.push_back(word(child, "a name"));
+      else if (child.keyword == "evict")
+        recording.evictions.push_back(
+            {list(child, "values"), number(child, "bytes", kMaxBytes), time(child, "time")});
+      else
+        return false;
+      return true;
+    });
+    return recording;
   }
 
   Sharing readSharing(Record& record) {
@@ -295,7 +318,7 @@ private:
     BudgetPlan plan{number(record, "bytes", kMaxBytes), number(record, "least", kMaxBytes)};
     readBody(record, [&](Record& choice) {
       plan.choices.push_back(
-          {enumerator<CheckpointReason>(choice, "a reason"), count(choice, "segment")});
+          {enumerator<CheckpointReason>(choice, "a reason"), count(choice, "segment"), optionalCount(choice, "evictions").value_or(0)});
       return choice.keyword == keywordFor(plan.choices.back().reason);
     });
     return plan;

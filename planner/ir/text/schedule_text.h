@@ -5,7 +5,7 @@
 
 namespace gradplan {
 
-inline constexpr FileFormat kScheduleFormat{"schedule", 2};
+inline constexpr FileFormat kScheduleFormat{"schedule", 3};
 
 std::string print(const Schedule& schedule);
 

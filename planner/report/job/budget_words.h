@@ -6,17 +6,26 @@
 
 namespace gradplan {
 
-/// A segment's name, and why it runs as it does.
-using NamedChoice = std::pair<std::string, CheckpointReason>;
+/// How one call of a segment runs, and why.
+struct NamedChoice {
+  std::string name;
+  CheckpointReason reason = CheckpointReason::Fits;
+  /// Of its saved tensors that can be replayed: how many it keeps, and how many there are.
+  size_t kept = 0;
+  size_t saved = 0;
+  /// What cannot be replayed.
+  std::vector<std::string> obstacles;
+};
 
+NamedChoice nameChoice(const Findings& findings, const CheckpointChoice& choice);
 /// In the order of the forward.
 std::vector<NamedChoice> namedChoices(const Findings& findings, const BudgetPlan& plan);
 
-/// With the names folded.
-std::vector<std::pair<CheckpointReason, std::vector<std::string>>>
-groupByReason(llvm::ArrayRef<NamedChoice> choices);
+/// Each description, with the folded names of those that it fits.
+std::vector<std::pair<std::string, std::vector<std::string>>>
+groupChoices(llvm::ArrayRef<NamedChoice> choices);
 
-llvm::StringRef describe(CheckpointReason reason);
+std::string describe(const NamedChoice& choice);
 std::string budgetInWords(int64_t bytes, llvm::ArrayRef<NamedChoice> choices);
 std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments);
 

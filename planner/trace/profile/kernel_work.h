@@ -13,6 +13,14 @@ inline bool isComposite(const c10::OperatorHandle& op) {
          !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
 }
 
+/// Whether it only gives or changes a tensor's shape, and leaves the storage as it is.
+inline bool isView(const c10::OperatorHandle& op) {
+  if (op.hasTag(at::Tag::inplace_view))
+    return !op.schema().name().starts_with("aten::resize");
+  const std::vector<c10::Argument>& returns = op.schema().returns();
+  return !returns.empty() && returns.front().alias_info() && !op.schema().is_mutable();
+}
+
 /// Whether its sizes and storage can be read.
 inline bool hasPlainShape(const at::Tensor& tensor) {
   return tensor.defined() && tensor.has_storage() && !tensor.is_nested() &&

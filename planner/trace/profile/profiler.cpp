@@ -95,12 +95,30 @@ void Profiler::leaveModule() {
   modules_.leave();
 }
 
+std::optional<uint32_t> Profiler::position() {
+  const std::scoped_lock lock(profilingMutex);
+  return profiling ? std::optional(profiling->kernels()) : std::nullopt;
+}
+
+void Profiler::noteReplay(const Tape& tape, std::string module, uint32_t recordedAt) {
+  const std::scoped_lock lock(profilingMutex);
+  if (!profiling)
+    return;
+  std::vector<Tape>& tapes = profiling->tapes_;
+  const uint32_t index = llvm::find(tapes, tape) - tapes.begin();
+  if (index == tapes.size())
+    tapes.push_back(tape);
+  profiling->replays_.push_back({std::move(module), index, recordedAt, profiling->kernels()});
+}
+
 Profile Profiler::profile() {
   const std::scoped_lock lock(profilingMutex);
   allocations_.collect(count_);
   return {.job = {.weights = allocations_.weightBytes()},
           .kernels = kernels_,
-          .allocations = allocations_.list()};
+          .allocations = allocations_.list(),
+          .tapes = tapes_,
+          .replays = replays_};
 }
 
 std::unique_ptr<at::ObserverContext> Profiler::onStart(const at::RecordFunction& call) {

@@ -25,6 +25,10 @@ public:
   void enterModule(std::string name);
   void leaveModule();
 
+  /// For a segment under a memory budget. The first is empty unless a profiler exists.
+  static std::optional<uint32_t> position();
+  static void noteReplay(const Tape& tape, std::string module, uint32_t recordedAt);
+
   /// All up to now.
   Profile profile();
 
@@ -45,6 +49,8 @@ private:
   std::atomic<uint32_t> count_ = 0;
   Allocations allocations_;
   ModuleLog modules_;
+  std::vector<Tape> tapes_;
+  std::vector<Replay> replays_;
 };
 
 } // namespace gradplan

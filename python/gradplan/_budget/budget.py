@@ -1,17 +1,17 @@
 """A model's memory budget, which is in force during each of its forwards."""
 
+import copy
 import numbers
-import warnings
+import operator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
-from torch.utils.hooks import RemovableHandle
 
 from gradplan import _native, _planner
 from gradplan._budget import torch_checkpoint
-from gradplan._budget.blocks import find_blocks
 from gradplan._budget.foreign import foreign_checkpoints
 from gradplan._budget.steering import Steering, current
 
@@ -32,80 +32,123 @@ def checked(size: Size) -> str:
 
 
 class MemoryBudget:
-    """What `set_memory_budget` returns. A copy of the model has a budget of the same size."""
+    """What `set_memory_budget` returns. A deep copy of the model has a budget of the same size."""
 
-    def __init__(self, size: Size | None) -> None:
-        """Without a size, it adds checkpoints and recomputes every segment."""
+    def __init__(self, size: Size | None, stands_for_cpu: bool = False) -> None:
+        """Without a size it evicts all that it can, for a trace that may stand for the CPU."""
         self._size = None if size is None else checked(size)
+        self._stands_for_cpu = stands_for_cpu
         self._steering: Steering | None = None
-        self._hooks: list[RemovableHandle] = []
         self._has_seen_a_graph = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MemoryBudget, (self._size,), {"_hooks": self._hooks}
+        return MemoryBudget, (self._size,)
 
     def explain(self) -> str:
-        """Which segments kept their activations in the latest step, and why the others did not."""
-        return self._steering.native.explain() if self._steering else ""
+        """What each segment kept in the latest step, and why it kept no more."""
+        native = self._steering and self._steering.native
+        return native.explain() if native else ""
 
     def choices(self) -> list[tuple[str, str]]:
         """The same as a name and a reason for each call. The reason "fits" means no recompute."""
-        return self._steering.native.choices() if self._steering else []
+        native = self._steering and self._steering.native
+        return native.choices() if native else []
 
     def remove(self) -> None:
         """The model then runs as it was written."""
-        while self._hooks:
-            self._hooks.pop().remove()
-        if self._steering and current() is self._steering:  # Ctrl-C has cut a forward short.
-            self._steering.close()
+        if self._steering:
+            self._steering.remove()
+        for model in [model for model, budget in _attached.items() if budget is self]:
+            del _attached[model]
+            if isinstance(forward := vars(model).get("forward"), _Forward):
+                del vars(model)["forward"]
+                vars(model).update({"forward": forward.replaced} if forward.replaced else {})
 
     def _attach(self, model: nn.Module) -> None:
-        for hook in list(model._forward_pre_hooks.values()):
-            if isinstance(earlier := getattr(hook, "__self__", None), MemoryBudget):
-                earlier.remove()
-        self._hooks = [
-            model.register_forward_pre_hook(self._begin_forward, with_kwargs=True),
-            model.register_forward_hook(self._after_forward, always_call=True),
-        ]
+        if earlier := _attached.get(model):
+            earlier.remove()
+        _attached[model] = self
+        self._steer(model)
+        if not isinstance(model, torch.jit.ScriptModule | torch.fx.GraphModule):
+            vars(model)["forward"] = _Forward(model, self, vars(model).get("forward"))
 
-    def _bind(self, model: nn.Module) -> Steering:
-        """That waits for a forward, since a trainer may yet move the model or add adapters."""
-        first = next(model.parameters(), None)
-        if self._steering and first is not None and first.device == self._steering.device:
-            return self._steering
-        native = _native.Budget(self._size, [*model.parameters(), *model.buffers()])
-        tables = [module._buffers for module in model.modules() if module._buffers]
-        native.watch_buffers(lambda: [b for t in tables for b in t.values() if b is not None])
-        names = {id(module): name for name, module in model.named_modules()}
-        device = next(model.parameters()).device
-        self._steering = Steering(native, device, names, find_blocks(model))
-        torch_checkpoint.install()
+    def _steer(self, model: nn.Module) -> Steering:
+        if self._steering is None:
+            self._steering = Steering(model, self._size, self._stands_for_cpu)
+            torch_checkpoint.install()
         return self._steering
 
     @torch._disable_dynamo
-    def _begin_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        outer = current()
-        is_inside_another = outer and outer is not self._steering and id(model) in outer.names
-        if is_inside_another or not torch.is_grad_enabled():
-            return
-        steering = self._bind(model)
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if warning := steering.native.begin_forward(inputs):
-            warnings.warn(warning, stacklevel=2)
-        steering.open()
+    def _open(self, model: nn.Module) -> None:
+        self._steer(model).open()
 
     @torch._disable_dynamo
-    def _end_forward(self, output: object) -> None:
-        if self._steering is None or current() is not self._steering:
+    def _close(self, output: object) -> None:
+        steering = self._steering
+        if steering is None or current() is not steering:
             return
-        self._steering.close()
-        if output is not None and not self._has_seen_a_graph:
+        steering.close()
+        if output is not None and steering.native and not self._has_seen_a_graph:
             self._has_seen_a_graph = True
             for name in foreign_checkpoints(output):
-                self._steering.native.leave_alone(name, _native.CheckpointReason.FOREIGN)
+                steering.native.leave_alone(name, _native.CheckpointReason.FOREIGN)
 
-    def _after_forward(self, model: nn.Module, args: Any, output: object) -> None:
-        self._end_forward(output)
+    # A model that an earlier release has pickled has these two as its forward hooks.
+
+    def _begin_forward(self, model: nn.Module, *_: object) -> None:
+        for hook in vars(self).pop("_hooks", ()):
+            hook.remove()
+        self._attach(model)
+
+    def _after_forward(self, *_: object) -> None:
+        pass
+
+
+_attached: "weakref.WeakKeyDictionary[nn.Module, MemoryBudget]" = weakref.WeakKeyDictionary()
+
+
+class _Forward:
+    """Stands in for a model's `forward`, so that any checkpoint inside it finds the budget."""
+
+    def __init__(
+        self, model: nn.Module, budget: MemoryBudget, replaced: Callable[..., Any] | None
+    ) -> None:
+        self._model, self._budget, self.replaced = weakref.ref(model), budget, replaced
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        model: Any = self._model()
+        return self.replaced or type(model).forward.__get__(model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__self__", "__code__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self._model()
+        if torch.compiler.is_compiling():
+            if self.replaced is not None:
+                return self.replaced(*args, **kwargs)
+            return type(model).forward(model, *args, **kwargs)
+        output = None
+        try:
+            self._budget._open(model)
+            output = self.__wrapped__(*args, **kwargs)
+            return output
+        finally:
+            self._budget._close(output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As the forward that it stands in for, so that the pickle loads without gradplan."""
+        if self.replaced:
+            return operator.getitem, ([self.replaced], 0)
+        return getattr, (self._model(), "forward")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
+        model: Any = copy.deepcopy(self._model(), memo)
+        _attached[model] = budget = copy.deepcopy(self._budget, memo)
+        return _Forward(model, budget, copy.deepcopy(self.replaced, memo))
 
 
 def set_memory_budget(model: nn.Module, size: Size) -> MemoryBudget:

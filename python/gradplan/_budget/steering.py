@@ -1,78 +1,142 @@
-"""What a checkpoint finds of the budget whose forward it runs in."""
+"""Ties a model's modules to its native budget, and finds the budget that a call belongs to."""
 
-import functools
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from types import FunctionType, MethodType
-from typing import Protocol
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from gradplan import _native
+from gradplan._budget.blocks import find_blocks, repeated_in
 
 _thread = threading.local()
+_living: "weakref.WeakSet[Steering]" = weakref.WeakSet()
 
 
-class Installable(Protocol):
-    def install(self) -> None: ...
-    def uninstall(self) -> None: ...
-
-
-@dataclass
 class Steering:
-    native: _native.Budget
-    device: torch.device
-    names: dict[int, str]
-    """Of the model's modules, by their ids."""
-    blocks: Sequence[Installable]
-    added_call: _native.NonReentrantCall | None = None
-    """That of the added checkpoint which is running."""
+    """It keeps no module alive."""
+
+    def __init__(self, model: nn.Module, size: str | None, stands_for_cpu: bool) -> None:
+        self._model, self._size, self._stands_for_cpu = weakref.ref(model), size, stands_for_cpu
+        self._device: torch.device | None = None
+        self.native: _native.Budget | None = None
+        """It waits for a forward, since a trainer may yet move the model."""
+        self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self.blocks: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._repeated: list[weakref.ref[nn.Module]] = []
+        self._find_modules(model)
+        _living.add(self)
 
     def open(self) -> None:
-        if earlier := current():  # Ctrl-C skips the hook that would have closed it.
-            earlier.close()
-        _thread.steering = self
-        for block in self.blocks:
-            block.install()
+        """Until `close`, this thread's checkpoints are the model's."""
+        outer, model = current(), self._model()
+        is_part_of_another = outer and outer is not self and model and model in outer.names
+        if not is_part_of_another and torch.is_grad_enabled() and self._begin_forward():
+            vars(_thread).setdefault("open", []).append(self)
 
     def close(self) -> None:
-        _thread.steering = self.added_call = None
+        if current() is self:
+            _thread.open.pop()
+
+    def remove(self) -> None:
+        _living.discard(self)
+        self._release_blocks()
+        self.names.clear()
+
+    def budget(self) -> _native.Budget | None:
+        """For a segment that begins now, which need not be inside the model's own forward."""
+        is_due = current() is not self and (not self.native or self.native.is_between_steps())
+        if is_due and not self._begin_forward():
+            return None
+        is_cuda = self._device and self._device.type == "cuda"
+        return None if is_cuda and torch.cuda.is_current_stream_capturing() else self.native
+
+    def _begin_forward(self) -> bool:
+        model = self._model()
+        if model is None or self not in _living:
+            return False
+        has_new_blocks = list(map(weakref.ref, repeated_in(model))) != self._repeated
+        if has_new_blocks or not self.native or self.native.has_stale_weights():
+            self._find_modules(model)
+            # It frees and refills the storages of weights, which a replay would read.
+            if any("_is_fsdp_managed_module" in vars(module) for module in self.names):
+                warnings.warn("gradplan: a model under FSDP gets no memory budget.", stacklevel=2)
+                self.remove()
+                return False
+            self._find_weights(model)
+        assert self.native
+        if warning := self.native.begin_forward():
+            warnings.warn(warning, stacklevel=2)
+        return True
+
+    def _find_modules(self, model: nn.Module) -> None:
+        self._release_blocks()
+        self.names = weakref.WeakKeyDictionary({m: name for name, m in model.named_modules()})
+        self._repeated = list(map(weakref.ref, repeated_in(model)))
+        self.blocks = weakref.WeakSet(find_blocks(model))
         for block in self.blocks:
-            block.uninstall()
+            vars(block).setdefault(_CALL, _BlockCall(block))
 
-    def identify(self, function: object, args: Sequence[object]) -> tuple[int, str]:
-        """A key that is the same in each step, though closures are made anew, and a name."""
-        modules = [value for value in args if isinstance(value, nn.Module)]
-        ids = [id(part) for value in (function, *modules) for part in self._lasting_parts(value)]
-        return hash(tuple(ids)), max((self.names.get(i, "") for i in ids), key=len, default="")
+    def _find_weights(self, model: nn.Module) -> None:
+        parameters, buffers = list(model.named_parameters()), list(model.named_buffers())
+        if self.native and parameters and parameters[0][1].device == self._device:
+            self.native.set_weights(parameters, buffers)
+        else:
+            self.native = _native.Budget(self._size, parameters, buffers, self._stands_for_cpu)
+            self._device = parameters[0][1].device
 
-    def _lasting_parts(self, value: object, depth: int = 3) -> Iterator[object]:
-        """The code and the modules behind a callable."""
-        inner: Sequence[object] = ()
-        if id(value) in self.names:
-            yield value
-        elif isinstance(value, nn.Module):  # Such as a slice of a list of layers.
-            inner = list(value.children())[:1]
-        elif isinstance(value, functools.partial):
-            inner = value.func, *value.args
-        elif isinstance(value, MethodType):
-            inner = value.__func__, value.__self__
-        elif isinstance(value, FunctionType):
-            yield value.__code__
-            inner = [*captured(value), *(value.__defaults__ or ())]
-        for part in inner if depth else ():
-            yield from self._lasting_parts(part, depth - 1)
-
-
-def captured(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # It has no value yet.
-            continue
+    def _release_blocks(self) -> None:
+        blocks, self.blocks = self.blocks, weakref.WeakSet()
+        for block in blocks:
+            is_ours = isinstance(vars(block).get(_CALL), _BlockCall)
+            if is_ours and not any(block in other.blocks for other in _living):
+                del vars(block)[_CALL]
 
 
 def current() -> Steering | None:
-    return getattr(_thread, "steering", None)
+    opened: list[Steering] = getattr(_thread, "open", [])
+    return opened[-1] if opened else None
+
+
+def steering_of(module: nn.Module | None) -> Steering | None:
+    """If a model and a part of it both have a budget, the model's counts."""
+    steering = current()
+    if module is None or (steering and module in steering.names):
+        return steering
+    owners = [each for each in list(_living) if module in each.names]
+    return max(owners, key=lambda each: len(each.names), default=steering)
+
+
+_CALL = "_compiled_call_impl"
+"""`nn.Module.__call__` calls this attribute if it is set, and a copy or a pickle leaves it out."""
+
+
+class _BlockCall:
+    def __init__(self, block: nn.Module) -> None:
+        self._block = weakref.ref(block)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block: Any = self._block()
+        call: Callable[..., Any] = block._call_impl
+        segment = None if torch.compiler.is_compiling() else _begin_block(block)
+        if segment is None:
+            return call(*args, **kwargs)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            segment.end()
+
+
+@torch._disable_dynamo
+def _begin_block(block: nn.Module) -> _native.Segment | None:
+    segment = _native.Segment
+    if segment.is_in_segment() or not segment.can_begin() or segment.has_other_hooks():
+        return None
+    steering = steering_of(block)
+    budget = steering.budget() if steering else None
+    if not steering or not budget or block not in steering.blocks:
+        return None
+    return segment.of_block(budget, steering.names[block])

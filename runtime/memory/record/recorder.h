@@ -1,0 +1,113 @@
+#pragma once
+
+#include "planner/trace/engine.h"
+#include "runtime/memory/record/tape_kernels.h"
+#include "runtime/memory/record/weight_index.h"
+
+#include <llvm/ADT/SetVector.h>
+
+#include <deque>
+
+namespace gradplan {
+
+/// What the segments of one budget share.
+struct RecordingContext {
+  c10::Device device;
+  /// Whose speeds price the operators. No clock is read, so a rerun chooses the same.
+  Device prices;
+  std::shared_ptr<const WeightIndex> weights;
+  std::shared_ptr<MemoryTracker> tracker;
+};
+
+/// Writes one call of a segment to a tape. Only the thread that runs the segment may call it.
+///
+/// Whatever it has not seen being made is an input, and stays in memory. So an operator that it
+/// cannot record, or a kernel that is no operator, costs memory and never changes a result.
+class Recorder {
+public:
+  /// Without a name, the segment goes by the module that holds its weights.
+  Recorder(RecordingContext context, std::string name, std::optional<Rerun> checkpoint);
+
+  bool isCheckpoint() const { return kernels_->checkpoint.has_value(); }
+
+  /// `call` runs the operator, on the arguments at the top of the stack.
+  void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack,
+              llvm::function_ref<void()> call);
+  SavedTensor::Reference save(const at::Tensor& tensor);
+
+  /// What a checkpoint inside the segment saves is dropped when it ends, as the script meant.
+  void beginNested(at::TensorList inputs);
+  void endNested();
+
+  /// Hands the tape and the saved values to the tracker.
+  void finish();
+
+private:
+  /// A storage that the segment has used, or a tensor that it has saved whole.
+  struct Slot {
+    size_t index = 0;
+    std::optional<WeakStorage> storage;
+    /// Set while an operator of the tape has made its present contents.
+    std::optional<ValueId> value;
+    PointerWatch watch;
+    /// Its last bits could differ in a replay.
+    bool isUnsteady = false;
+    /// What has made its contents instead, if that is known.
+    std::string obstacle;
+    bool isFromCollective = false;
+    /// The input that stands for its latest snapshot.
+    std::optional<ValueId> input;
+    std::weak_ptr<SavedStorage> saved;
+    /// The nested checkpoint that alone has saved it, counting from 1.
+    size_t nested = 0;
+  };
+
+  struct Use {
+    Slot* slot;
+    bool isWritten;
+  };
+
+  struct Call;
+  struct Kept;
+
+  Slot& slotOf(const at::Tensor& tensor);
+  void stopWatching(Slot& slot, const at::Tensor& tensor);
+  void makeInput(Slot& slot, std::string obstacle);
+  ValueId addValue(Tape::Value value, Data data);
+  Snapshot::Guard guardFor(const at::Tensor& tensor, bool isAten);
+  void addOperands(Call& call);
+  void addResults(Call& call, llvm::ArrayRef<c10::IValue> returned);
+  void noteCollective(Call& call, bool isSmall);
+  bool isOnOtherStream(c10::Device device) const;
+  std::shared_ptr<SavedStorage> saveStorage(const at::Tensor& tensor, size_t nested);
+
+  std::vector<std::shared_ptr<SavedStorage>> addSavedValues(RecordedSegment& segment);
+  void dropUnneeded(const RecordedSegment& segment);
+  Kept findObstacles();
+  std::string nameFromWeights() const;
+
+  RecordingContext context_;
+  std::string name_;
+  std::optional<c10::Stream> stream_;
+  engine::NodeRange nodes_ = engine::NodeRange::startingNow();
+
+  Tape tape_;
+  Values values_;
+  std::shared_ptr<TapeKernels> kernels_ = std::make_shared<TapeKernels>();
+  std::deque<Slot> slots_;
+  llvm::DenseMap<const c10::StorageImpl*, Slot*> slotsByStorage_;
+  /// One for each of the kernels' `saved`.
+  std::vector<std::weak_ptr<SavedStorage>> saved_;
+  llvm::SmallSetVector<const WeightIndex::Entry*, 32> weights_;
+
+  /// Each open checkpoint inside the segment: its number, and its saved inputs.
+  std::vector<std::pair<size_t, std::shared_ptr<void>>> openNested_;
+  size_t nestedCount_ = 0;
+
+  int64_t inputBytes_ = 0;
+  bool usesOtherDevice_ = false;
+  bool hasCollective_ = false;
+  bool hasLargeCollective_ = false;
+};
+
+} // namespace gradplan

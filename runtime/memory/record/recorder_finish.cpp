@@ -1,0 +1,148 @@
+// The end of a recording: what the segment must keep, and whether it may run as written.
+
+#include "planner/ir/graph.h"
+#include "runtime/memory/record/operator_traits.h"
+#include "runtime/memory/record/recorder.h"
+
+namespace gradplan {
+namespace {
+
+/// Running Python again must free more than this part of what a segment saves.
+constexpr int64_t kNotableShare = 128;
+
+constexpr const char* kRawKernel = "a kernel that is no operator";
+
+} // namespace
+
+/// The bytes that stay because they cannot be replayed.
+struct Recorder::Kept {
+  int64_t ofCollectives = 0;
+  int64_t ofOthers = 0;
+};
+
+void Recorder::finish() {
+  for (Slot& slot : slots_) {
+    if (const auto storage = slot.value ? slot.storage->lock() : nullptr;
+        storage && slot.watch.stop(*storage))
+      makeInput(slot, "");
+  }
+  RecordedSegment segment{.inputBytes = inputBytes_};
+  const std::vector<std::shared_ptr<SavedStorage>> saved = addSavedValues(segment);
+  if (saved.empty())
+    return;
+  dropUnneeded(segment);
+
+  const auto [ofCollectives, ofOthers] = findObstacles();
+  int64_t savedBytes = tape_.obstacleBytes = std::min(ofCollectives + ofOthers, kMaxSegmentBytes);
+  for (const Tape::Value& value : tape_.values)
+    savedBytes += value.isSaved ? value.bytes : 0;
+  tape_.canRerun = isCheckpoint() && (hasLargeCollective_ || ofOthers > savedBytes / kNotableShare);
+  if (tape_.canRerun) {
+    for (auto [entry, storage] : llvm::zip(kernels_->saved, saved_)) {
+      if (const std::shared_ptr<SavedStorage> living = storage.lock())
+        entry.value = living->value;
+    }
+  } else {
+    kernels_->checkpoint.reset();
+    kernels_->saved = {};
+  }
+
+  // All ranks must repeat a collective or none may, so that cannot depend on a rank's room.
+  using Policy = RecordedSegment::Policy;
+  segment.policy = tape_.canRerun && hasCollective_ ? Policy::AlwaysRerun
+                   : usesOtherDevice_               ? Policy::KeepNothing
+                                                    : Policy::KeepWhatFits;
+  segment.name = name_.empty() ? nameFromWeights() : name_;
+  segment.tape = std::move(tape_);
+  segment.values = std::move(values_);
+  segment.kernels = std::move(kernels_);
+  const auto tracked = std::make_shared<TrackedSegment>(context_.tracker, std::move(segment));
+  for (const std::shared_ptr<SavedStorage>& storage : saved)
+    storage->segment = tracked;
+}
+
+std::vector<std::shared_ptr<SavedStorage>> Recorder::addSavedValues(RecordedSegment& segment) {
+  std::vector<std::shared_ptr<SavedStorage>> all;
+  segment.nested.resize(nestedCount_);
+  for (const Slot& slot : slots_) {
+    const std::shared_ptr<SavedStorage> saved = slot.saved.lock();
+    if (!saved)
+      continue;
+    all.push_back(saved);
+    saved->recompute = nullptr;
+    saved->value = slot.value ? *slot.value : addValue({}, nullptr);
+    const bool isHeld = saved->data != nullptr;
+    values_[saved->value] = std::move(saved->data);
+    if (isHeld)
+      tape_.values[saved->value].isSaved = true;
+    else
+      segment.nested[slot.nested - 1].push_back(saved->value);
+    if (slot.value && slot.storage->use_count() > (isHeld ? 1 : 0)) {
+      saved->escaped = EscapedStorage::watch(slot.storage->lock());
+      kernels_->escaped.emplace_back(saved->value, saved->escaped);
+    }
+  }
+  return all;
+}
+
+void Recorder::dropUnneeded(const RecordedSegment& segment) {
+  std::vector<ValueId> saved;
+  std::vector<bool> isNeeded(values_.size());
+  for (ValueId id = 0; id < values_.size(); ++id) {
+    if (tape_.values[id].isSaved)
+      isNeeded[saved.emplace_back(id)] = true;
+  }
+  for (const std::vector<ValueId>& group : segment.nested)
+    llvm::append_range(saved, group);
+  const std::vector<bool> runs = tape_.operatorsFor(saved, [](ValueId) { return false; });
+  for (size_t op = 0; op < runs.size(); ++op) {
+    for (const ValueId id : tape_.operators[op].inputs)
+      isNeeded[id] = isNeeded[id] || runs[op];
+    if (!runs[op])
+      kernels_->calls[op] = nullptr;
+  }
+  for (ValueId id = 0; id < values_.size(); ++id) {
+    if (!isNeeded[id])
+      values_[id] = nullptr;
+  }
+}
+
+// An input that nothing but this tape holds was made inside the segment.
+Recorder::Kept Recorder::findObstacles() {
+  Kept kept;
+  llvm::SmallSetVector<llvm::StringRef, 4> names;
+  bool hasUnnamed = false;
+  for (const Slot& slot : slots_) {
+    const std::shared_ptr<SavedStorage> saved = slot.value ? nullptr : slot.saved.lock();
+    int64_t bytes = 0;
+    if (slot.storage) {
+      const c10::StorageImpl* storage = slot.storage->_unsafe_get_target();
+      const Data* input = slot.input ? &values_[*slot.input] : nullptr;
+      const bool isRead =
+          input && input->use_count() == 1 && static_cast<Snapshot*>(input->get())->shares(storage);
+      const size_t ours = (saved ? 1 : 0) + (isRead ? 1 : 0);
+      bytes = ours > 0 && slot.storage->use_count() == ours ? storage->nbytes() : 0;
+    } else if (saved) {
+      const at::Tensor& whole = *static_cast<at::Tensor*>(values_[saved->value].get());
+      bytes = whole.use_count() == 1 ? whole.numel() * whole.element_size() : 0;
+    }
+    (slot.isFromCollective ? kept.ofCollectives : kept.ofOthers) += bytes;
+    if (bytes > 0 && !slot.obstacle.empty())
+      names.insert(slot.obstacle);
+    hasUnnamed |= slot.obstacle.empty() && std::cmp_greater(bytes, kFewBytes / 64);
+  }
+  for (const llvm::StringRef name : names)
+    tape_.obstacles.push_back(name.str());
+  if (hasUnnamed && names.empty())
+    tape_.obstacles.emplace_back(kRawKernel);
+  return kept;
+}
+
+std::string Recorder::nameFromWeights() const {
+  std::optional<llvm::StringRef> common;
+  for (const WeightIndex::Entry* weight : weights_)
+    common = commonModule(common.value_or(ownerOf(weight->name)), ownerOf(weight->name));
+  return common.value_or("").str();
+}
+
+} // namespace gradplan

@@ -1,0 +1,146 @@
+#include "runtime/memory/record/segment_scope.h"
+
+#include "planner/trace/forward_tracer.h"
+#include "planner/trace/profile/kernel_work.h"
+#include "planner/trace/profile/meta_device.h"
+#include "runtime/memory/virtual_hook.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <torch/library.h>
+
+namespace gradplan {
+namespace {
+
+using torch::autograd::Engine;
+using Hooks = std::unique_ptr<torch::autograd::SavedVariableHooks>;
+
+thread_local std::shared_ptr<Recorder> recorder;
+
+/// What a compiler runs while it traces is no part of the step.
+Recorder* activeRecorder() {
+  return recorder && !at::SavedTensorDefaultHooks::get_tls_state().is_tracing ? recorder.get()
+                                                                              : nullptr;
+}
+
+// Only kernels are recorded. Compositions and autocast come back here with the calls they make.
+void recordOperator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                    torch::jit::Stack* stack) {
+  const auto call = [&] {
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRecordingKey),
+                       stack);
+  };
+  const size_t count = op.schema().arguments().size();
+  Recorder* active = activeRecorder();
+  if (!active || isComposite(op) || op.schema().name().starts_with("profiler::") ||
+      (keys.has_any(c10::autocast_dispatch_keyset) &&
+       isCalledAgainByAutocast(
+           op, c10::ArrayRef<const c10::IValue>(stack->data() + stack->size() - count, count)))) {
+    call();
+    return;
+  }
+  const c10::impl::ExcludeDispatchKeyGuard insideKernel(kRecordingKey);
+  if (isView(op))
+    call();
+  else
+    active->record(op, keys, *stack, call);
+}
+
+Hooks (*hooksOfTorch)(Engine*) = nullptr;
+
+Hooks hooksForSavedTensor(Engine* engine) {
+  const bool isTracing = at::SavedTensorDefaultHooks::get_tls_state().is_tracing;
+  if (Hooks hooks = isTracing ? nullptr : Rerun::hooks())
+    return hooks;
+  if (Hooks hooks = hooksOfTorch(engine); hooks || !activeRecorder())
+    return hooks;
+  return std::make_unique<SavedTensor>(
+      [](const at::Tensor& tensor) { return recorder->save(tensor); });
+}
+
+void beginRecording(std::shared_ptr<Recorder> next) {
+  recorder = std::move(next);
+  c10::impl::tls_set_dispatch_key_included(kRecordingKey, true);
+}
+
+void endRecording() {
+  c10::impl::tls_set_dispatch_key_included(kRecordingKey, false);
+  std::exchange(recorder, nullptr)->finish();
+}
+
+/// A kernel or a dispatch mode that calls a block must not end the recording that it runs in.
+bool isInsideKernel() {
+  return c10::impl::tls_is_dispatch_key_excluded(kRecordingKey);
+}
+
+} // namespace
+
+void SegmentScope::prepare() {
+  static const bool kIsReady = [] {
+    // Never destroyed: other threads may be inside the dispatcher when the process exits.
+    static auto* const library =
+        new torch::Library(torch::Library::IMPL, "_", kRecordingKey, __FILE__, __LINE__);
+    library->fallback(torch::CppFunction::makeFromBoxedFunction<&recordOperator>());
+    watchWrites();
+    return hookVirtual(Engine::get_default_engine(), &Engine::get_default_saved_variable_hooks,
+                       hooksForSavedTensor, hooksOfTorch);
+  }();
+  TORCH_CHECK(kIsReady, "gradplan: this system forbids the hook that a memory budget needs");
+}
+
+bool SegmentScope::canBegin() {
+  return c10::GradMode::is_enabled() && (Rerun::isRunning() || !engine::currentTask()) &&
+         at::SavedTensorDefaultHooks::is_enabled() &&
+         !at::SavedTensorDefaultHooks::get_tls_state().is_tracing &&
+         !c10::impl::tls_is_dispatch_key_included(
+             c10::DispatchKey::FuncTorchDynamicLayerFrontMode) &&
+         !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) &&
+         (Rerun::isRunning() || !isInsideKernel());
+}
+
+bool SegmentScope::hasOtherHooks() {
+  return Rerun::isRunning() ? !Rerun::hooks()
+                            : !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+}
+
+bool SegmentScope::isInSegment() {
+  return recorder || Rerun::isRunning();
+}
+
+bool SegmentScope::isInCheckpoint() {
+  return (recorder && recorder->isCheckpoint()) || Rerun::isRunning();
+}
+
+SegmentScope::SegmentScope(const RecordingContext& context, std::string name) {
+  TORCH_INTERNAL_ASSERT(!isInSegment());
+  beginRecording(std::make_shared<Recorder>(context, std::move(name), std::nullopt));
+  recorder_ = recorder;
+}
+
+SegmentScope::SegmentScope(const RecordingContext* context, Checkpoint checkpoint)
+    : isNested_(isInCheckpoint()) {
+  if (Rerun::isRunning())
+    return;
+  if (checkpoint.isReentrant)
+    ForwardTracer::noteRewritten();
+  if (isNested_) {
+    recorder->beginNested(checkpoint.inputs);
+  } else {
+    TORCH_INTERNAL_ASSERT(context);
+    if (recorder)
+      endRecording();
+    beginRecording(std::make_shared<Recorder>(
+        *context, "", Rerun(std::move(checkpoint.function), checkpoint.inputs, context->device)));
+  }
+  recorder_ = recorder;
+}
+
+void SegmentScope::end() noexcept {
+  if (!recorder || std::exchange(recorder_, {}).lock() != recorder)
+    return;
+  if (isNested_)
+    recorder->endNested();
+  else
+    endRecording();
+}
+
+} // namespace gradplan

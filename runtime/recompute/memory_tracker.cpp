@@ -1,0 +1,247 @@
+#include "runtime/recompute/memory_tracker.h"
+
+#include <llvm/ADT/ScopeExit.h>
+
+#include <cmath>
+
+namespace gradplan {
+namespace {
+
+constexpr size_t kStepsRemembered = 16;
+/// The first call's input may have little to do with the loss, as that of a vision tower.
+constexpr double kMostGrowth = 4;
+
+} // namespace
+
+std::shared_ptr<MemoryTracker> MemoryTracker::create(MakeMeter makeMeter) {
+  auto tracker = std::make_shared<MemoryTracker>();
+  const std::weak_ptr weak = tracker;
+  const auto beforeAllocation = [weak] {
+    if (const auto self = weak.lock())
+      self->makeRoom();
+  };
+  const auto afterFailure = [weak] {
+    Values freed;
+    if (const auto self = weak.lock()) {
+      const std::scoped_lock lock(self->mutex_);
+      while (self->evictCheapest(freed)) {
+      }
+    }
+    return !freed.empty();
+  };
+  std::unique_ptr<Meter> meter = makeMeter({beforeAllocation, afterFailure});
+  const std::scoped_lock lock(tracker->mutex_);
+  tracker->meter_ = std::move(meter);
+  return tracker;
+}
+
+void MemoryTracker::setLimits(int64_t budget, int64_t room) {
+  const std::scoped_lock lock(mutex_);
+  budget_ = budget;
+  room_ = room;
+}
+
+// The first step keeps nothing that it can replay, since nothing is known yet of its loss.
+MemoryTracker::SegmentId MemoryTracker::add(RecordedSegment segment) {
+  using Policy = RecordedSegment::Policy;
+  const Policy policy = segment.policy;
+  const int64_t inputBytes = segment.inputBytes;
+  Values freed;
+  const std::scoped_lock lock(mutex_);
+  setInBackward(std::nullopt);
+  const SegmentId id = nextId_++;
+  heldBytes_ +=
+      segments_.emplace(id, SavedValues(std::move(segment))).first->second.values.heldBytes();
+  if (hasReachedBackward_ || step_.empty())
+    beginStep(inputBytes);
+  step_[id];
+  lossLevel_ = 0;
+
+  const bool keepsNothing = policy != Policy::KeepWhatFits || !meter_;
+  change(id, [&](Segment& added) {
+    while (const Eviction* next =
+               keepsNothing || isFirstStep_ ? added.values.nextEviction() : nullptr) {
+      if (next->isRerun() && !keepsNothing)
+        break;
+      added.values.evict(freed);
+      if (!keepsNothing)
+        added.reason = CheckpointReason::FirstStep;
+    }
+    if (policy == Policy::AlwaysRerun)
+      added.reason = CheckpointReason::Collectives;
+  });
+  return id;
+}
+
+Data MemoryTracker::find(SegmentId segment, ValueId value) {
+  const std::scoped_lock lock(mutex_);
+  return segments_.at(segment).values.find(value);
+}
+
+Data MemoryTracker::fetch(SegmentId segment, ValueId value, bool isLastBackward) {
+  SavedValues::Restore restore;
+  {
+    Values freed;
+    const std::scoped_lock lock(mutex_);
+    Segment& fetched = segments_.at(segment);
+    if (const Data& data = fetched.values.find(value);
+        fetched.values.isFinal() || (data && inBackward_ == segment && !isLastBackward))
+      return data;
+    if (const auto choice = step_.find(segment);
+        !std::exchange(fetched.hasReachedBackward, true) && choice != step_.end()) {
+      choice->second = fetched.values.choice();
+      choice->second->reason = fetched.reason.value_or(choice->second->reason);
+      hasReachedBackward_ = true;
+    }
+    setInBackward(segment);
+    change(segment, [&](Segment& self) {
+      self.restores += 1;
+      restore = self.values.beginRestore(value, freed);
+    });
+  }
+  bool hasRun = false;
+  const auto finish = llvm::make_scope_exit([&] {
+    Values freed;
+    const std::scoped_lock lock(mutex_);
+    change(segment, [&](Segment& self) {
+      self.restores -= 1;
+      if (hasRun && !self.values.isFinal())
+        self.values.endRestore(restore, isLastBackward, freed);
+    });
+  });
+  restore.run();
+  hasRun = true;
+  return restore.values[value];
+}
+
+void MemoryTracker::release(SegmentId segment, ValueId value) {
+  Values freed;
+  const std::scoped_lock lock(mutex_);
+  SavedValues& values = segments_.at(segment).values;
+  heldBytes_ -= values.heldBytes();
+  values.release(value, freed);
+  heldBytes_ += values.heldBytes();
+}
+
+void MemoryTracker::remove(SegmentId segment) {
+  decltype(segments_)::node_type freed;
+  const std::scoped_lock lock(mutex_);
+  freed = segments_.extract(segment);
+  heldBytes_ -= freed.mapped().values.heldBytes();
+  if (const std::optional<double> price = freed.mapped().price)
+    queue_.erase({*price, segment});
+  unqueued_.erase(segment);
+  if (inBackward_ == segment)
+    inBackward_.reset();
+  if (!freed.mapped().hasReachedBackward)
+    step_.erase(segment);
+}
+
+bool MemoryTracker::isBetweenSteps() {
+  const std::scoped_lock lock(mutex_);
+  return hasReachedBackward_;
+}
+
+std::optional<int64_t> MemoryTracker::leastBudget() {
+  const std::scoped_lock lock(mutex_);
+  if (const int64_t peak = meter_ ? meter_->takePeak() : 0; peak > budget_) {
+    highestOverBudget_ = std::max(highestOverBudget_, peak);
+    stepsWithinBudget_ = 0;
+  }
+  return highestOverBudget_ > budget_ ? std::optional(highestOverBudget_) : std::nullopt;
+}
+
+std::vector<NamedChoice> MemoryTracker::latestStep() {
+  const std::scoped_lock lock(mutex_);
+  return hasReachedBackward_ ? settledChoices() : previousStep_;
+}
+
+std::vector<NamedChoice> MemoryTracker::settledChoices() const {
+  std::vector<NamedChoice> choices;
+  for (const std::optional<NamedChoice>& choice : llvm::make_second_range(step_)) {
+    if (choice)
+      choices.push_back(*choice);
+  }
+  return choices;
+}
+
+void MemoryTracker::change(SegmentId id, llvm::function_ref<void(Segment&)> apply) {
+  Segment& segment = segments_.at(id);
+  if (const std::optional<double> price = std::exchange(segment.price, std::nullopt))
+    queue_.erase({*price, id});
+  heldBytes_ -= segment.values.heldBytes();
+  apply(segment);
+  heldBytes_ += segment.values.heldBytes();
+  unqueued_.insert(id);
+}
+
+void MemoryTracker::setInBackward(std::optional<SegmentId> id) {
+  if (const std::optional<SegmentId> earlier = std::exchange(inBackward_, id))
+    unqueued_.insert(*earlier);
+}
+
+// Evicting frees nothing while the script holds the tensor, so the meter is read again each time.
+//
+// Values that go only when the loss needs room leave gaps that are too small for the logits. So on
+// a device that is nearly full, no more are held than will fit beside the loss.
+void MemoryTracker::makeRoom() {
+  while (true) {
+    Values freed;
+    const std::scoped_lock lock(mutex_);
+    const int64_t used = inUse();
+    if (!hasReachedBackward_)
+      lossLevel_ = std::max(lossLevel_, used - heldBytes_);
+    const int64_t atLoss = hasReachedBackward_ ? 0 : startLevel_ + expectedRise_ + heldBytes_;
+    if ((used <= usablePartOf(budget_) && std::max(used, atLoss) <= room_) || !evictCheapest(freed))
+      return;
+  }
+}
+
+bool MemoryTracker::evictCheapest(Values& freed) {
+  for (const SegmentId id : std::exchange(unqueued_, {})) {
+    Segment& segment = segments_.at(id);
+    const bool isBusy = segment.restores > 0 || inBackward_ == id;
+    if (const Eviction* next = isBusy ? nullptr : segment.values.nextEviction())
+      queue_.emplace(segment.price.emplace(priceOf(*next)), id);
+  }
+  if (queue_.empty())
+    return false;
+  change(queue_.begin()->second, [&](Segment& segment) {
+    segment.values.evict(freed);
+    segment.reason.reset();
+  });
+  return true;
+}
+
+void MemoryTracker::beginStep(int64_t inputBytes) {
+  if (std::exchange(hasReachedBackward_, false)) {
+    lossRises_.emplace_back(lossLevel_ - startLevel_, inputBytes_);
+    if (lossRises_.size() > kStepsRemembered)
+      lossRises_.pop_front();
+    if (++stepsWithinBudget_ > kStepsRemembered)
+      highestOverBudget_ = 0;
+    previousStep_ = settledChoices();
+    step_.clear();
+    isFirstStep_ = false;
+  }
+  if (meter_)
+    meter_->beginStep();
+  startLevel_ = inUse() - heldBytes_;
+  inputBytes_ = inputBytes;
+  expectedRise_ = expectedLossRise(inputBytes);
+}
+
+// From the second highest, so that one spike changes nothing.
+int64_t MemoryTracker::expectedLossRise(int64_t inputBytes) const {
+  if (lossRises_.empty())
+    return 0;
+  std::vector sorted(lossRises_.begin(), lossRises_.end());
+  std::ranges::sort(sorted, std::greater());
+  const auto [rise, itsInputBytes] = sorted[sorted.size() > 1 ? 1 : 0];
+  const double growth =
+      static_cast<double>(inputBytes + 1) / static_cast<double>(itsInputBytes + 1);
+  return std::llround(
+      std::min(static_cast<double>(rise) * std::min(growth, kMostGrowth), double{kMaxBytes}));
+}
+
+} // namespace gradplan
