@@ -13,21 +13,23 @@ constexpr double kMostGrowth = 4;
 
 } // namespace
 
-std::shared_ptr<MemoryTracker> MemoryTracker::create(MakeMeter makeMeter) {
+std::shared_ptr<MemoryTracker> MemoryTracker::create(MakeMeter makeMeter, EvictUnfinished evictUnfinished) {
   auto tracker = std::make_shared<MemoryTracker>();
   const std::weak_ptr weak = tracker;
-  const auto beforeAllocation = [weak] {
-    if (const auto self = weak.lock())
-      self->makeRoom();
+  const auto beforeAllocation = [=] {
+    if (const auto self = weak.lock(); self && !self->makeRoom())
+      evictUnfinished(*self);
   };
-  const auto afterFailure = [weak] {
+  const auto afterFailure = [=] {
+    const auto self = weak.lock();
+    if (!self)
+      return false;
+    const bool hasEvicted = evictUnfinished(*self);
     Values freed;
-    if (const auto self = weak.lock()) {
-      const std::scoped_lock lock(self->mutex_);
-      while (self->evictCheapest(freed)) {
-      }
+    const std::scoped_lock lock(self->mutex_);
+    while (self->evictCheapest(freed)) {
     }
-    return !freed.empty();
+    return hasEvicted || !freed.empty();
   };
   std::unique_ptr<Meter> meter = makeMeter({beforeAllocation, afterFailure});
   const std::scoped_lock lock(tracker->mutex_);
@@ -48,7 +50,7 @@ MemoryTracker::SegmentId MemoryTracker::add(RecordedSegment segment) {
   const int64_t inputBytes = segment.inputBytes;
   Values freed;
   const std::scoped_lock lock(mutex_);
-  setInBackward(std::nullopt);
+  setInBackward(std::nullopt, freed);
   const SegmentId id = nextId_++;
   heldBytes_ +=
       segments_.emplace(id, SavedValues(std::move(segment))).first->second.values.heldBytes();
@@ -57,14 +59,14 @@ MemoryTracker::SegmentId MemoryTracker::add(RecordedSegment segment) {
   step_[id];
   lossLevel_ = 0;
 
-  const bool keepsNothing = policy != Policy::KeepWhatFits || !meter_;
+  const bool keepsNothing = policy >= Policy::KeepNothing || !meter_;
+  const bool evictsNow = keepsNothing || isFirstStep_ || policy != Policy::KeepWhatFits;
   change(id, [&](Segment& added) {
-    while (const Eviction* next =
-               keepsNothing || isFirstStep_ ? added.values.nextEviction() : nullptr) {
+    while (const Eviction* next = evictsNow ? added.values.nextEviction() : nullptr) {
       if (next->isRerun() && !keepsNothing)
         break;
       added.values.evict(freed);
-      if (!keepsNothing)
+      if (isFirstStep_ && !keepsNothing)
         added.reason = CheckpointReason::FirstStep;
     }
     if (policy == Policy::AlwaysRerun)
@@ -93,7 +95,7 @@ Data MemoryTracker::fetch(SegmentId segment, ValueId value, bool isLastBackward)
       choice->second->reason = fetched.reason.value_or(choice->second->reason);
       hasReachedBackward_ = true;
     }
-    setInBackward(segment);
+    setInBackward(segment, freed);
     change(segment, [&](Segment& self) {
       self.restores += 1;
       restore = self.values.beginRestore(value, freed);
@@ -112,6 +114,12 @@ Data MemoryTracker::fetch(SegmentId segment, ValueId value, bool isLastBackward)
   restore.run();
   hasRun = true;
   return restore.values[value];
+}
+
+void MemoryTracker::endBackward() {
+  Values freed;
+  const std::scoped_lock lock(mutex_);
+  setInBackward(std::nullopt, freed);
 }
 
 void MemoryTracker::release(SegmentId segment, ValueId value) {
@@ -175,16 +183,17 @@ void MemoryTracker::change(SegmentId id, llvm::function_ref<void(Segment&)> appl
   unqueued_.insert(id);
 }
 
-void MemoryTracker::setInBackward(std::optional<SegmentId> id) {
-  if (const std::optional<SegmentId> earlier = std::exchange(inBackward_, id))
-    unqueued_.insert(*earlier);
+void MemoryTracker::setInBackward(std::optional<SegmentId> id, Values& freed) {
+  if (const std::optional<SegmentId> earlier = std::exchange(inBackward_, id);
+      earlier && earlier != id)
+    change(*earlier, [&](Segment& segment) { segment.values.evictNested(freed); });
 }
 
 // Evicting frees nothing while the script holds the tensor, so the meter is read again each time.
 //
 // Values that go only when the loss needs room leave gaps that are too small for the logits. So on
 // a device that is nearly full, no more are held than will fit beside the loss.
-void MemoryTracker::makeRoom() {
+bool MemoryTracker::makeRoom() {
   while (true) {
     Values freed;
     const std::scoped_lock lock(mutex_);
@@ -192,8 +201,9 @@ void MemoryTracker::makeRoom() {
     if (!hasReachedBackward_)
       lossLevel_ = std::max(lossLevel_, used - heldBytes_);
     const int64_t atLoss = hasReachedBackward_ ? 0 : startLevel_ + expectedRise_ + heldBytes_;
-    if ((used <= usablePartOf(budget_) && std::max(used, atLoss) <= room_) || !evictCheapest(freed))
-      return;
+    const bool fits = used <= std::min(usablePartOf(budget_), room_);
+    if ((fits && atLoss <= room_) || !evictCheapest(freed))
+      return fits;
   }
 }
 

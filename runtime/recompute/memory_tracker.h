@@ -21,7 +21,9 @@ public:
   using SegmentId = uint64_t;
 
   using MakeMeter = llvm::function_ref<std::unique_ptr<Meter>(Meter::Listener)>;
-  static std::shared_ptr<MemoryTracker> create(MakeMeter makeMeter);
+  /// Evicts from the segment that this thread is recording, if that is one of the tracker's.
+  using EvictUnfinished = bool (*)(const MemoryTracker&);
+  static std::shared_ptr<MemoryTracker> create(MakeMeter makeMeter, EvictUnfinished evictUnfinished);
 
   /// Without a meter, it evicts everything at once.
   bool hasMeter() const { return meter_ != nullptr; }
@@ -34,6 +36,8 @@ public:
   Data find(SegmentId segment, ValueId value);
   /// The first fetch of a backward pass restores all of the segment's saved values.
   Data fetch(SegmentId segment, ValueId value, bool isLastBackward);
+  /// A backward pass that retains its graph has ended.
+  void endBackward();
   /// Autograd needs the value no longer, or none of the segment's.
   void release(SegmentId segment, ValueId value);
   void remove(SegmentId segment);
@@ -59,8 +63,9 @@ private:
   std::vector<NamedChoice> settledChoices() const;
   /// Keeps the total of held bytes and the queue up to date.
   void change(SegmentId id, llvm::function_ref<void(Segment&)> apply);
-  void setInBackward(std::optional<SegmentId> id);
-  void makeRoom();
+  void setInBackward(std::optional<SegmentId> id, Values& freed);
+  /// False if the budget is still exceeded.
+  bool makeRoom();
   bool evictCheapest(Values& freed);
   int64_t inUse() const { return meter_ ? meter_->inUse() : 0; }
   void beginStep(int64_t inputBytes);

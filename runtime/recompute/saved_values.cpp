@@ -74,6 +74,13 @@ void SavedValues::evict(Values& freed) {
   hasRerun_ = true;
 }
 
+void SavedValues::evictNested(Values& freed, std::optional<ValueId> except) {
+  for (const std::vector<ValueId>& group : nested_) {
+    if (!hasRerun_ && !llvm::is_contained(group, except))
+      llvm::for_each(group, [&](ValueId id) { drop(id, freed); });
+  }
+}
+
 void SavedValues::release(ValueId id, Values& freed) {
   isReleased_[id] = true;
   drop(id, freed);
@@ -88,9 +95,8 @@ SavedValues::Restore SavedValues::beginRestore(ValueId id, Values& freed) {
   for (const std::vector<ValueId>& group : nested_) {
     if (hasRerun_ || llvm::is_contained(group, id))
       llvm::append_range(wanted, group);
-    else
-      llvm::for_each(group, [&](ValueId other) { drop(other, freed); });
   }
+  evictNested(freed, id);
   std::erase_if(wanted, [&](ValueId saved) { return isReleased_[saved]; });
   return {tape_, kernels_, values_, std::move(wanted), hasRerun_};
 }

@@ -33,7 +33,7 @@ void replay(const Tape& tape, const Kernels& kernels, llvm::ArrayRef<ValueId> wa
 
 /// One call of a segment, as its forward has left it.
 struct RecordedSegment {
-  enum class Policy : uint8_t { KeepWhatFits, KeepNothing, AlwaysRerun };
+  enum class Policy : uint8_t { KeepWhatFits, KeepNothingReplayable, KeepNothing, AlwaysRerun };
 
   std::string name;
   Tape tape;
@@ -74,6 +74,8 @@ public:
   /// Null if there is none left.
   const Eviction* nextEviction();
   void evict(Values& freed);
+  /// All but those of the nested checkpoint that saved `except`.
+  void evictNested(Values& freed, std::optional<ValueId> except = std::nullopt);
   /// Autograd has dropped its last reference.
   void release(ValueId id, Values& freed);
 

@@ -19,7 +19,7 @@ LINEAR = {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
 LINEAR |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
 DECODERS = {
     "jamba": lambda: hf.JambaConfig(
-        **SMALL, attn_layer_period=2, attn_layer_offset=1, num_experts=2, use_mamba_kernels=False
+        **SMALL, attn_layer_period=2, attn_layer_offset=1, num_experts=2
     ),
     "lfm2": lambda: hf.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"]),
     "qwen3.5": lambda: hf.Qwen3_5TextConfig(

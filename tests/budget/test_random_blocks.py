@@ -31,7 +31,7 @@ def under_autocast(block, x, y):
 
 def averages(block, x, y):
     shifted = x + block.mean
-    block.mean.data.lerp_(y.detach(), 0.5)
+    block.mean.data.lerp_(y.detach().tanh(), 0.5)
     return shifted
 
 

@@ -117,7 +117,7 @@ Outcome train(unsigned seed, int64_t budget) {
     auto made = std::make_unique<FakeMemory>(std::move(listener));
     memory = made.get();
     return made;
-  });
+  }, [](const MemoryTracker&) { return false; });
   tracker->setLimits(budget, kMaxBytes);
   Outcome outcome;
   for (int step = 0; step < 3; ++step)

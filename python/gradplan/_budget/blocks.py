@@ -24,8 +24,10 @@ def repeated_in(module: nn.Module, is_repeated: bool = False) -> Iterator[nn.Mod
         repeats = is_list and (is_repeated or classes[type(child)] > 1)
         if repeats and _is_block(child):
             yield child
-        else:
-            yield from repeated_in(child, repeats)
+        elif inner := list(repeated_in(child, repeats)):
+            yield from inner
+        elif isinstance(module, nn.ModuleList) and _is_block(child):  # A hybrid's odd layer.
+            yield child
 
 
 def _is_block(module: nn.Module) -> bool:

@@ -24,12 +24,16 @@ public:
   }
 
   /// Whether the address was taken since the start.
+  bool wasTaken(const c10::StorageImpl& storage) const {
+    return isOn_ && !storage.has_materializer();
+  }
+
+  /// Returns the same.
   bool stop(c10::StorageImpl& storage) {
-    if (!std::exchange(isOn_, false))
-      return false;
-    const bool wasTaken = !storage.has_materializer();
-    storage.clear_materializer();
-    return wasTaken;
+    const bool taken = wasTaken(storage);
+    if (std::exchange(isOn_, false))
+      storage.clear_materializer();
+    return taken;
   }
 #else
   // Older releases have only copy on write, which calls nobody. It leaves the contents in a clone.
@@ -42,14 +46,17 @@ public:
     return isOn_;
   }
 
+  bool wasTaken(const c10::StorageImpl& storage) const {
+    return isOn_ && !c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
+  }
+
   bool stop(c10::StorageImpl& storage) {
-    if (!std::exchange(isOn_, false))
-      return false;
-    if (!c10::impl::cow::is_cow_data_ptr(storage.data_ptr()))
-      return true;
-    clone_ = {};
-    storage.mutable_data_ptr();
-    return false;
+    const bool taken = wasTaken(storage);
+    if (std::exchange(isOn_, false) && !taken) {
+      clone_ = {};
+      storage.mutable_data_ptr();
+    }
+    return taken;
   }
 #endif
 

@@ -99,6 +99,8 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   if (!current.isCollective && collectivesOfThisThread() != collectives)
     noteCollective(current, /*isSmall=*/false);
   addResults(current, top());
+  if (!context_.tracker->hasMeter())
+    evictAll();
 }
 
 void Recorder::noteCollective(Call& call, bool isSmall) {
@@ -196,8 +198,7 @@ void Recorder::makeInput(Slot& slot, std::string obstacle) {
   slot.value.reset();
   slot.isUnsteady = false;
   slot.obstacle = std::move(obstacle);
-  if (const auto saved = slot.saved.lock(); saved && !saved->data)
-    saved->data = std::make_shared<Snapshot>(c10::Storage(slot.storage->lock()));
+  hold(slot);
   slot.nested = 0;
 }
 
@@ -263,9 +264,15 @@ std::shared_ptr<SavedStorage> Recorder::saveStorage(const at::Tensor& tensor, si
   } else if (slot.nested != nested) {
     slot.nested = 0;
   }
-  if (!saved->data)
-    saved->data = std::make_shared<Snapshot>(tensor.storage());
+  hold(slot);
   return saved;
+}
+
+void Recorder::hold(Slot& slot) {
+  if (const auto saved = slot.saved.lock(); saved && !saved->data) {
+    saved->data = std::make_shared<Snapshot>(c10::Storage(slot.storage->lock()));
+    holding_.push_back(&slot);
+  }
 }
 
 void Recorder::beginNested(at::TensorList inputs) {
@@ -280,22 +287,27 @@ void Recorder::beginNested(at::TensorList inputs) {
 void Recorder::endNested() {
   const size_t nested = openNested_.back().first;
   openNested_.pop_back();
-  for (Slot& slot : slots_) {
-    const auto saved = slot.nested == nested && slot.value ? slot.saved.lock() : nullptr;
-    if (!saved)
-      continue;
-    c10::StorageImpl& storage = *slot.storage->_unsafe_get_target();
-    if (slot.watch.stop(storage) || !slot.watch.start(storage)) {
-      makeInput(slot, "");
-      continue;
-    }
-    saved->data = nullptr;
-    saved->recompute = [this, &slot] {
-      Values values = values_;
-      replay(tape_, *kernels_, {slot.value.value()}, values);
-      return values[slot.value.value()];
-    };
-  }
+  std::erase_if(holding_, [&](Slot* slot) { return slot->nested == nested && evict(*slot); });
+}
+
+bool Recorder::evictAll() {
+  const size_t evicted = std::erase_if(holding_, [&](Slot* slot) { return evict(*slot); });
+  hasEvicted_ |= evicted > 0;
+  return evicted > 0;
+}
+
+bool Recorder::evict(Slot& slot) {
+  const std::shared_ptr<SavedStorage> saved = slot.saved.lock();
+  if (!saved || !saved->data || !slot.value ||
+      slot.watch.wasTaken(*slot.storage->_unsafe_get_target()))
+    return false;
+  saved->data = nullptr;
+  saved->recompute = [this, &slot] {
+    Values values = values_;
+    replay(tape_, *kernels_, {slot.value.value()}, values);
+    return values[slot.value.value()];
+  };
+  return true;
 }
 
 } // namespace gradplan

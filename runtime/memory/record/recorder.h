@@ -39,6 +39,10 @@ public:
   void beginNested(at::TensorList inputs);
   void endNested();
 
+  /// For when no finished segment has anything left to evict. Returns whether this one had.
+  bool evictAll();
+  bool belongsTo(const MemoryTracker& tracker) const { return context_.tracker.get() == &tracker; }
+
   /// Hands the tape and the saved values to the tracker.
   void finish();
 
@@ -80,6 +84,8 @@ private:
   void noteCollective(Call& call, bool isSmall);
   bool isOnOtherStream(c10::Device device) const;
   std::shared_ptr<SavedStorage> saveStorage(const at::Tensor& tensor, size_t nested);
+  void hold(Slot& slot);
+  bool evict(Slot& slot);
 
   std::vector<std::shared_ptr<SavedStorage>> addSavedValues(RecordedSegment& segment);
   void dropUnneeded(const RecordedSegment& segment);
@@ -96,6 +102,8 @@ private:
   std::shared_ptr<TapeKernels> kernels_ = std::make_shared<TapeKernels>();
   std::deque<Slot> slots_;
   llvm::DenseMap<const c10::StorageImpl*, Slot*> slotsByStorage_;
+  /// Those that are saved, and have not been evicted.
+  std::vector<Slot*> holding_;
   /// One for each of the kernels' `saved`.
   std::vector<std::weak_ptr<SavedStorage>> saved_;
   llvm::SmallSetVector<const WeightIndex::Entry*, 32> weights_;
@@ -105,6 +113,7 @@ private:
   size_t nestedCount_ = 0;
 
   int64_t inputBytes_ = 0;
+  bool hasEvicted_ = false;
   bool usesOtherDevice_ = false;
   bool hasCollective_ = false;
   bool hasLargeCollective_ = false;

@@ -49,9 +49,12 @@ void Recorder::finish() {
 
   // All ranks must repeat a collective or none may, so that cannot depend on a rank's room.
   using Policy = RecordedSegment::Policy;
-  segment.policy = tape_.canRerun && hasCollective_ ? Policy::AlwaysRerun
-                   : usesOtherDevice_               ? Policy::KeepNothing
-                                                    : Policy::KeepWhatFits;
+  if (tape_.canRerun && hasCollective_)
+    segment.policy = Policy::AlwaysRerun;
+  else if (usesOtherDevice_)
+    segment.policy = Policy::KeepNothing;
+  else if (hasEvicted_)
+    segment.policy = Policy::KeepNothingReplayable;
   segment.name = name_.empty() ? nameFromWeights() : name_;
   segment.tape = std::move(tape_);
   segment.values = std::move(values_);
@@ -73,7 +76,7 @@ std::vector<std::shared_ptr<SavedStorage>> Recorder::addSavedValues(RecordedSegm
     saved->value = slot.value ? *slot.value : addValue({}, nullptr);
     const bool isHeld = saved->data != nullptr;
     values_[saved->value] = std::move(saved->data);
-    if (isHeld)
+    if (isHeld || slot.nested == 0)
       tape_.values[saved->value].isSaved = true;
     else
       segment.nested[slot.nested - 1].push_back(saved->value);

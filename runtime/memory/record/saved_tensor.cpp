@@ -24,10 +24,14 @@ TrackedSegment::TrackedSegment(std::shared_ptr<MemoryTracker> tracker, RecordedS
 Data TrackedSegment::fetch(ValueId value) {
   if (noteReplay)
     std::exchange(noteReplay, nullptr)();
-  const engine::GraphTask* task = engine::currentTask();
-  if (task)
+  engine::GraphTask* task = engine::currentTask();
+  const bool isLast = task && !engine::retainsGraph(*task);
+  if (task && latestTask.exchange(engine::idOf(*task)) != engine::idOf(*task)) {
     noteBackward();
-  return tracker->fetch(id, value, task && !engine::retainsGraph(*task));
+    if (!isLast)
+      engine::queueFinalCallback(*task, [tracker = tracker] { tracker->endBackward(); });
+  }
+  return tracker->fetch(id, value, isLast);
 }
 
 SavedStorage::~SavedStorage() {

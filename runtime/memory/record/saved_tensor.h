@@ -24,6 +24,7 @@ struct TrackedSegment {
   std::function<void()> noteReplay;
   std::shared_ptr<MemoryTracker> tracker;
   MemoryTracker::SegmentId id;
+  std::atomic<uint64_t> latestTask = UINT64_MAX;
 };
 
 /// What the tensors that a segment saves from one storage have in common.

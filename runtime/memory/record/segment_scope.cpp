@@ -110,6 +110,10 @@ bool SegmentScope::isInCheckpoint() {
   return (recorder && recorder->isCheckpoint()) || Rerun::isRunning();
 }
 
+bool SegmentScope::evictUnfinished(const MemoryTracker& tracker) {
+  return recorder && recorder->belongsTo(tracker) && recorder->evictAll();
+}
+
 SegmentScope::SegmentScope(const RecordingContext& context, std::string name) {
   TORCH_INTERNAL_ASSERT(!isInSegment());
   beginRecording(std::make_shared<Recorder>(context, std::move(name), std::nullopt));

@@ -26,6 +26,9 @@ public:
   static bool isInSegment();
   static bool isInCheckpoint();
 
+  /// As `MemoryTracker::create` takes it.
+  static bool evictUnfinished(const MemoryTracker& tracker);
+
   /// For a block that has no checkpoint.
   SegmentScope(const RecordingContext& context, std::string name);
   /// A block around it ends here. Inside another checkpoint, it needs no context.
