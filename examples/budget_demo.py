@@ -42,8 +42,8 @@ def train(size: str | None) -> tuple[float, float, str]:
         value = loss.item()
         times.append(time.perf_counter() - start)
     reasons = [reason for _, reason in budget.choices()] if budget else ["no-room"] * 8
-    kept = reasons.count("fits")
-    return statistics.median(times[2:]), value, f"{len(reasons) - kept} of {len(reasons)} layers"
+    whole, part = reasons.count("no-room"), reasons.count("partly")
+    return statistics.median(times[2:]), value, f"{whole} layers whole and {part} in part"
 
 
 def main() -> None:

@@ -110,6 +110,8 @@ Findings mergeRanks(llvm::ArrayRef<Findings> ranks) {
     // Segments have no identity across ranks, so the fullest account stands for all.
     if (rank.segments.size() > merged.segments.size())
       merged.segments = rank.segments;
+    if (rank.leaks.size() > merged.leaks.size())
+      merged.leaks = rank.leaks;
     if (!merged.link)
       merged.link = rank.link;
     merged.duration = std::max(merged.duration, rank.duration);

@@ -1,8 +1,11 @@
-// Backward shows that a parameter got no gradient. How the forwards read it shows why.
+// Backward shows that a parameter got no gradient. How the forwards read it shows why, and
+// shows the checkpoints that lose part of a gradient.
 
 #include "passes/passes.h"
 
 #include <llvm/ADT/BitVector.h>
+
+#include <set>
 
 namespace gradplan {
 namespace {
@@ -40,6 +43,13 @@ void findUnused(const Graph& graph, Findings& findings) {
     if (!graph.parameters[id].frozen && !reached.test(id))
       findings.unused.push_back({id, causes[id]});
   }
+
+  std::set<ParameterId> leaks;
+  for (const Forward& forward : graph.forwards) {
+    for (const Call& call : llvm::make_filter_range(forward.calls, std::mem_fn(&Call::leaks)))
+      leaks.insert(call.reads.begin(), call.reads.end());
+  }
+  findings.leaks.assign(leaks.begin(), leaks.end());
 }
 
 } // namespace gradplan

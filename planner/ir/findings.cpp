@@ -40,6 +40,9 @@ llvm::Error verify(const Findings& findings) {
         return makeError("a segment names parameter {0}, which is not declared", id);
     }
   }
+  if (llvm::any_of(findings.leaks,
+                   [&](ParameterId id) { return id >= findings.parameters.size(); }))
+    return makeError("'leak' names a parameter that is not declared");
   for (const DdpVerdict& verdict : findings.verdicts) {
     if (verdict.parameter >= findings.parameters.size())
       return makeError("'ddp' names a parameter that is not declared");

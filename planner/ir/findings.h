@@ -205,6 +205,8 @@ struct Findings {
   bool varies = false;
   /// How long the forwards that feed it took.
   Microseconds forwardDuration = 0;
+  /// The parameters of the checkpoints that leak, which get only part of their gradients.
+  ParameterIds leaks;
   std::vector<DdpVerdict> verdicts;
   std::vector<std::string> assumptions;
   std::optional<MemoryUse> memory;

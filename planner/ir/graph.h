@@ -20,6 +20,8 @@ struct Call {
   ParameterIds reads;
   /// The forward's outputs lead to its node.
   bool reached = false;
+  /// It is a checkpoint, and a tensor that it made but did not return was used with no history.
+  bool leaks = false;
 
   bool operator==(const Call&) const = default;
 };

@@ -83,16 +83,31 @@ bool isTrainersSetting(const Findings& findings, DdpSetting setting) {
   return findings.memory && findings.memory->job.training.ddpSetting == setting;
 }
 
+std::optional<Diagnostic> diagnoseLeaks(const Findings& findings) {
+  if (findings.leaks.empty())
+    return std::nullopt;
+  return Diagnostic{
+      "leak",
+      {"a tensor that is made inside a reentrant checkpoint, and not returned from it, is used "
+       "later, and no gradient flows back through it",
+       "pass use_reentrant=False or set a memory budget; if no gradient is meant, detach() it"},
+      compose("the checkpoints that hold {0} lose gradients",
+              counted(findings.leaks.size(), "trainable parameter")),
+      findings.leaks};
+}
+
 std::vector<Diagnostic> diagnose(const Findings& findings) {
   std::map<UnusedCause, ParameterIds, std::greater<>> byCause;
   for (const Unused& unused : findings.unused)
     byCause[unused.cause].push_back(unused.parameter);
   std::vector<Diagnostic> diagnostics;
+  if (std::optional<Diagnostic> leaks = diagnoseLeaks(findings))
+    diagnostics.push_back(std::move(*leaks));
   for (const auto& [cause, ids] : byCause) {
     const char* headline =
         cause == UnusedCause::DetachedSegment ? "{0} will never train" : "{0} got no gradient";
-    diagnostics.push_back(
-        {cause, compose(headline, counted(ids.size(), "trainable parameter")), ids});
+    diagnostics.push_back({spell(cause), adviceOn(cause),
+                           compose(headline, counted(ids.size(), "trainable parameter")), ids});
   }
   return diagnostics;
 }

@@ -20,12 +20,16 @@ llvm::StringRef describe(DdpSetting setting);
 /// Whether the job names a trainer that would pass this to stock DDP.
 bool isTrainersSetting(const Findings& findings, DdpSetting setting);
 
-/// Trainable parameters that get no gradient, all for one cause.
+/// Trainable parameters that get no gradient, or only a part of it, all for one cause.
 struct Diagnostic {
-  UnusedCause cause = UnusedCause::Unknown;
+  llvm::StringRef kind;
+  Advice advice;
   std::string headline;
   ParameterIds parameters;
 };
+
+/// For the findings' leaks, if they have any.
+std::optional<Diagnostic> diagnoseLeaks(const Findings& findings);
 
 /// The gravest first.
 std::vector<Diagnostic> diagnose(const Findings& findings);

@@ -51,7 +51,7 @@ public:
     budget(schedule.program);
     remedies(predicted);
     heading(summarize(schedule), Colour::Plain);
-    if (findings_.unused.empty()) // Or they come with the warnings.
+    if (diagnose(findings_).empty()) // Or they come with the warnings.
       assumptions();
     return text_;
   }
@@ -111,7 +111,7 @@ private:
     for (const Diagnostic& diagnostic : diagnose(findings_)) {
       heading("warning: " + diagnostic.headline, Colour::Yellow);
       list(4, foldNames(findings_, diagnostic.parameters));
-      advise(2, adviceOn(diagnostic.cause));
+      advise(2, diagnostic.advice);
     }
   }
 

@@ -106,7 +106,7 @@ std::string warnings(const Findings& findings) {
   for (const Diagnostic& diagnostic : diagnose(findings))
     markup += element("h2", "Warning: " + diagnostic.headline) +
               element("p", names(findings, diagnostic.parameters)) +
-              element("p", advice(adviceOn(diagnostic.cause)));
+              element("p", advice(diagnostic.advice));
   return markup;
 }
 

@@ -76,9 +76,9 @@ private:
   }
 
   Json from(const Diagnostic& diagnostic) const {
-    return Json::object({{"kind", spell(diagnostic.cause)},
-                         {"cause", adviceOn(diagnostic.cause).cause},
-                         {"fix", adviceOn(diagnostic.cause).fix},
+    return Json::object({{"kind", diagnostic.kind},
+                         {"cause", diagnostic.advice.cause},
+                         {"fix", diagnostic.advice.fix},
                          {"parameters", names(diagnostic.parameters)}});
   }
 

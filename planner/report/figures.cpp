@@ -223,11 +223,10 @@ std::string drawMap(const Schedule& schedule) {
   for (const auto& [words, ids] : shared)
     map.add("shared", ids, words, words);
 
-  if (!findings.unused.empty())
+  if (!diagnose(findings).empty())
     map.rows().addRow("No gradient");
   for (const Diagnostic& diagnostic : diagnose(findings))
-    map.add("exposed", diagnostic.parameters, adviceOn(diagnostic.cause).cause,
-            spell(diagnostic.cause));
+    map.add("exposed", diagnostic.parameters, diagnostic.advice.cause, diagnostic.kind);
 
   map.rows().addRow("Buckets");
   for (size_t i = 0; i < program.buckets.size(); ++i)

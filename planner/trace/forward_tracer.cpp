@@ -57,6 +57,7 @@ ForwardTracer::ForwardTracer(Clock clock) : clock_(std::move(clock)), begin_(clo
   if (tracers.open.empty())
     tracers.callback = at::addThreadLocalCallback(at::RecordFunctionCallback(onStart, onEnd)
                                                       .needsInputs(true)
+                                                      .needsOutputs(true)
                                                       .scopes({at::RecordScope::FUNCTION}));
   tracers.open.push_back(this);
 }
@@ -96,6 +97,10 @@ void ForwardTracer::enter(const at::RecordFunction& call) {
       collectLeaves(call, calls_.back().reads);
     else
       collectLeaves(call, gradientsOn ? reads_ : noGradReads_);
+    // torch's, DeepSpeed's, Megatron's and ours all have this in their names.
+    const bool isInCheckpoint = openCall_ && !calls_.back().detached &&
+                                llvm::StringRef(calls_.back().name).contains("Checkpoint");
+    leaks_.beginOperator(call, isInCheckpoint ? std::optional(calls_.size() - 1) : std::nullopt);
     return;
   }
   // Of the records that are not operators, only a custom function has a sequence number.
@@ -109,8 +114,10 @@ void ForwardTracer::enter(const at::RecordFunction& call) {
 }
 
 void ForwardTracer::leave(const at::RecordFunction& call) {
-  if (openOperator_ == &call)
+  if (openOperator_ == &call) {
+    leaks_.endOperator(call);
     openOperator_ = nullptr;
+  }
   if (openCall_ == &call)
     openCall_ = nullptr;
 }
@@ -128,10 +135,11 @@ Forward ForwardTracer::build(const Model& model, at::TensorList outputs,
     llvm::append_range(forward.reaches, previous->reaches);
   llvm::sort(forward.reaches);
   forward.reaches.erase(std::ranges::unique(forward.reaches).begin(), forward.reaches.end());
-  for (const TracedCall& call : calls_) {
+  for (size_t i = 0; i < calls_.size(); ++i) {
+    const TracedCall& call = calls_[i];
     if (ParameterIds reads = model.findAll(call.reads.getArrayRef()); !reads.empty())
-      forward.calls.push_back(
-          {call.name, call.detached, std::move(reads), below.sequences.contains(call.sequence)});
+      forward.calls.push_back({call.name, call.detached, std::move(reads),
+                               below.sequences.contains(call.sequence), leaks_.leaks(i)});
   }
   return forward;
 }

@@ -2,6 +2,7 @@
 
 #include "planner/ir/graph.h"
 #include "planner/trace/clock.h"
+#include "planner/trace/leak_finder.h"
 #include "planner/trace/model.h"
 
 #include <ATen/SequenceNumber.h>
@@ -46,6 +47,7 @@ private:
   Leaves reads_;
   Leaves noGradReads_;
   std::vector<TracedCall> calls_;
+  LeakFinder leaks_;
   /// The outermost operator and custom function now running. What they call is their own affair.
   const at::RecordFunction* openOperator_ = nullptr;
   const at::RecordFunction* openCall_ = nullptr;

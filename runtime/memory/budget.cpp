@@ -43,9 +43,11 @@ Budget::Budget(const std::optional<std::string>& size, const NamedWeights& param
   const c10::Device device = context_.device;
   context_.prices =
       llvm::cantFail(parseDevice(device.is_cpu() || standsForCpu ? "cpu" : kUsualDevice));
-  context_.tracker = MemoryTracker::create([&](Meter::Listener listener) {
-    return size ? makeMeter(parameters, buffers, std::move(listener)) : nullptr;
-  }, SegmentScope::evictUnfinished);
+  context_.tracker = MemoryTracker::create(
+      [&](Meter::Listener listener) {
+        return size ? makeMeter(parameters, buffers, std::move(listener)) : nullptr;
+      },
+      SegmentScope::evictUnfinished);
   setWeights(parameters, buffers);
   if (size) {
     llvm::Expected<int64_t> bytes = parseBudget(*size, [] { return 0; });

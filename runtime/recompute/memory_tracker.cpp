@@ -13,7 +13,8 @@ constexpr double kMostGrowth = 4;
 
 } // namespace
 
-std::shared_ptr<MemoryTracker> MemoryTracker::create(MakeMeter makeMeter, EvictUnfinished evictUnfinished) {
+std::shared_ptr<MemoryTracker> MemoryTracker::create(MakeMeter makeMeter,
+                                                     EvictUnfinished evictUnfinished) {
   auto tracker = std::make_shared<MemoryTracker>();
   const std::weak_ptr weak = tracker;
   const auto beforeAllocation = [=] {
@@ -89,17 +90,23 @@ Data MemoryTracker::fetch(SegmentId segment, ValueId value, bool isLastBackward)
     if (const Data& data = fetched.values.find(value);
         fetched.values.isFinal() || (data && inBackward_ == segment && !isLastBackward))
       return data;
+    setInBackward(segment, freed);
+    change(segment, [&](Segment& self) {
+      self.restores += 1;
+      restore = self.values.beginRestore(value, freed);
+      // What it has kept lies beside all of the replay's temporaries, also the earlier ones.
+      if (self.values.choice().reason == CheckpointReason::Partly &&
+          inUse() - heldBytes_ + restore.peakBytes() > budget_) {
+        self.values.evictReplayable(freed);
+        restore = self.values.beginRestore(value, freed);
+      }
+    });
     if (const auto choice = step_.find(segment);
         !std::exchange(fetched.hasReachedBackward, true) && choice != step_.end()) {
       choice->second = fetched.values.choice();
       choice->second->reason = fetched.reason.value_or(choice->second->reason);
       hasReachedBackward_ = true;
     }
-    setInBackward(segment, freed);
-    change(segment, [&](Segment& self) {
-      self.restores += 1;
-      restore = self.values.beginRestore(value, freed);
-    });
   }
   bool hasRun = false;
   const auto finish = llvm::make_scope_exit([&] {

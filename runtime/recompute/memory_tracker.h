@@ -23,7 +23,8 @@ public:
   using MakeMeter = llvm::function_ref<std::unique_ptr<Meter>(Meter::Listener)>;
   /// Evicts from the segment that this thread is recording, if that is one of the tracker's.
   using EvictUnfinished = bool (*)(const MemoryTracker&);
-  static std::shared_ptr<MemoryTracker> create(MakeMeter makeMeter, EvictUnfinished evictUnfinished);
+  static std::shared_ptr<MemoryTracker> create(MakeMeter makeMeter,
+                                               EvictUnfinished evictUnfinished);
 
   /// Without a meter, it evicts everything at once.
   bool hasMeter() const { return meter_ != nullptr; }

@@ -3,6 +3,31 @@
 #include "passes/recompute/evictions.h"
 
 namespace gradplan {
+namespace {
+
+/// Makes values that have only a size.
+struct CountingKernels : Kernels {
+  explicit CountingKernels(const Tape& tape) : tape(tape) {}
+
+  // Results stand in the order of their operators.
+  void run(uint32_t op, Values& values) const override {
+    for (; next < values.size() && tape.values[next].producer <= op; ++next) {
+      if (tape.values[next].producer != op || values[next])
+        continue;
+      const int64_t bytes = tape.values[next].bytes;
+      peak = std::max(peak, used += bytes);
+      values[next] = Data(&used, [bytes](int64_t* total) { *total -= bytes; });
+    }
+  }
+  void rerun(Values& /*values*/) const override {}
+
+  const Tape& tape;
+  mutable ValueId next = 0;
+  mutable int64_t used = 0;
+  mutable int64_t peak = 0;
+};
+
+} // namespace
 
 void replay(const Tape& tape, const Kernels& kernels, llvm::ArrayRef<ValueId> wanted,
             Values& values) {
@@ -42,6 +67,13 @@ void SavedValues::Restore::run() {
     replay(*tape, *kernels, wanted, values);
 }
 
+int64_t SavedValues::Restore::peakBytes() const {
+  const CountingKernels counter(*tape);
+  Values counted = values;
+  replay(*tape, counter, wanted, counted);
+  return counter.peak;
+}
+
 SavedValues::SavedValues(RecordedSegment segment)
     : name_(std::move(segment.name)), tape_(std::make_shared<Tape>(std::move(segment.tape))),
       kernels_(std::move(segment.kernels)), values_(std::move(segment.values)),
@@ -72,6 +104,11 @@ void SavedValues::evict(Values& freed) {
     drop(id, freed);
   heldBytes_ = 0;
   hasRerun_ = true;
+}
+
+void SavedValues::evictReplayable(Values& freed) {
+  for (const Eviction* next = nextEviction(); next && !next->isRerun(); next = nextEviction())
+    evict(freed);
 }
 
 void SavedValues::evictNested(Values& freed, std::optional<ValueId> except) {

@@ -60,6 +60,8 @@ public:
     bool isRerun = false;
 
     void run();
+    /// The most that a replay would hold at once, beyond what is held now.
+    int64_t peakBytes() const;
   };
 
   explicit SavedValues(RecordedSegment segment);
@@ -74,6 +76,7 @@ public:
   /// Null if there is none left.
   const Eviction* nextEviction();
   void evict(Values& freed);
+  void evictReplayable(Values& freed);
   /// All but those of the nested checkpoint that saved `except`.
   void evictNested(Values& freed, std::optional<ValueId> except = std::nullopt);
   /// Autograd has dropped its last reference.

@@ -1,6 +1,7 @@
 """transformers' models, with their checkpoints or with their caches, under three budgets."""
 
 import functools
+import re
 import warnings
 
 import bitsandbytes
@@ -9,6 +10,7 @@ import pytest
 import torch
 import transformers as hf
 
+import gradplan
 from support.budgets import KEPT, LOOSE, TIGHT, compare, in_use, peak_of
 from support.configs import FAMILIES
 from support.ranks import on_ranks
@@ -93,3 +95,39 @@ def test_adapters_on_a_4_bit_base(rank):
 
     assert make().base_model.model.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
     compare_at_three_budgets(make)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [("mixtral with its router's loss", "{0,1}"), ("gemma4 with shared keys", "1"), ("lfm2", None)],
+)
+@on_ranks(device="cpu")
+def test_without_a_budget_a_checkpoint_that_loses_gradients_is_named(rank, family, layers):
+    model = hf.AutoModelForCausalLM.from_config(DECODERS[family]()).train()
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    net = gradplan.PlannedDataParallel(model)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            ids = torch.randint(2, 96, (2, 8))
+            net(input_ids=ids, labels=ids).loss.backward()
+    leaks = [str(each.message) for each in said if "lose gradients" in str(each.message)]
+    assert [set(re.findall(r"layers\.([^.]+)\.", text)) for text in leaks] == (
+        [{layers}] if layers else []
+    )
+    assert ("lose gradients" in net.explain()) == bool(layers)
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+@on_ranks(1, device="cpu")
+def test_adapters_on_experts_get_their_saving(rank, mode):
+    def run(budget):
+        config = hf.MixtralConfig(**SMALL | {"num_hidden_layers": 8}, use_cache=False)
+        lora = peft.LoraConfig(target_modules=[], target_parameters=["experts.gate_up_proj"])
+        model = getattr(peft.get_peft_model(hf.MixtralForCausalLM(config), lora), mode)()
+        gradplan.set_memory_budget(model, budget)
+        for ids in torch.randint(96, (2, 8, 128)):
+            model(input_ids=ids, labels=ids).loss.backward()
+
+    warnings.simplefilter("ignore")
+    assert peak_of(lambda: run(TIGHT)) < 0.5 * peak_of(lambda: run(LOOSE))

@@ -128,10 +128,13 @@ def test_a_compiled_region(kind):
     compare(stack_of(kind, lambda: Fused(fused)))
 
 
+NOISE = []
+
+
 @torch.library.custom_op("gradplan_tests::jitter", mutates_args=())
 def jitter(x: torch.Tensor) -> torch.Tensor:
     """As a sum of atomic additions does, it rounds anew in each run."""
-    return x + 1e-6 * torch.from_numpy(noise.random(x.shape, np.float32))
+    return x + 1e-6 * torch.from_numpy(NOISE[-1].random(x.shape, np.float32))
 
 
 def test_a_routing_that_could_differ_is_kept():
@@ -141,8 +144,7 @@ def test_a_routing_that_could_differ_is_kept():
             return super().forward(x * (1 + expert))
 
     def step(model, index):
-        global noise
-        noise = np.random.default_rng(index)
+        NOISE.append(np.random.default_rng(index))
         model(tokens()).backward()
 
     compare(stack_of("added", Routed), step)

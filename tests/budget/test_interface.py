@@ -82,9 +82,8 @@ def test_a_pickle_loads_without_gradplan():
 @pytest.mark.filterwarnings("ignore:.*cannot be met")
 def test_a_model_that_the_last_release_pickled_has_its_budget():
     stored = Path(__file__).with_name("model-with-budget.pt")
-    model = torch.load(
-        stored, weights_only=False
-    )  # Two blocks of Linear and Softmax, under 1 byte.
+    # Two blocks of Linear and Softmax, under a budget of 1 byte.
+    model = torch.load(stored, weights_only=False)
     assert [replays_in(model(torch.ones(2, 2)).sum()) for _ in range(3)] == [2] * 3
     assert b"gradplan" not in pickle.dumps(model)
 

@@ -26,7 +26,7 @@ from support.ranks import on_ranks
 
 
 def train(kind, budget, lengths, wraps=False, make_blocks=lambda: None):
-    """Returns the peak, and how many segments each step recomputes in part. A step has a forward for each length."""
+    """The peak, and how many segments each step recomputes. A step has a forward for each length."""
     recomputes = []
 
     def run():
@@ -140,6 +140,19 @@ def test_products_are_kept_before_cheaper_results(rank):
             loss.backward()
         counts.append(kernels.count)
     assert counts[1] == 0 and counts[2] > 0
+
+
+@on_ranks(1, device="cpu")
+def test_what_a_product_in_place_saves_is_replayed_too(rank):
+    class Gated(Block):
+        def forward(self, x):
+            return x + self.down(self.up(x).mul_(self.up(x)))
+
+    def peak(kind, budget):
+        return train(kind, budget, [[256]] * 2, make_blocks=lambda: [Gated() for _ in range(6)])[0]
+
+    warnings.filterwarnings("ignore", ".*cannot be met")
+    assert peak("added", TIGHT) <= peak("non-reentrant", None)
 
 
 @pytest.mark.parametrize("retains", [False, True])

@@ -113,11 +113,13 @@ void runStep(unsigned seed, MemoryTracker& tracker, FakeMemory& memory, int64_t&
 
 Outcome train(unsigned seed, int64_t budget) {
   FakeMemory* memory = nullptr;
-  const auto tracker = MemoryTracker::create([&](Meter::Listener listener) {
-    auto made = std::make_unique<FakeMemory>(std::move(listener));
-    memory = made.get();
-    return made;
-  }, [](const MemoryTracker&) { return false; });
+  const auto tracker = MemoryTracker::create(
+      [&](Meter::Listener listener) {
+        auto made = std::make_unique<FakeMemory>(std::move(listener));
+        memory = made.get();
+        return made;
+      },
+      [](const MemoryTracker&) { return false; });
   tracker->setLimits(budget, kMaxBytes);
   Outcome outcome;
   for (int step = 0; step < 3; ++step)

@@ -83,7 +83,8 @@ def test_cuda_without_a_device_gets_a_message(monkeypatch, capsys):
 
 def test_the_budget_demo_recomputes_less_for_the_same_loss(capsys):
     importlib.import_module("budget_demo").main()
-    rows = re.findall(r"recomputes (\d) of 8 layers +loss (\S+)", capsys.readouterr().out)
-    counts, losses = zip(*rows, strict=True)
-    assert counts[0] == "8" and "0" < counts[1] < "8" and counts[2] == "0"
+    printed = capsys.readouterr().out
+    rows = re.findall(r"recomputes (\d) layers whole and (\d) in part +loss (\S+)", printed)
+    whole, part, losses = zip(*rows, strict=True)
+    assert (whole[0], whole[2], part[2]) == ("8", "0", "0") and part[1] > "0"
     assert len(set(losses)) == 1

@@ -3,7 +3,7 @@
 namespace gradplan {
 namespace {
 
-constexpr const char* kEveryConstruct = R"(gradplan graph 2
+constexpr const char* kEveryConstruct = R"(gradplan graph 3
 
 parameter table f32[10,4] alias=head.weight
 parameter "odd name" bf16[] device=1

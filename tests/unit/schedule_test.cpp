@@ -3,7 +3,7 @@
 namespace gradplan {
 namespace {
 
-constexpr const char* kFullSchedule = R"(gradplan schedule 2
+constexpr const char* kFullSchedule = R"(gradplan schedule 3
 
 parameter a f32[10]
 parameter b f32[5]

@@ -26,11 +26,11 @@ std::string errorOf(llvm::Expected<T> result) {
 
 /// These add the first and last line, so the body starts on line 2.
 inline llvm::Expected<Graph> graphOf(const std::string& body) {
-  return parseGraph("gradplan graph 2\n" + body + "\nend\n");
+  return parseGraph("gradplan graph 3\n" + body + "\nend\n");
 }
 
 inline llvm::Expected<Schedule> scheduleOf(const std::string& body) {
-  return parseSchedule("gradplan schedule 2\n" + body + "\nend\n");
+  return parseSchedule("gradplan schedule 3\n" + body + "\nend\n");
 }
 
 inline Findings findingsOf(const std::string& body) {

@@ -86,25 +86,27 @@ def _row(job: Job, condition: Condition, folder: Path) -> list[str]:
         if job.batch > 1 and "OutOfMemoryError" in _train(job, condition, folder / "log", ""):
             return _row(job._replace(batch=job.batch // 2), condition, folder)
         print(errors, file=sys.stderr)
-        return [*label, *[""] * 6, "FAILED"]
+        return [*label, *[""] * 5, "FAILED"]
     steps = [json.loads(line) for line in (folder / "log").read_text().splitlines()]
     steady = steps[_STEADY_FROM:]
     fullest = max(steady, key=lambda step: step["allocated"])
-    said = re.match(r".*budget of (\S+) GiB .* of (\d+ of \d+)", fullest["explanation"], re.DOTALL)
+    said = re.match(
+        r".*budget of (\S+) GiB .* of (\d+) of (\d+)", fullest["explanation"], re.DOTALL
+    )
     assert said, fullest["explanation"]
-    budget, kept = float(said[1]), said[2]
+    budget, keeps_all = float(said[1]), said[2] == said[3]
     planned = _planned_gib(job, folder) if not condition.name else None
     fill = fullest["allocated"] / (fullest["card"] * condition.share - condition.taken_gib * 2**30)
     flushes = steps[-1]["flushes"] - steps[_STEADY_FROM - 1]["flushes"]
     faults = {
-        "too empty": fill < _LEAST_FILL and len(set(kept.split(" of "))) > 1,
+        "too empty": fill < _LEAST_FILL and not keeps_all,
         "flushes": flushes > 1,
         "not as planned": abs((planned or budget) / budget - 1) > _PLAN_TOLERANCE,
     }
     verdict = ", ".join(fault for fault, applies in faults.items() if applies) or "ok"
     sizes = f"{budget:.1f}", f"{planned:.1f}" if planned else ""
     peak = f"{fullest['allocated'] / 2**30:.1f}"
-    return [*label, *sizes, peak, f"{fill:.0%}", kept, str(flushes), verdict]
+    return [*label, *sizes, peak, f"{fill:.0%}", str(flushes), verdict]
 
 
 def main() -> None:
@@ -116,7 +118,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 rows.append(_row(job, CONDITIONS[name], Path(folder)))
             print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
-    header = ["Job", "Card", "Batch", "Budget", "Planned", "Peak", "Filled", "Kept", "Flushes"]
+    header = ["Job", "Card", "Batch", "Budget", "Planned", "Peak", "Filled", "Flushes"]
     print(table([*header, "Verdict"], rows))
     sys.exit(any(row[-1] != "ok" for row in rows))
 

@@ -40,7 +40,8 @@ private:
       name(record.add("call")
                .word(call.name)
                .flag("detached", call.detached)
-               .flag("reached", call.reached),
+               .flag("reached", call.reached)
+               .flag("leaks", call.leaks),
            call.reads);
     for (const ParameterId id : forward.reaches)
       name(record.add("reach"), id);
@@ -138,7 +139,7 @@ private:
       llvm::append_range(forward.reaches, parameters(record));
     else if (record.keyword == "call")
       forward.calls.push_back({word(record, "a name"), flag(record, "detached"), parameters(record),
-                               flag(record, "reached")});
+                               flag(record, "reached"), flag(record, "leaks")});
     else
       return false;
     return true;

@@ -21,6 +21,8 @@ public:
     addAll(findings_.segments);
     addAll(findings_.shared);
     addAll(findings_.unused);
+    for (const ParameterId id : findings_.leaks)
+      line("leak", id);
     addAll(findings_.verdicts);
     if (findings_.forwardDuration != 0)
       file_.add("forward").field("duration", findings_.forwardDuration);
@@ -188,6 +190,8 @@ private:
       findings_.shared.push_back(readSharing(record));
     else if (record.keyword == "unused")
       findings_.unused.push_back({parameter(record), enumerator<UnusedCause>(record, "a cause")});
+    else if (record.keyword == "leak")
+      findings_.leaks.push_back(parameter(record));
     else if (record.keyword == "ddp")
       findings_.verdicts.push_back(readVerdict(record));
     else if (record.keyword == "assume")
@@ -219,15 +223,15 @@ private:
 
   Segment readSegment(Record& record) {
     Segment segment{.kind = enumerator<SegmentKind>(record, "a kind of segment"),
-            .node = word(record, "the name of a node"),
-            .forward = optionalCount(record, "forward"),
-            .depth = optionalCount(record, "depth").value_or(0),
-            .at = optionalTime(record, "at").value_or(0),
-            .recompute = time(record, "recompute"),
-            .savedBytes = bytesOrZero(record, "saves"),
-            .module = optionalText(record, "module").value_or(""),
-            .hasCollectives = flag(record, "collectives"),
-            .changesState = flag(record, "changes-state")};
+                    .node = word(record, "the name of a node"),
+                    .forward = optionalCount(record, "forward"),
+                    .depth = optionalCount(record, "depth").value_or(0),
+                    .at = optionalTime(record, "at").value_or(0),
+                    .recompute = time(record, "recompute"),
+                    .savedBytes = bytesOrZero(record, "saves"),
+                    .module = optionalText(record, "module").value_or(""),
+                    .hasCollectives = flag(record, "collectives"),
+                    .changesState = flag(record, "changes-state")};
     readBody(record, [&](Record& member) {
       if (member.keyword == "recorded" && !segment.recording) {
         segment.recording = readRecording(member);
@@ -317,8 +321,9 @@ private:
   BudgetPlan readBudget(Record& record) {
     BudgetPlan plan{number(record, "bytes", kMaxBytes), number(record, "least", kMaxBytes)};
     readBody(record, [&](Record& choice) {
-      plan.choices.push_back(
-          {enumerator<CheckpointReason>(choice, "a reason"), count(choice, "segment"), optionalCount(choice, "evictions").value_or(0)});
+      plan.choices.push_back({enumerator<CheckpointReason>(choice, "a reason"),
+                              count(choice, "segment"),
+                              optionalCount(choice, "evictions").value_or(0)});
       return choice.keyword == keywordFor(plan.choices.back().reason);
     });
     return plan;

@@ -8,6 +8,7 @@
 #include "runtime/memory/record/operator_traits.h"
 
 #include <llvm/ADT/ScopeExit.h>
+#include <llvm/Support/SaveAndRestore.h>
 
 namespace gradplan {
 namespace {
@@ -91,6 +92,9 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
       makeInput(*use.slot, current.name());
   }
   current.earlierSlots = slots_.size();
+  const bool isInPlace = current.kernel && isFromAten(schema) && schema.name().ends_with('_') &&
+                         top().front().isTensor() && current.uses.front().isWritten;
+  const llvm::SaveAndRestore<const Call*> writing(write_, isInPlace ? &current : nullptr);
   const uint64_t collectives = collectivesOfThisThread();
   if (current.kernel)
     current.kernel->runFirst(call, stack);
@@ -101,6 +105,22 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   addResults(current, top());
   if (!context_.tracker->hasMeter())
     evictAll();
+}
+
+// Autograd saves a clone of what `mul_` and its like overwrite. It makes that one out of our sight.
+void Recorder::addClone(const Call& write, const at::Tensor& clone) {
+  static const c10::OperatorHandle kClone =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
+  const std::array<c10::IValue, 2> arguments{write.tensors.front(), c10::IValue()};
+  Call call{.op = kClone,
+            .tensors = {write.tensors.front()},
+            .uses = {{write.uses.front().slot, false}},
+            .device = write.device,
+            .kernel = std::make_unique<KernelCall>(kClone, arguments, write.device),
+            .earlierSlots = slots_.size()};
+  call.kernel->operands.push_back(write.kernel->operands.front());
+  call.kernel->operands.front().needsCopy = false;
+  addResults(call, c10::IValue(clone));
 }
 
 void Recorder::noteCollective(Call& call, bool isSmall) {
@@ -238,6 +258,9 @@ SavedTensor::Reference Recorder::save(const at::Tensor& tensor) {
   const bool isWeight = (tensor.requires_grad() && tensor.is_leaf()) ||
                         (isPlain(tensor) && context_.weights->find(tensor.storage()));
   if (!isWeight && isPlain(tensor) && !isOnOtherStream(tensor.device())) {
+    if (write_ && !slotsByStorage_.count(tensor.storage().unsafeGetStorageImpl()) &&
+        !isNumber(tensor) && tensor.sizes() == write_->tensors.front().sizes())
+      addClone(*write_, tensor);
     reference = {saveStorage(tensor, openNested_.empty() ? 0 : openNested_.back().first),
                  Geometry(tensor)};
   } else if (!isWeight) {

@@ -81,6 +81,7 @@ private:
   Snapshot::Guard guardFor(const at::Tensor& tensor, bool isAten);
   void addOperands(Call& call);
   void addResults(Call& call, llvm::ArrayRef<c10::IValue> returned);
+  void addClone(const Call& write, const at::Tensor& clone);
   void noteCollective(Call& call, bool isSmall);
   bool isOnOtherStream(c10::Device device) const;
   std::shared_ptr<SavedStorage> saveStorage(const at::Tensor& tensor, size_t nested);
@@ -96,6 +97,9 @@ private:
   std::string name_;
   std::optional<c10::Stream> stream_;
   engine::NodeRange nodes_ = engine::NodeRange::startingNow();
+
+  /// The operator that is running, if it changes its first argument in place.
+  const Call* write_ = nullptr;
 
   Tape tape_;
   Values values_;

@@ -7,7 +7,8 @@
 namespace gradplan {
 namespace {
 
-/// Running Python again must free more than this part of what a segment saves.
+/// Running Python again must free more than this part of what a segment saves, and more than a few
+/// bytes.
 constexpr int64_t kNotableShare = 128;
 
 constexpr const char* kRawKernel = "a kernel that is no operator";
@@ -36,7 +37,8 @@ void Recorder::finish() {
   int64_t savedBytes = tape_.obstacleBytes = std::min(ofCollectives + ofOthers, kMaxSegmentBytes);
   for (const Tape::Value& value : tape_.values)
     savedBytes += value.isSaved ? value.bytes : 0;
-  tape_.canRerun = isCheckpoint() && (hasLargeCollective_ || ofOthers > savedBytes / kNotableShare);
+  const int64_t notable = std::max<int64_t>(savedBytes / kNotableShare, kFewBytes);
+  tape_.canRerun = isCheckpoint() && (hasLargeCollective_ || ofOthers > notable);
   if (tape_.canRerun) {
     for (auto [entry, storage] : llvm::zip(kernels_->saved, saved_)) {
       if (const std::shared_ptr<SavedStorage> living = storage.lock())

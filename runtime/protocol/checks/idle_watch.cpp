@@ -2,6 +2,7 @@
 
 #include "planner/ir/error.h"
 #include "planner/report/diagnostics.h"
+#include "planner/report/names.h"
 #include "runtime/protocol/messages/status.h"
 
 #include <llvm/ADT/DenseMap.h>
@@ -27,6 +28,13 @@ std::string warning(UnusedCause cause, llvm::ArrayRef<llvm::StringRef> names) {
 
 std::vector<std::string> IdleWatch::observe(llvm::ArrayRef<uint8_t> facts,
                                             const Findings& findings) {
+  std::vector<std::string> warnings;
+  if (const auto leaks = hasReportedLeaks_ ? std::nullopt : diagnoseLeaks(findings)) {
+    hasReportedLeaks_ = true;
+    warnings.push_back(compose("gradplan: {0}: {1}. Cause: {2}. Fix: {3}.", leaks->headline,
+                               printable(llvm::join(foldNames(findings, leaks->parameters), ", ")),
+                               leaks->advice.cause, leaks->advice.fix));
+  }
   ParameterIds idle;
   for (ParameterId id = 0; id < facts.size(); ++id) {
     if (facts[id] & (kDense | kSparse))
@@ -35,7 +43,7 @@ std::vector<std::string> IdleWatch::observe(llvm::ArrayRef<uint8_t> facts,
       idle.push_back(id);
   }
   if (idle.empty())
-    return {};
+    return warnings;
 
   llvm::DenseMap<ParameterId, UnusedCause> causes;
   for (const Unused& unused : findings.unused)
@@ -51,8 +59,6 @@ std::vector<std::string> IdleWatch::observe(llvm::ArrayRef<uint8_t> facts,
     due[cause].emplace_back(findings.parameters[id].name);
   }
 
-  std::vector<std::string> warnings;
-  warnings.reserve(due.size());
   for (const auto& [cause, names] : due)
     warnings.push_back(warning(cause, names));
   return warnings;

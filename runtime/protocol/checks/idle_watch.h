@@ -7,7 +7,8 @@
 
 namespace gradplan {
 
-/// Reports, once each, the trainable parameters to which no rank has ever given a gradient.
+/// Reports, once each, the trainable parameters to which no rank has ever given a gradient, and the
+/// checkpoints that lose gradients.
 class IdleWatch {
 public:
   /// A branch that only some batches take gets this long to appear.
@@ -26,6 +27,7 @@ private:
   static constexpr uint8_t kTrained = UINT8_MAX;
 
   std::vector<uint8_t> idleRounds_;
+  bool hasReportedLeaks_ = false;
 };
 
 } // namespace gradplan

@@ -1,5 +1,6 @@
 """The training jobs, all of one Llama."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 import peft
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 LAYERS = 8
 _WORDS = 2000
@@ -32,7 +33,7 @@ DESIGNS = {
 
 
 class Job:
-    """All contenders share its model and optimizer, so the memory in use is that of one."""
+    """All contenders share its weights and optimizer, so the memory in use is that of one."""
 
     def __init__(self, design: Design, device: torch.device, width: int = 512) -> None:
         torch.manual_seed(0)
@@ -50,13 +51,16 @@ class Job:
         trainable = [p for p in self.model.parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(trainable, lr=1e-5, fused=True)
 
-    def checkpoint(self, layers: Sequence[int], **options: Any) -> None:
-        """As transformers does it, on these layers."""
+    def contender(self, layers: Sequence[int], **options: Any) -> Any:
+        """A model on the same weights, with transformers' checkpoints on these layers."""
+        weights = [*self.model.parameters(), *self.model.buffers()]
+        model = copy.deepcopy(self.model, {id(weight): weight for weight in weights})
         options = {"use_reentrant": self.design.reentrant} | options
         function = functools.partial(torch.utils.checkpoint.checkpoint, **options)
-        for index, layer in enumerate(self.model.get_decoder().layers):
+        for index, layer in enumerate(model.get_decoder().layers):
             layer.gradient_checkpointing = index in layers
             layer._gradient_checkpointing_func = function
+        return model
 
     def run_round(self, net: Callable[..., Any]) -> None:
         for length in self.design.lengths:
@@ -70,14 +74,3 @@ class Job:
         """The weights and the optimizer's state."""
         state: list[Tensor] = [t for each in self.optimizer.state.values() for t in each.values()]
         return sum(t.nbytes for t in [*self.model.parameters(), *self.model.buffers(), *state])
-
-
-class Handle(nn.Module):
-    """A contender's own way into the shared model, which can carry a budget."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, **batch: Any) -> Any:
-        return self.model(**batch)

@@ -5,19 +5,21 @@ import random
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import gradplan
-from tools.bench.budget.jobs import LAYERS, Design, Handle, Job
+from tools.bench.budget.jobs import LAYERS, Design, Job
 
 GRADPLAN, BY_HAND, SELECTIVE, COMPILED = "gradplan", "Layers by hand", "Selective", "torch.compile"
-_SHARES = 0, 0.25, 0.5, 0.75, 1
+NO_LAYER = "no layer"
+_SHARES = 0, 0.3, 0.6, 1
 _WARM_ROUNDS = 3
 
 
@@ -63,17 +65,13 @@ def _peak(job: Job, run: Callable[[], None]) -> int:
     return job.resident_bytes() + peak
 
 
-def _runner(job: Job, net: Any, layers: Sequence[int], **options: Any) -> Callable[[], None]:
-    def run() -> None:
-        job.checkpoint(layers, **options)
-        job.run_round(net)
-
-    return run
+def _runner(job: Job, net: Any) -> Callable[[], None]:
+    return functools.partial(job.run_round, net)
 
 
 def _budgeted(job: Job, budget: int | str) -> Callable[[], None]:
-    gradplan.set_memory_budget(handle := Handle(job.model), budget)
-    return _runner(job, handle, range(LAYERS))
+    gradplan.set_memory_budget(model := job.contender(range(LAYERS)), budget)
+    return _runner(job, model)
 
 
 def _enter(job: Job, result: Result, run: Callable[[], None], warm_rounds: int = 1) -> _Contender:
@@ -89,17 +87,17 @@ def _peers(job: Job, compiles: bool) -> list[_Contender]:
         "the first 6 layers": range(6),
         "every 2nd layer": range(0, LAYERS, 2),
         "every 4th layer": range(0, LAYERS, 4),
-        "no layer": range(0),
+        NO_LAYER: range(0),
     }
     peers = [
-        _enter(job, Result(BY_HAND, name), _runner(job, job.model, layers))
+        _enter(job, Result(BY_HAND, name), _runner(job, job.contender(layers)))
         for name, layers in settings.items()
     ]
     products = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-    run = _runner(job, job.model, range(LAYERS), use_reentrant=False, context_fn=products)
+    run = _runner(job, job.contender(range(LAYERS), use_reentrant=False, context_fn=products))
     peers.append(_enter(job, Result(SELECTIVE, "selective, keeping products"), run))
     if compiles:
-        run = _runner(job, torch.compile(job.model), ())
+        run = _runner(job, torch.compile(job.contender(())))
         with torch._functorch.config.patch(activation_memory_budget=0.5):
             peers.append(_enter(job, Result(COMPILED, "compiled, budget 0.5"), run, 2))
     return peers
@@ -133,14 +131,32 @@ def race(
     return [contender.result for contender in contenders]
 
 
-def bookkeeping_seconds(design: Design, device: torch.device) -> float:
-    """What a budget adds to a round in which it can spare nothing.
+class _OperatorCount(TorchDispatchMode):
+    count = 0
 
-    The model is so narrow that its kernels take next to no time, and their noise with them.
-    """
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += torch._C._current_graph_task_id() < 0
+        return operator(*args, **kwargs or {})
+
+
+@dataclass
+class HostTimes:
+    """Seconds of a round, on a model so narrow that its kernels take next to no time."""
+
+    operators: int
+    """In its forwards, views included."""
+    plain: float
+    checkpointed: float
+    recorded: float
+    replayed: float
+
+
+def host_times(design: Design, device: torch.device) -> HostTimes:
     job = _start(replace(design, lengths=[4] * len(design.lengths)), device, 32)
-    runs = _runner(job, job.model, range(LAYERS)), _budgeted(job, 1)
-    pair = [_enter(job, Result("", ""), run, _WARM_ROUNDS) for run in runs]
-    _time(pair, device, 60)
-    without, under = (contender.result.times for contender in pair)
-    return statistics.median(b - a for a, b in zip(without, under, strict=True))
+    runs = [_runner(job, job.contender(layers)) for layers in (range(0), range(LAYERS))]
+    runs += _budgeted(job, "auto"), _budgeted(job, 1)
+    contenders = [_enter(job, Result("", ""), run, _WARM_ROUNDS) for run in runs]
+    _time(contenders, device, 60)
+    with _OperatorCount() as operators:  # type: ignore[no-untyped-call]
+        runs[0]()
+    return HostTimes(operators.count, *(statistics.median(c.result.times) for c in contenders))

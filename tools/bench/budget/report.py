@@ -6,7 +6,15 @@ from pathlib import Path
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from tools.bench.budget.race import BY_HAND, COMPILED, GRADPLAN, SELECTIVE, Result
+from tools.bench.budget.race import (
+    BY_HAND,
+    COMPILED,
+    GRADPLAN,
+    NO_LAYER,
+    SELECTIVE,
+    HostTimes,
+    Result,
+)
 from tools.bench.markdown import table
 
 MIB = 2**20
@@ -24,19 +32,30 @@ def _ratio(result: Result, base: Result) -> float:
 
 def _rows(title: str, results: list[Result]) -> list[list[str]]:
     base = results[0]
+    recompute = 1 - _ratio(next(result for result in results if result.name == NO_LAYER), base)
     rows: list[list[str]] = []
     for ours in (result for result in results if result.budget):
         assert ours.budget
         fitting = [r for r in results if r.family in (BY_HAND, SELECTIVE) and r.peak <= ours.budget]
         best = min(fitting, key=lambda result: _ratio(result, base))
         sizes = [f"{ours.budget / MIB:.1f}", f"{ours.peak / MIB:.1f}"]
-        peer = [best.name, f"{_ratio(best, base):.2f}", f"{_ratio(ours, best):.2f}"]
-        rows.append(["" if rows else title, *sizes, f"{_ratio(ours, base):.2f}", *peer])
+        times = [f"{_ratio(ours, base):.2f}", f"{(1 - _ratio(ours, base)) / recompute:.0%}"]
+        rows.append(["" if rows else title, *sizes, *times, best.name, f"{_ratio(ours, best):.2f}"])
     return rows
 
 
-def summary(races: dict[str, list[Result]], bookkeeping: dict[str, float]) -> str:
-    header = ["Job", "Budget, MiB", "Peak, MiB", "Time", "Best setting that fits", "Its time"]
+def host_table(hosts: dict[str, HostTimes]) -> str:
+    rows = []
+    for title, host in hosts.items():
+        spans = host.checkpointed - host.plain, host.recorded - host.plain
+        costs = [f"{s / host.operators * 1e6:.1f}" for s in (*spans, host.replayed - host.recorded)]
+        rows.append([title, *costs, f"{host.replayed / host.checkpointed:.2f}"])
+    costs = ["Own checkpoints, µs", "Recording, µs", "Replaying, µs"]
+    return table(["Job", *costs, "Step over that with own checkpoints"], rows)
+
+
+def summary(races: dict[str, list[Result]]) -> str:
+    header = ["Job", "Budget, MiB", "Peak, MiB", "Time", "Won back", "Best setting that fits"]
     rows = [row for title, results in races.items() for row in _rows(title, results)]
     others = [
         [title, result.name, f"{result.peak / MIB:.1f}", f"{_ratio(result, results[0]):.2f}"]
@@ -44,15 +63,10 @@ def summary(races: dict[str, list[Result]], bookkeeping: dict[str, float]) -> st
         for result in results
         if result.family in (SELECTIVE, COMPILED)
     ]
-    costs = []
-    for title, seconds in bookkeeping.items():
-        whole = statistics.median(races[title][0].times)
-        costs.append([title, f"{whole:.2f} s", f"{seconds * 1e3:.1f} ms ({seconds / whole:.1%})"])
     return "\n".join(
         [
             table([*header, "gradplan over it"], rows),
             table(["Job", "Peer", "Peak, MiB", "Time"], others),
-            table(["Job", "A round with every checkpoint", "Bookkeeping"], costs),
         ]
     )
 
