@@ -57,6 +57,15 @@ void bindBudget(pybind11::module_& module) {
           })
       .def("end", &SegmentScope::end);
 
+  module.def("accumulated_leaf", [](const at::Tensor& alias) -> std::optional<at::Tensor> {
+    const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(alias);
+    if (!engine::accumulatedLeaf(accumulator.get()))
+      return std::nullopt;
+    const at::Tensor& leaf = engine::leafOf(*accumulator);
+    const bool isSame = isPlain(alias) && isPlain(leaf) && leaf.is_alias_of(alias) &&
+                        Geometry(leaf).describes(alias);
+    return isSame ? std::optional(leaf) : std::nullopt;
+  });
   module.def("count_cpu_memory", countCpuMemory);
   useMemoryFraction([](c10::Device device) {
     const py::gil_scoped_acquire held;

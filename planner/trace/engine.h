@@ -162,6 +162,11 @@ inline const c10::TensorImpl* accumulatedLeaf(const Node* node) {
   return accumulator ? accumulator->variable.unsafeGetTensorImpl() : nullptr;
 }
 
+/// `accumulator` must have an `accumulatedLeaf`.
+inline const at::Tensor& leafOf(const Node& accumulator) {
+  return dynamic_cast<const torch::autograd::AccumulateGrad&>(accumulator).variable;
+}
+
 /// For the backward of an embedding lookup, how many rows it adds to, counting repeats.
 inline std::optional<uint32_t> rowsLookedUp(const Node& node) {
   if (node.num_inputs() != 1 || node.name() != "EmbeddingBackward0" ||

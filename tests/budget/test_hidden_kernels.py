@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import gradplan
 from support.budgets import (
@@ -13,6 +14,7 @@ from support.budgets import (
     KINDS,
     LOOSE,
     TIGHT,
+    WIDTH,
     Block,
     Stack,
     compare,
@@ -83,7 +85,9 @@ def through_a_sparse_product(h):
 )
 def test_a_kernel_that_is_no_operator(kind, function):
     make = stack_of(kind, lambda: Fused(function))
-    assert compare(make, sizes=[TIGHT]) == {"no-room" if kind == "added" else "rerun"}
+    assert compare(make, sizes=[TIGHT]) == {"no-room"}  # A few bytes are worth no rerun.
+    reasons = compare(make, lambda model, _: model(tokens(160)).backward(), [TIGHT], steps=2)
+    assert reasons == {"no-room" if kind == "added" else "rerun"}
     assert compare(make, sizes=[LOOSE]) == KEPT
 
 
@@ -137,6 +141,24 @@ def jitter(x: torch.Tensor) -> torch.Tensor:
     return x + 1e-6 * torch.from_numpy(NOISE[-1].random(x.shape, np.float32))
 
 
+@torch.library.custom_op("gradplan_tests::drawn", mutates_args=())
+def drawn(x: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(np.random.default_rng().random(x.shape, np.float32))
+
+
+def test_an_operator_with_a_generator_of_its_own_is_kept():
+    class Noisy(Block):
+        def forward(self, x):
+            noise = drawn(x.detach())
+            sums.append(noise.sum((0, 1)))
+            return x + self.norm.bias * (noise + 0)
+
+    model, sums = nn.Sequential(Noisy(), Noisy()), []
+    gradplan.set_memory_budget(model, TIGHT)
+    model(torch.ones(2, 8, WIDTH)).sum().backward()
+    torch.testing.assert_close([block.norm.bias.grad for block in model], sums)
+
+
 def test_a_routing_that_could_differ_is_kept():
     class Routed(Block):
         def forward(self, x):
@@ -147,6 +169,8 @@ def test_a_routing_that_could_differ_is_kept():
         NOISE.append(np.random.default_rng(index))
         model(tokens()).backward()
 
+    gradplan.set_memory_budget(first := stack_of("added", Routed)(), TIGHT)
+    step(first, 0)  # The operator's first recorded call runs twice.
     compare(stack_of("added", Routed), step)
 
 

@@ -184,4 +184,4 @@ def test_a_plan_predicts_what_a_live_run_keeps(rank, kind):
         assert report["speed"]["step_us"] < frugal["speed"]["step_us"]
         assert peak <= budget and report["memory"]["peak_bytes"] == pytest.approx(peak, rel=0.03)
         assert choices_in(said[0]) == choices_in(schedule.words(False, False)) != [], said[0]
-        assert bool(report["ddp"]) == (kind != "reentrant")
+        assert bool(report["stock_ddp"]) == (kind != "reentrant")

@@ -26,7 +26,7 @@ from support.ranks import on_ranks
 
 
 def train(kind, budget, lengths, wraps=False, make_blocks=lambda: None):
-    """The peak, and how many segments each step recomputes. A step has a forward for each length."""
+    """The peak, and how many segments each step recomputes. A step has a forward per length."""
     recomputes = []
 
     def run():

@@ -1,10 +1,12 @@
 """A model's memory budget, which is in force during each of its forwards."""
 
 import copy
+import functools
 import numbers
 import operator
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch import nn
 from gradplan import _native, _planner
 from gradplan._budget import torch_checkpoint
 from gradplan._budget.foreign import foreign_checkpoints
-from gradplan._budget.steering import Steering, current
+from gradplan._budget.steering import Steering, current, release_block
 
 Size = int | float | str
 
@@ -60,9 +62,7 @@ class MemoryBudget:
             self._steering.remove()
         for model in [model for model, budget in _attached.items() if budget is self]:
             del _attached[model]
-            if isinstance(forward := vars(model).get("forward"), _Forward):
-                del vars(model)["forward"]
-                vars(model).update({"forward": forward.replaced} if forward.replaced else {})
+            _restore_forward(model)
 
     def _attach(self, model: nn.Module) -> None:
         if earlier := _attached.get(model):
@@ -76,6 +76,7 @@ class MemoryBudget:
         if self._steering is None:
             self._steering = Steering(model, self._size, self._stands_for_cpu)
             torch_checkpoint.install()
+            _patch_data_parallel()
         return self._steering
 
     @torch._disable_dynamo
@@ -120,6 +121,20 @@ class _Forward:
         model: Any = self._model()
         return self.replaced or type(model).forward.__get__(model)
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate wraps this, and binds the result to the model and to each copy of it."""
+        wrapped: Any = self.__wrapped__
+        function = wrapped.__func__
+
+        @functools.wraps(function)
+        def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or (budget := _attached.get(model)) is None:
+                return function(model, *args, **kwargs)
+            return _Forward(model, budget, MethodType(function, model))(*args, **kwargs)
+
+        return forward
+
     def __getattr__(self, name: str) -> Any:
         if name not in ("__name__", "__qualname__", "__self__", "__code__"):
             raise AttributeError(name)
@@ -149,6 +164,27 @@ class _Forward:
         model: Any = copy.deepcopy(self._model(), memo)
         _attached[model] = budget = copy.deepcopy(self._budget, memo)
         return _Forward(model, budget, copy.deepcopy(self.replaced, memo))
+
+
+@functools.cache
+def _patch_data_parallel() -> None:
+    module: Any = nn.Module
+    replicate = module._replicate_for_data_parallel
+
+    def replicate_as_written(self: nn.Module) -> Any:
+        """Our stand-ins would call the original, on its own device."""
+        replica = replicate(self)
+        release_block(replica)
+        _restore_forward(replica)
+        return replica
+
+    module._replicate_for_data_parallel = replicate_as_written
+
+
+def _restore_forward(model: nn.Module) -> None:
+    if isinstance(forward := vars(model).get("forward"), _Forward):
+        del vars(model)["forward"]
+        vars(model).update({"forward": forward.replaced} if forward.replaced else {})
 
 
 def set_memory_budget(model: nn.Module, size: Size) -> MemoryBudget:

@@ -1,5 +1,6 @@
 """Ties a model's modules to its native budget, and finds the budget that a call belongs to."""
 
+import operator
 import threading
 import warnings
 import weakref
@@ -78,7 +79,7 @@ class Steering:
         self._repeated = list(map(weakref.ref, repeated_in(model)))
         self.blocks = weakref.WeakSet(find_blocks(model))
         for block in self.blocks:
-            vars(block).setdefault(_CALL, _BlockCall(block))
+            vars(block)[_CALL] = vars(block).get(_CALL) or _BlockCall(block)
 
     def _find_weights(self, model: nn.Module) -> None:
         parameters, buffers = list(model.named_parameters()), list(model.named_buffers())
@@ -91,9 +92,13 @@ class Steering:
     def _release_blocks(self) -> None:
         blocks, self.blocks = self.blocks, weakref.WeakSet()
         for block in blocks:
-            is_ours = isinstance(vars(block).get(_CALL), _BlockCall)
-            if is_ours and not any(block in other.blocks for other in _living):
-                del vars(block)[_CALL]
+            if not any(block in other.blocks for other in _living):
+                release_block(block)
+
+
+def release_block(block: nn.Module) -> None:
+    if isinstance(vars(block).get(_CALL), _BlockCall):
+        del vars(block)[_CALL]
 
 
 def current() -> Steering | None:
@@ -117,6 +122,10 @@ _CALL = "_compiled_call_impl"
 class _BlockCall:
     def __init__(self, block: nn.Module) -> None:
         self._block = weakref.ref(block)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As None, for a block that copies or pickles itself in its own way."""
+        return operator.getitem, ([None], 0)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block: Any = self._block()

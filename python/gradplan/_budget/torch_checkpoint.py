@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
 
 from gradplan import _native
@@ -77,11 +78,22 @@ def _phases(
         segment.end()
 
 
+def _original(saved: Tensor | None) -> Tensor | None:
+    """Under saved-tensor hooks, a weight comes back without attributes such as `main_grad`."""
+    if type(saved) is not Tensor or not (saved.is_leaf and saved.requires_grad):
+        return saved
+    leaf = _native.accumulated_leaf(saved)
+    return saved if leaf is None else leaf
+
+
 def install() -> None:
     if "apply" in vars(checkpoint.CheckpointFunction):
         return
     module: Any = checkpoint
     module.CheckpointFunction.apply = classmethod(_apply)
+    context: Any = BackwardCFunction
+    unpack = context.saved_tensors.__get__
+    context.saved_tensors = property(lambda ctx: tuple(map(_original, unpack(ctx))))
 
     # Newer releases of torch have given it another name and other arguments.
     if newer := getattr(module, "_checkpoint_without_reentrant_generator_impl", None):

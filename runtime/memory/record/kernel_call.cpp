@@ -133,8 +133,7 @@ void KernelCall::runAgain(Values& values) const {
 
   const c10::impl::ExcludeDispatchKeyGuard belowAutograd(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  callUnderOldModes(stack);
-  for (const c10::IValue& returned : stack)
+  for (const c10::IValue& returned : runOn(std::move(stack)))
     forEachTensor(returned, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
   for (const auto& [value, geometry, position] : results) {
     TORCH_CHECK(position < tensors.size(), "gradplan: ", op_.schema().name(),
@@ -144,17 +143,25 @@ void KernelCall::runAgain(Values& values) const {
   }
 }
 
-void KernelCall::callUnderOldModes(torch::jit::Stack& stack) const {
+torch::jit::Stack KernelCall::runOn(torch::jit::Stack stack) const {
+  using Key = c10::DispatchKey;
+  // Backward may run under vmap, which would refuse a random operator.
+  constexpr c10::DispatchKeySet kTransforms{Key::VmapMode, Key::FuncTorchVmapMode,
+                                            Key::FuncTorchDynamicLayerFrontMode,
+                                            Key::FuncTorchDynamicLayerBackMode};
   const c10::AutoGradMode gradMode(hasGradMode_);
   const c10::AutoFwGradMode asInCustomForward(false); // How a tracer tells this from backward.
   const c10::impl::ForceDispatchKeyGuard autocast(
-      c10::impl::tls_local_dispatch_key_set().included_,
+      c10::impl::tls_local_dispatch_key_set().included_ - kTransforms,
       excluded_ | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   at::ScalarType outerType = at::ScalarType::Undefined;
   if (autocastType_ != at::ScalarType::Undefined) {
     outerType = at::autocast::get_autocast_dtype(device_.type());
     at::autocast::set_autocast_dtype(device_.type(), autocastType_);
   }
+  const caffe2::TypeMeta outerDefault = c10::get_default_dtype();
+  if (outerDefault != defaultType_) // Lightning sets it for the forward alone.
+    c10::set_default_dtype(defaultType_);
   std::unique_lock<std::recursive_mutex> lock;
   at::Generator present;
   if (generatorIndex_) {
@@ -165,6 +172,8 @@ void KernelCall::callUnderOldModes(torch::jit::Stack& stack) const {
     setState(generator_, randomState_);
   }
   const auto restore = llvm::make_scope_exit([&] {
+    if (outerDefault != defaultType_)
+      c10::set_default_dtype(outerDefault);
     if (present.defined())
       setState(generator_, present);
     if (outerType != at::ScalarType::Undefined)
@@ -173,6 +182,7 @@ void KernelCall::callUnderOldModes(torch::jit::Stack& stack) const {
   const c10::OptionalDeviceGuard onDevice(device_.is_meta() ? std::nullopt
                                                             : std::optional(device_));
   op_.callBoxed(stack);
+  return stack;
 }
 
 } // namespace gradplan

@@ -4,6 +4,7 @@
 #include "runtime/recompute/saved_values.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/DefaultDtype.h>
 
 namespace gradplan {
 
@@ -25,6 +26,10 @@ struct Geometry {
 bool isPlain(const at::Tensor& tensor);
 /// A Python number, which autograd never saves and nothing can write to.
 bool isNumber(const at::Tensor& tensor);
+
+inline const at::TensorBase& baseOf(const at::Tensor& tensor) {
+  return tensor.is_view() ? tensor._base() : static_cast<const at::TensorBase&>(tensor);
+}
 
 /// One call of an operator, with values in the places of its tensors. Each `Data` is a `Snapshot`.
 class KernelCall {
@@ -49,6 +54,8 @@ public:
   /// Makes the call for the first time, on the arguments at the top of the stack.
   void runFirst(llvm::function_ref<void()> call, torch::jit::Stack& stack);
   void runAgain(Values& values) const;
+  /// The same on these arguments. Returns its results.
+  torch::jit::Stack runOn(torch::jit::Stack stack) const;
 
   llvm::ArrayRef<c10::IValue> arguments() const { return arguments_; }
 
@@ -58,7 +65,6 @@ public:
 
 private:
   void noteGenerator();
-  void callUnderOldModes(torch::jit::Stack& stack) const;
 
   c10::OperatorHandle op_;
   std::vector<c10::IValue> arguments_;
@@ -66,6 +72,7 @@ private:
   /// An LSTM's results depend on the mode, and autocast acts on the operators inside a kernel.
   bool hasGradMode_;
   c10::DispatchKeySet excluded_;
+  caffe2::TypeMeta defaultType_ = c10::get_default_dtype();
   at::ScalarType autocastType_ = at::ScalarType::Undefined;
   /// The generator that it draws from, its earlier state, and the argument that can name another.
   at::Generator generator_;

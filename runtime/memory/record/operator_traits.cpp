@@ -1,8 +1,13 @@
 #include "runtime/memory/record/operator_traits.h"
 
+#include "planner/trace/values.h"
+
+#include <ATen/ops/allclose.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringRef.h>
+
+#include <mutex>
 
 namespace gradplan {
 namespace {
@@ -11,6 +16,17 @@ bool nameHasAny(const c10::FunctionSchema& schema, std::initializer_list<llvm::S
   const llvm::StringRef name = schema.name();
   return llvm::any_of(words, [&](llvm::StringRef word) { return name.contains(word); });
 }
+
+struct Repeats {
+  /// Never destroyed: other threads may be recording when the process exits.
+  static Repeats& get() {
+    static auto* const instance = new Repeats;
+    return *instance;
+  }
+
+  std::mutex mutex;
+  std::unordered_map<c10::OperatorName, bool> verdicts;
+};
 
 } // namespace
 
@@ -34,11 +50,42 @@ bool isRepeatable(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
       !op.hasComputedKernelForDispatchKey(backend))
     return false;
   // cuDNN's recurrent layers keep their random state in a tensor, which the schema does not mark.
-  return !isCollective(op.schema()) && !op.schema().argumentIndexWithName("dropout_state") &&
+  return !isCollective(op.schema()) && repeatsItself(op).value_or(true) &&
+         !op.schema().argumentIndexWithName("dropout_state") &&
          llvm::none_of(arguments, [](const c10::IValue& argument) {
            return argument.isObject() || argument.isCapsule() || argument.isPyObject() ||
                   argument.isStorage() || argument.isStream();
          });
+}
+
+std::optional<bool> repeatsItself(const c10::OperatorHandle& op) {
+  if (isFromAten(op.schema()))
+    return true;
+  Repeats& repeats = Repeats::get();
+  const std::scoped_lock lock(repeats.mutex);
+  const auto found = repeats.verdicts.find(op.operator_name());
+  return found == repeats.verdicts.end() ? std::nullopt : std::optional(found->second);
+}
+
+// Only the first result counts. The others can be scratch memory that the kernel leaves unwritten.
+bool noteRepeat(const c10::OperatorHandle& op, llvm::ArrayRef<c10::IValue> first,
+                llvm::ArrayRef<c10::IValue> second) {
+  if (first.empty())
+    return true;
+  const at::NoGradGuard noGradients;
+  const auto agree = [](const at::Tensor& a, const at::Tensor& b) {
+    if (a.sizes() != b.sizes() || a.layout() != at::kStrided)
+      return false;
+    if (!a.is_floating_point() || a.itemsize() == 1)
+      return a.equal(b);
+    const double rounding = a.itemsize() == 2 ? 2e-2 : 1e-4;
+    return a.equal(b) || at::allclose(a, b, rounding, rounding / 10, /*equal_nan=*/true);
+  };
+  const bool agrees =
+      std::ranges::equal(tensorsIn(first.front()), tensorsIn(second.front()), agree);
+  Repeats& repeats = Repeats::get();
+  const std::scoped_lock lock(repeats.mutex);
+  return repeats.verdicts[op.operator_name()] = agrees;
 }
 
 bool roundsUnsteadily(const c10::OperatorHandle& op) {

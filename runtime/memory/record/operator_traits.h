@@ -3,7 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <llvm/ADT/ArrayRef.h>
 
-// What can be told of an operator's call before it runs.
+// What can be told of an operator's call.
 
 namespace gradplan {
 
@@ -13,6 +13,12 @@ bool isCollective(const c10::FunctionSchema& schema);
 /// Whether a call with the same tensors and random state gives the same results, and does no more.
 bool isRepeatable(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   llvm::ArrayRef<c10::IValue> arguments);
+
+/// A library's operator may draw from a generator of its own. So it is empty for one of those,
+/// until `noteRepeat` has been given the results of one call and of its repeat.
+std::optional<bool> repeatsItself(const c10::OperatorHandle& op);
+bool noteRepeat(const c10::OperatorHandle& op, llvm::ArrayRef<c10::IValue> first,
+                llvm::ArrayRef<c10::IValue> second);
 
 /// Whether its last bits can differ from run to run, as a sum of atomic additions does.
 bool roundsUnsteadily(const c10::OperatorHandle& op);

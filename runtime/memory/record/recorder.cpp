@@ -13,32 +13,11 @@
 namespace gradplan {
 namespace {
 
-const at::TensorBase& baseOf(const at::Tensor& tensor) {
-  return tensor.is_view() ? tensor._base() : static_cast<const at::TensorBase&>(tensor);
-}
-
 int64_t bytesOf(const c10::Storage& storage) {
   return static_cast<int64_t>(std::min<size_t>(storage.nbytes(), kMaxSegmentBytes));
 }
 
 } // namespace
-
-/// An operator that is being recorded.
-struct Recorder::Call {
-  const c10::OperatorHandle& op;
-  /// The plain tensors among its arguments, and one use for each.
-  std::vector<at::Tensor> tensors;
-  llvm::SmallVector<Use, 4> uses;
-  bool hasOtherTensors = false;
-  c10::Device device = at::kCPU;
-  /// Null if it cannot be replayed.
-  std::unique_ptr<KernelCall> kernel;
-  llvm::SmallVector<Snapshot::Read, 4> reads;
-  bool isCollective = false;
-  size_t earlierSlots = 0;
-
-  std::string name() const { return OperatorCall{op.schema()}.name().str(); }
-};
 
 Recorder::Recorder(RecordingContext context, std::string name, std::optional<Rerun> checkpoint)
     : context_(std::move(context)), name_(std::move(name)) {
@@ -58,6 +37,7 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
       current.hasOtherTensors |= !isPlain(tensor);
       if (!isPlain(tensor) || isNumber(tensor))
         return;
+      addCachedCast(tensor);
       Slot& slot = slotOf(tensor);
       stopWatching(slot, tensor);
       current.tensors.push_back(tensor);
@@ -96,31 +76,21 @@ void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                          top().front().isTensor() && current.uses.front().isWritten;
   const llvm::SaveAndRestore<const Call*> writing(write_, isInPlace ? &current : nullptr);
   const uint64_t collectives = collectivesOfThisThread();
+  const bool needsProof = current.kernel && !current.device.is_meta() && !repeatsItself(op) &&
+                          llvm::none_of(current.uses, std::mem_fn(&Use::isWritten));
+  torch::jit::Stack arguments = needsProof ? top().vec() : torch::jit::Stack();
   if (current.kernel)
     current.kernel->runFirst(call, stack);
   else
     call();
   if (!current.isCollective && collectivesOfThisThread() != collectives)
     noteCollective(current, /*isSmall=*/false);
+  if (needsProof && current.kernel &&
+      !noteRepeat(op, top(), current.kernel->runOn(std::move(arguments))))
+    current.kernel = nullptr;
   addResults(current, top());
   if (!context_.tracker->hasMeter())
     evictAll();
-}
-
-// Autograd saves a clone of what `mul_` and its like overwrite. It makes that one out of our sight.
-void Recorder::addClone(const Call& write, const at::Tensor& clone) {
-  static const c10::OperatorHandle kClone =
-      c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
-  const std::array<c10::IValue, 2> arguments{write.tensors.front(), c10::IValue()};
-  Call call{.op = kClone,
-            .tensors = {write.tensors.front()},
-            .uses = {{write.uses.front().slot, false}},
-            .device = write.device,
-            .kernel = std::make_unique<KernelCall>(kClone, arguments, write.device),
-            .earlierSlots = slots_.size()};
-  call.kernel->operands.push_back(write.kernel->operands.front());
-  call.kernel->operands.front().needsCopy = false;
-  addResults(call, c10::IValue(clone));
 }
 
 void Recorder::noteCollective(Call& call, bool isSmall) {
@@ -134,7 +104,8 @@ void Recorder::addOperands(Call& call) {
     Slot& slot = *use.slot;
     if (!slot.value) {
       const Snapshot::Guard guard = guardFor(tensor, isFromAten(call.op.schema()));
-      const Data snapshot = call.reads.emplace_back(tensor.storage(), guard).snapshot();
+      const Data snapshot =
+          call.reads.emplace_back(tensor.storage(), guard, context_.backwards).snapshot();
       if (!slot.input || values_[*slot.input] != snapshot)
         slot.input = addValue({}, snapshot);
     }
@@ -275,6 +246,13 @@ SavedTensor::Reference Recorder::save(const at::Tensor& tensor) {
     kernels_->saved.push_back({.geometry = reference.geometry});
   }
   return reference;
+}
+
+void Recorder::noteAssignment(const at::Tensor& tensor, const at::Tensor& data) {
+  const Slot* slot =
+      isPlain(tensor) ? slotsByStorage_.lookup(tensor.storage().unsafeGetStorageImpl()) : nullptr;
+  if (const std::shared_ptr<SavedStorage> saved = slot ? slot->saved.lock() : nullptr)
+    saved->assigned.emplace_back(tensor.unsafeGetTensorImpl(), data.tensor_data());
 }
 
 std::shared_ptr<SavedStorage> Recorder::saveStorage(const at::Tensor& tensor, size_t nested) {

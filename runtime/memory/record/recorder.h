@@ -1,6 +1,7 @@
 #pragma once
 
 #include "planner/trace/engine.h"
+#include "planner/trace/profile/kernel_work.h"
 #include "runtime/memory/record/tape_kernels.h"
 #include "runtime/memory/record/weight_index.h"
 
@@ -17,6 +18,7 @@ struct RecordingContext {
   Device prices;
   std::shared_ptr<const WeightIndex> weights;
   std::shared_ptr<MemoryTracker> tracker;
+  BackwardCount backwards = std::make_shared<std::atomic<uint64_t>>();
 };
 
 /// Writes one call of a segment to a tape. Only the thread that runs the segment may call it.
@@ -34,6 +36,8 @@ public:
   void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack,
               llvm::function_ref<void()> call);
   SavedTensor::Reference save(const at::Tensor& tensor);
+  /// Before `tensor.data = data`.
+  void noteAssignment(const at::Tensor& tensor, const at::Tensor& data);
 
   /// What a checkpoint inside the segment saves is dropped when it ends, as the script meant.
   void beginNested(at::TensorList inputs);
@@ -82,6 +86,7 @@ private:
   void addOperands(Call& call);
   void addResults(Call& call, llvm::ArrayRef<c10::IValue> returned);
   void addClone(const Call& write, const at::Tensor& clone);
+  void addCachedCast(const at::Tensor& tensor);
   void noteCollective(Call& call, bool isSmall);
   bool isOnOtherStream(c10::Device device) const;
   std::shared_ptr<SavedStorage> saveStorage(const at::Tensor& tensor, size_t nested);
@@ -121,6 +126,23 @@ private:
   bool usesOtherDevice_ = false;
   bool hasCollective_ = false;
   bool hasLargeCollective_ = false;
+};
+
+/// An operator that is being recorded.
+struct Recorder::Call {
+  const c10::OperatorHandle& op;
+  /// The plain tensors among its arguments, and one use for each.
+  std::vector<at::Tensor> tensors;
+  llvm::SmallVector<Use, 4> uses;
+  bool hasOtherTensors = false;
+  c10::Device device = at::kCPU;
+  /// Null if it cannot be replayed.
+  std::unique_ptr<KernelCall> kernel;
+  llvm::SmallVector<Snapshot::Read, 4> reads;
+  bool isCollective = false;
+  size_t earlierSlots = 0;
+
+  std::string name() const { return OperatorCall{op.schema()}.name().str(); }
 };
 
 } // namespace gradplan

@@ -61,7 +61,8 @@ void Recorder::finish() {
   segment.tape = std::move(tape_);
   segment.values = std::move(values_);
   segment.kernels = std::move(kernels_);
-  const auto tracked = std::make_shared<TrackedSegment>(context_.tracker, std::move(segment));
+  const auto tracked =
+      std::make_shared<TrackedSegment>(context_.tracker, context_.backwards, std::move(segment));
   for (const std::shared_ptr<SavedStorage>& storage : saved)
     storage->segment = tracked;
 }
@@ -123,10 +124,11 @@ Recorder::Kept Recorder::findObstacles() {
     if (slot.storage) {
       const c10::StorageImpl* storage = slot.storage->_unsafe_get_target();
       const Data* input = slot.input ? &values_[*slot.input] : nullptr;
-      const bool isRead =
-          input && input->use_count() == 1 && static_cast<Snapshot*>(input->get())->shares(storage);
-      const size_t ours = (saved ? 1 : 0) + (isRead ? 1 : 0);
-      bytes = ours > 0 && slot.storage->use_count() == ours ? storage->nbytes() : 0;
+      const auto* read =
+          input && input->use_count() == 1 ? static_cast<Snapshot*>(input->get()) : nullptr;
+      const size_t ours = (saved ? 1 : 0) + (read && read->shares(storage) ? 1 : 0);
+      if (slot.storage->use_count() == ours)
+        bytes = ours > 0 ? static_cast<int64_t>(storage->nbytes()) : read ? read->bytes() : 0;
     } else if (saved) {
       const at::Tensor& whole = *static_cast<at::Tensor*>(values_[saved->value].get());
       bytes = whole.use_count() == 1 ? whole.numel() * whole.element_size() : 0;

@@ -17,9 +17,10 @@ std::function<void()> replayNoteFor(const RecordedSegment& segment) {
 
 } // namespace
 
-TrackedSegment::TrackedSegment(std::shared_ptr<MemoryTracker> tracker, RecordedSegment segment)
+TrackedSegment::TrackedSegment(std::shared_ptr<MemoryTracker> tracker, BackwardCount backwards,
+                               RecordedSegment segment)
     : noteReplay(replayNoteFor(segment)), tracker(std::move(tracker)),
-      id(this->tracker->add(std::move(segment))) {}
+      backwards(std::move(backwards)), id(this->tracker->add(std::move(segment))) {}
 
 Data TrackedSegment::fetch(ValueId value) {
   if (noteReplay)
@@ -27,7 +28,7 @@ Data TrackedSegment::fetch(ValueId value) {
   engine::GraphTask* task = engine::currentTask();
   const bool isLast = task && !engine::retainsGraph(*task);
   if (task && latestTask.exchange(engine::idOf(*task)) != engine::idOf(*task)) {
-    noteBackward();
+    *backwards += engine::runsWholeGraph(*task) ? 1 : 0;
     if (!isLast)
       engine::queueFinalCallback(*task, [tracker = tracker] { tracker->endBackward(); });
   }
@@ -58,6 +59,8 @@ at::Tensor withoutHistory(const at::Tensor& tensor) {
 void SavedTensor::call_pack_hook(const at::Tensor& tensor) {
   counter_ = tensor.unsafeGetTensorImpl()->version_counter();
   version_ = counter_.current_version();
+  if (tensor.is_leaf() || tensor.grad_fn()->sequence_nr() + 1 != at::sequence_number::peek())
+    input_ = tensor.unsafeGetTensorImpl();
   reference_ = save_(tensor);
   if (!reference_.storage)
     tensor_ = withoutHistory(tensor);
@@ -72,6 +75,10 @@ at::Tensor SavedTensor::call_unpack_hook() {
   const auto& [storage, geometry] = reference_;
   if (!storage)
     return tensor_;
+  for (const auto& [input, assigned] : llvm::reverse(storage->assigned)) {
+    if (input == input_)
+      return assigned;
+  }
   const Data data = storage->fetch(/*isWhole=*/!geometry);
   if (!geometry)
     return *static_cast<at::Tensor*>(data.get());

@@ -13,7 +13,8 @@ inline constexpr c10::DispatchKey kRecordingKey = c10::DispatchKey::DeferredInit
 
 /// A segment's place in the tracker, for as long as autograd holds anything that it saved.
 struct TrackedSegment {
-  TrackedSegment(std::shared_ptr<MemoryTracker> tracker, RecordedSegment segment);
+  TrackedSegment(std::shared_ptr<MemoryTracker> tracker, BackwardCount backwards,
+                 RecordedSegment segment);
   ~TrackedSegment() { tracker->remove(id); }
   TrackedSegment(const TrackedSegment&) = delete;
   TrackedSegment& operator=(const TrackedSegment&) = delete;
@@ -23,6 +24,7 @@ struct TrackedSegment {
   /// Only while a step is being profiled.
   std::function<void()> noteReplay;
   std::shared_ptr<MemoryTracker> tracker;
+  BackwardCount backwards;
   MemoryTracker::SegmentId id;
   std::atomic<uint64_t> latestTask = UINT64_MAX;
 };
@@ -47,6 +49,8 @@ struct SavedStorage {
   std::shared_ptr<EscapedStorage> escaped;
   /// For a checkpoint inside the segment, its inputs.
   std::shared_ptr<void> nestedInputs;
+  /// The tensors over it whose `.data` the segment has assigned, each with its new data.
+  std::vector<std::pair<const c10::TensorImpl*, at::Tensor>> assigned;
 };
 
 /// What autograd holds in the place of a saved tensor.
@@ -73,6 +77,8 @@ private:
   Save save_;
   Reference reference_;
   at::Tensor tensor_;
+  /// Autograd would hold an operator's input itself, and so see an assignment to its `.data`.
+  const c10::TensorImpl* input_ = nullptr;
   c10::VariableVersion counter_;
   uint32_t version_ = 0;
 };

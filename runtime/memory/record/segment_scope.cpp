@@ -31,6 +31,9 @@ void recordOperator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   };
   const size_t count = op.schema().arguments().size();
   Recorder* active = activeRecorder();
+  // An assignment to `.data` is no operator, but makes this check first.
+  if (active && op.schema().name() == "aten::_has_compatible_shallow_copy_type")
+    active->noteAssignment(stack->end()[-2].toTensor(), stack->back().toTensor());
   if (!active || isComposite(op) || op.schema().name().starts_with("profiler::") ||
       (keys.has_any(c10::autocast_dispatch_keyset) &&
        isCalledAgainByAutocast(

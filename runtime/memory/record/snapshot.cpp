@@ -9,6 +9,7 @@
 #include <llvm/ADT/Sequence.h>
 #include <torch/library.h>
 
+#include <cstring>
 #include <mutex>
 #include <pthread.h>
 
@@ -20,6 +21,7 @@ namespace {
 struct Readers {
   struct Entry {
     std::weak_ptr<Snapshot> snapshot;
+    std::weak_ptr<Snapshot> copy;
     std::weak_ptr<EscapedStorage> escaped;
   };
 
@@ -32,13 +34,12 @@ struct Readers {
   void eraseIfUnused(const c10::StorageImpl* storage) {
     const auto found = entries.find(storage);
     if (found != entries.end() && found->second.snapshot.expired() &&
-        found->second.escaped.expired())
+        found->second.copy.expired() && found->second.escaped.expired())
       entries.erase(found);
   }
 
   std::mutex mutex;
   llvm::DenseMap<const c10::StorageImpl*, Entry> entries;
-  std::atomic<uint64_t> backwards = 0;
 };
 
 void beforeWritesTo(const c10::IValue& argument) {
@@ -94,10 +95,6 @@ void watchWrites() {
   [[maybe_unused]] static const torch::Library* const kLibrary = registerWriteWatch();
 }
 
-void noteBackward() {
-  Readers::get().backwards += 1;
-}
-
 c10::Storage copyOf(const c10::Storage& storage) {
   const c10::impl::ForceDispatchKeyGuard unseen(
       c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
@@ -124,7 +121,7 @@ void beforeWrite(c10::StorageImpl* storage) {
     snapshot->watch_.stop(*storage);
     contents = snapshot->watch_.takeOldContents();
     const bool isWanted = snapshot->guard_ != Snapshot::Guard::OperatorsUntilBackward ||
-                          snapshot->backwards_ == readers.backwards;
+                          snapshot->backwardsAtRead_ == *snapshot->backwards_;
     if (!contents && isWanted) {
       const c10::Storage present = snapshot->storage_;
       lock.unlock();
@@ -138,12 +135,38 @@ void beforeWrite(c10::StorageImpl* storage) {
 }
 
 Snapshot::~Snapshot() {
-  if (!shared_)
+  if (!shared_ && !copied_)
     return;
   Readers& readers = Readers::get();
   const std::scoped_lock lock(readers.mutex);
-  watch_.stop(*shared_);
-  readers.eraseIfUnused(shared_);
+  if (shared_)
+    watch_.stop(*shared_);
+  readers.eraseIfUnused(shared_ ? shared_ : copied_);
+}
+
+// Each layer may read one mask, so equal contents share a copy.
+std::shared_ptr<Snapshot> Snapshot::copy(const c10::Storage& storage) {
+  Readers& readers = Readers::get();
+  const c10::StorageImpl* address = storage.unsafeGetStorageImpl();
+  std::unique_lock lock(readers.mutex);
+  std::shared_ptr<Snapshot> copy = readers.entries.lookup(address).copy.lock();
+  lock.unlock();
+  if (copy && storage.device().is_cpu() && copy->storage_.device().is_cpu() &&
+      copy->bytes_ == storage.nbytes() && storage.data() &&
+      std::memcmp(copy->storage_.data(), storage.data(), copy->bytes_) == 0)
+    return copy;
+  copy = std::make_shared<Snapshot>(copyOf(storage));
+  copy->copied_ = address;
+  lock.lock();
+  readers.entries[address].copy = copy;
+  return copy;
+}
+
+bool Snapshot::isUnchangedSince(const c10::Storage& storage, uint64_t sequence) {
+  std::shared_ptr<Snapshot> snapshot;
+  const std::scoped_lock lock(Readers::get().mutex);
+  snapshot = Readers::get().entries.lookup(storage.unsafeGetStorageImpl()).snapshot.lock();
+  return snapshot && snapshot->shared_ && snapshot->sequence_ <= sequence;
 }
 
 bool Snapshot::shares(const c10::StorageImpl* storage) const {
@@ -173,7 +196,8 @@ Snapshot::Read::Read(std::shared_ptr<Snapshot> snapshot) {
   snapshot_ = std::move(snapshot);
 }
 
-Snapshot::Read::Read(const c10::Storage& storage, Guard guard) : storage_(storage) {
+Snapshot::Read::Read(const c10::Storage& storage, Guard guard, const BackwardCount& backwards)
+    : storage_(storage) {
   Readers& readers = Readers::get();
   c10::StorageImpl* address = storage.unsafeGetStorageImpl();
   std::shared_ptr<Snapshot> earlier;
@@ -192,11 +216,13 @@ Snapshot::Read::Read(const c10::Storage& storage, Guard guard) : storage_(storag
       snapshot_->reads_ = 1;
       readers.entries[address].snapshot = snapshot_;
     }
-    if (snapshot_)
-      snapshot_->backwards_ = readers.backwards;
+    if (snapshot_) {
+      snapshot_->backwards_ = backwards;
+      snapshot_->backwardsAtRead_ = *backwards;
+    }
   }
   if (!snapshot_)
-    snapshot_ = std::make_shared<Snapshot>(copyOf(storage));
+    snapshot_ = copy(storage);
 }
 
 Snapshot::Read::~Read() {

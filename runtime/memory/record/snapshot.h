@@ -2,6 +2,9 @@
 
 #include "runtime/memory/record/pointer_watch.h"
 
+#include <ATen/SequenceNumber.h>
+
+#include <atomic>
 #include <memory>
 
 namespace gradplan {
@@ -12,8 +15,9 @@ using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 void watchWrites();
 /// Those that count on what the storage holds now get a copy.
 void beforeWrite(c10::StorageImpl* storage);
-/// A backward pass has reached a segment.
-void noteBackward();
+
+/// Counts the `backward()` calls that have reached one model's segments.
+using BackwardCount = std::shared_ptr<std::atomic<uint64_t>>;
 
 /// A copy that no dispatch mode, recording or autograd sees.
 c10::Storage copyOf(const c10::Storage& storage);
@@ -46,7 +50,7 @@ public:
     /// Throws if the contents are lost.
     explicit Read(std::shared_ptr<Snapshot> snapshot);
     /// Of the present contents. All who take one between two writes share it.
-    Read(const c10::Storage& storage, Guard guard);
+    Read(const c10::Storage& storage, Guard guard, const BackwardCount& backwards);
     ~Read();
     Read(Read&&) = default;
     Read& operator=(Read&&) = default;
@@ -62,10 +66,15 @@ public:
   /// Only for one that was made by the constructor.
   const c10::Storage& unguarded() const { return storage_; }
   bool shares(const c10::StorageImpl* storage) const;
+  int64_t bytes() const { return static_cast<int64_t>(bytes_); }
+
+  /// Whether a snapshot shows that nothing has written to it since autograd gave out this number.
+  static bool isUnchangedSince(const c10::Storage& storage, uint64_t sequence);
 
 private:
   friend void beforeWrite(c10::StorageImpl* storage);
 
+  static std::shared_ptr<Snapshot> copy(const c10::Storage& storage);
   void beginRead();
 
   c10::Storage storage_;
@@ -75,7 +84,11 @@ private:
   Guard guard_ = Guard::Operators;
   PointerWatch watch_;
   int reads_ = 0;
-  uint64_t backwards_ = 0;
+  /// Set if it began as a copy of this storage.
+  const c10::StorageImpl* copied_ = nullptr;
+  uint64_t sequence_ = at::sequence_number::peek();
+  BackwardCount backwards_;
+  uint64_t backwardsAtRead_ = 0;
 };
 
 /// A saved tensor's storage that the script holds too. Autograd would see what the script writes
