@@ -4,6 +4,7 @@
 #include "passes/passes.h"
 #include "passes/recompute/evictions.h"
 #include "planner/cost/cost_model.h"
+#include "planner/cost/eviction_sweep.h"
 #include "planner/cost/memory_model.h"
 
 namespace gradplan {
@@ -23,34 +24,11 @@ std::optional<CheckpointReason> obstacleIn(const Segment& segment, bool hasTapes
   return hasTapes ? std::optional(CheckpointReason::Custom) : std::nullopt;
 }
 
-/// How many evictions each span takes.
-std::vector<uint32_t> evictWithin(int64_t limit, const Findings& findings,
-                                  llvm::ArrayRef<Span> spans, const JobPrediction& frugal) {
-  std::vector<std::vector<Eviction>> evictions;
-  for (const Span& span : spans)
-    evictions.push_back(evictionsOf(findings.segments[span.segment]));
-  std::vector<uint32_t> taken(spans.size());
-  for (const MemoryPoint& point : frugal.curve) {
-    EvictionQueue queue;
-    const auto offer = [&](size_t i) {
-      if (taken[i] < evictions[i].size())
-        queue.emplace(priceOf(evictions[i][taken[i]]), i);
-    };
-    int64_t excess = point.parts.total() - limit;
-    for (size_t i = 0; i < spans.size(); ++i) {
-      if (!spans[i].holds(point.at))
-        continue;
-      offer(i);
-      for (const Eviction& kept : llvm::drop_begin(evictions[i], taken[i]))
-        excess = std::min(excess + kept.bytes, 8 * kMaxBytes);
-    }
-    while (excess > 0 && !queue.empty()) {
-      const size_t i = queue.extract(queue.begin()).value().second;
-      excess -= evictions[i][taken[i]++].bytes;
-      offer(i);
-    }
-  }
-  return taken;
+std::vector<EvictionSweep::Holder> evictWithin(int64_t limit, EvictionSweep sweep,
+                                               const JobPrediction& frugal) {
+  for (const MemoryPoint& point : frugal.curve)
+    sweep.advance(point.at, limit - point.parts.total());
+  return std::move(sweep.holders);
 }
 
 } // namespace
@@ -89,20 +67,19 @@ void chooseCheckpoints(const Findings& findings, const PlanOptions& options, Pro
     plan.choices.push_back(
         {obstacleIn(findings.segments[i], hasTapes).value_or(CheckpointReason::NoRoom), i});
 
-  std::vector<Span> spans = spansOfSegments(findings, *findings.memory);
-  std::erase_if(spans, [&](const Span& span) {
-    return plan.choices[span.segment].reason != CheckpointReason::NoRoom;
+  EvictionSweep sweep(findings, *findings.memory);
+  std::erase_if(sweep.holders, [&](const EvictionSweep::Holder& holder) {
+    return plan.choices[holder.segment].reason != CheckpointReason::NoRoom;
   });
-  const std::vector<uint32_t> taken =
-      evictWithin(usablePartOf(plan.bytes), findings, spans, frugal);
-  const std::vector<uint32_t> takenAtLeast = evictWithin(plan.least, findings, spans, frugal);
-  for (size_t i = 0; i < spans.size(); ++i) {
-    CheckpointChoice& choice = plan.choices[spans[i].segment];
-    choice.reason = reasonAfter(evictionsOf(findings.segments[choice.segment]), taken[i]);
-    if (choice.reason == CheckpointReason::Fits && takenAtLeast[i] == 0)
+  const auto withinBudget = evictWithin(usablePartOf(plan.bytes), sweep, frugal);
+  const auto withinLeast = evictWithin(plan.least, sweep, frugal);
+  for (const auto& [holder, atLeast] : llvm::zip(withinBudget, withinLeast)) {
+    CheckpointChoice& choice = plan.choices[holder.segment];
+    choice.reason = reasonAfter(holder.evictions, holder.taken);
+    if (choice.reason == CheckpointReason::Fits && atLeast.taken == 0)
       choice.reason = CheckpointReason::Free;
     if (choice.reason == CheckpointReason::Partly)
-      choice.evictions = taken[i];
+      choice.evictions = holder.taken;
   }
   program.budget = std::move(plan);
 }

@@ -9,10 +9,9 @@
 #include "passes/recompute/evictions.h"
 
 #include "passes/recompute/min_cut.h"
+#include "planner/cost/eviction_sweep.h"
 
 #include <llvm/ADT/IntEqClasses.h>
-
-#include <limits>
 
 namespace gradplan {
 namespace {
@@ -127,12 +126,6 @@ std::vector<Eviction> planEvictions(const Tape& tape) {
   if (tape.canRerun)
     evictions.push_back({.bytes = tape.obstacleBytes, .time = 1});
   return evictions;
-}
-
-double priceOf(const Eviction& eviction) {
-  return eviction.isRerun() ? std::numeric_limits<double>::infinity()
-                            : static_cast<double>(eviction.time) /
-                                  static_cast<double>(std::max<int64_t>(eviction.bytes, 1));
 }
 
 } // namespace gradplan

@@ -1,6 +1,7 @@
 #include "planner/cost/memory_model.h"
 
 #include "planner/cost/devices.h"
+#include "planner/cost/eviction_sweep.h"
 #include "planner/cost/optimizers.h"
 
 namespace gradplan {
@@ -33,24 +34,18 @@ int64_t movedIntoBuckets(const Schedule& schedule, const StepPrediction& step, M
   return bytes;
 }
 
-/// What the program's budget spares each segment: evictions that it does not take.
-std::vector<Eviction> sparedEvictions(const Findings& findings, const Program& program) {
-  std::vector<Eviction> sums(findings.segments.size());
-  for (const CheckpointChoice& choice : program.budget.value_or(BudgetPlan()).choices) {
-    const Segment& segment = findings.segments[choice.segment];
-    const std::vector<Eviction> all = evictionsOf(segment);
-    double whole = 0;
-    for (const Eviction& eviction : all)
-      whole += static_cast<double>(eviction.time);
-    Eviction& sum = sums[choice.segment];
-    double share = 0;
-    for (const Eviction& eviction : choice.spared(all)) {
-      sum.bytes = std::min(sum.bytes + eviction.bytes, kMaxBytes);
-      share += static_cast<double>(eviction.time) / std::max(whole, 1.0);
-    }
-    sum.time = std::llround(share * static_cast<double>(segment.recompute));
+/// Its segments take no more evictions than the program's budget has chosen.
+EvictionSweep sweepUnder(const Schedule& schedule, const MemoryUse& use) {
+  std::map<uint32_t, CheckpointChoice> choices;
+  for (const CheckpointChoice& choice : schedule.program.budget.value_or(BudgetPlan()).choices) {
+    if (choice.reason <= CheckpointReason::Rerun)
+      choices[choice.segment] = choice;
   }
-  return sums;
+  EvictionSweep sweep(schedule.findings, use);
+  std::erase_if(sweep.holders, [&](auto& holder) { return !choices.contains(holder.segment); });
+  for (EvictionSweep::Holder& holder : sweep.holders)
+    holder.allowed -= choices[holder.segment].spared(holder.evictions).size();
+  return sweep;
 }
 
 double perSecond(int64_t count, uint32_t microBatches, Microseconds duration) {
@@ -75,25 +70,20 @@ int64_t automaticBudget(int64_t size, int64_t available) {
   return usable / (100 + kMarginPercent) * 100;
 }
 
-// Without a recording, a segment's forward begins no sooner than those before it have taken their
-// recomputes' time.
-std::vector<Span> spansOfSegments(const Findings& findings, const MemoryUse& use) {
-  std::vector<Span> spans;
-  Microseconds from = 0;
-  for (auto i = static_cast<uint32_t>(findings.segments.size()); i-- > 0;) {
-    if (const Segment& segment = findings.segments[i]; segment.depth == 0) {
-      spans.push_back(
-          {i, segment.recording ? segment.recording->at : from, use.backwardAt + segment.at});
-      from = std::min(from + segment.recompute, use.backwardAt);
-    }
-  }
-  return spans;
-}
-
 Microseconds sparedTime(const Findings& findings, const Program& program) {
   Microseconds time = 0;
-  for (const Eviction& spared : sparedEvictions(findings, program))
-    time += spared.time;
+  const auto timeOf = [](llvm::ArrayRef<Eviction> evictions) {
+    double sum = 0;
+    for (const Eviction& eviction : evictions)
+      sum += static_cast<double>(eviction.time);
+    return sum;
+  };
+  for (const CheckpointChoice& choice : program.budget.value_or(BudgetPlan()).choices) {
+    const Segment& segment = findings.segments[choice.segment];
+    const std::vector<Eviction> all = evictionsOf(segment);
+    const double share = timeOf(choice.spared(all)) / std::max(timeOf(all), 1.0);
+    time += std::llround(share * static_cast<double>(segment.recompute));
+  }
   return std::min(time, findings.duration);
 }
 
@@ -103,8 +93,8 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
   const OptimizerCost optimizer = optimizerCost(training.optimizer, device, schedule.findings);
   const int64_t buckets = bucketMemory(schedule);
   const int64_t workspace = blasWorkspace(device);
-  const std::vector<Span> spans = spansOfSegments(schedule.findings, use);
-  const std::vector<Eviction> kept = sparedEvictions(schedule.findings, schedule.program);
+  EvictionSweep sweep = sweepUnder(schedule, use);
+  const int64_t limit = usablePartOf(schedule.program.budget.value_or(BudgetPlan()).bytes);
 
   JobPrediction job;
   for (const MemorySample& sample : use.samples) {
@@ -116,16 +106,13 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
                       .activations = sample.activations,
                       .temporaries =
                           sample.temporaries + (isUpdate ? optimizer.temporaries : workspace)};
-    for (const Span& span : spans) {
-      const int64_t bytes = kept[span.segment].bytes;
-      parts.activations =
-          std::min(parts.activations + (span.holds(sample.at) ? bytes : 0), kMaxBytes);
-    }
     // A micro-batch that does not sync moves nothing, and so has the higher peak.
     if (training.gradientViews && (isUpdate || training.microBatches == 1)) {
       const Microseconds time = isUpdate ? INT64_MAX : sample.at - use.backwardAt;
       parts.gradients -= std::min(parts.gradients, movedIntoBuckets(schedule, step, time));
     }
+    const int64_t held = sweep.advance(sample.at, limit - parts.total());
+    parts.activations = std::min(parts.activations + held, kMaxBytes);
     job.curve.push_back({sample.site, sample.at, parts});
   }
   job.peak = *std::ranges::max_element(job.curve, {}, [](auto& p) { return p.parts.total(); });

@@ -22,18 +22,6 @@ int64_t automaticBudget(int64_t size, int64_t available);
 JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
                          const StepPrediction& step);
 
-/// When a segment would hold its activations, from the start of the step.
-struct Span {
-  uint32_t segment = 0;
-  Microseconds from = 0;
-  Microseconds until = 0;
-
-  bool holds(Microseconds time) const { return from <= time && time < until; }
-};
-
-/// Of the outermost segments, in the order of the forward.
-std::vector<Span> spansOfSegments(const Findings& findings, const MemoryUse& use);
-
 /// The recompute that the program's budget spares in each micro-batch.
 Microseconds sparedTime(const Findings& findings, const Program& program);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "passes/recompute/evictions.h"
+#include "planner/cost/eviction_sweep.h"
 #include "runtime/recompute/meter.h"
 #include "runtime/recompute/saved_values.h"
 

@@ -99,7 +99,11 @@ def test_adapters_on_a_4_bit_base(rank):
 
 @pytest.mark.parametrize(
     ("family", "layers"),
-    [("mixtral with its router's loss", "{0,1}"), ("gemma4 with shared keys", "1"), ("lfm2", None)],
+    [
+        ("mixtral with its router's loss", "{0..1}"),
+        ("gemma4 with shared keys", "1"),
+        ("lfm2", None),
+    ],
 )
 @on_ranks(device="cpu")
 def test_without_a_budget_a_checkpoint_that_loses_gradients_is_named(rank, family, layers):
@@ -112,7 +116,7 @@ def test_without_a_budget_a_checkpoint_that_loses_gradients_is_named(rank, famil
             ids = torch.randint(2, 96, (2, 8))
             net(input_ids=ids, labels=ids).loss.backward()
     leaks = [str(each.message) for each in said if "lose gradients" in str(each.message)]
-    assert [set(re.findall(r"layers\.([^.]+)\.", text)) for text in leaks] == (
+    assert [set(re.findall(r"layers\.([\d{}.]+)\.", text)) for text in leaks] == (
         [{layers}] if layers else []
     )
     assert ("lose gradients" in net.explain()) == bool(layers)

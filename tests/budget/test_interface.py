@@ -164,11 +164,12 @@ def test_a_plan_predicts_what_a_live_run_keeps(rank, kind):
         return Schedule.open(Schedule.plan(graph, target).text())
 
     def run():
-        net = gradplan.PlannedDataParallel(Stack(kind), memory_budget=budget)
+        live = gradplan.set_memory_budget(model := Stack(kind), budget)
+        _buckets = [p.detach().clone() for p in model.parameters()]
         for _ in range(4):
-            net.zero_grad()
-            net(tokens(128)).backward()
-        said.append(net.explain())
+            model.zero_grad()
+            model(tokens(128)).backward()
+        said.append(live.explain())
 
     def choices_in(words):
         return re.findall(r"^  keeps the .*\n    .*", words, re.MULTILINE)
@@ -176,7 +177,7 @@ def test_a_plan_predicts_what_a_live_run_keeps(rank, kind):
     frugal = json.loads(plan(1).json())
     assert not frugal["budget"]["met"]
     assert frugal["budget"]["least_bytes"] == frugal["memory"]["peak_bytes"]
-    for share in 1.3, 3.5:
+    for share in 1.3, 2.2, 3.5:
         said, saved = [], frugal["segments"][0]["saved_bytes"]
         budget = frugal["budget"]["least_bytes"] + int(share * saved)
         schedule = plan(budget)

@@ -1,4 +1,5 @@
 #include "passes/recompute/evictions.h"
+#include "planner/cost/eviction_sweep.h"
 #include "tests/unit/random_tape.h"
 #include "tests/unit/support.h"
 
