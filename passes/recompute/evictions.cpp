@@ -43,7 +43,7 @@ public:
       if (parts.size() == 1)
         evictions.push_back(evictionOf(group));
       else
-        std::move(parts.rbegin(), parts.rend(), std::back_inserter(undecided));
+        llvm::move(llvm::reverse(parts), std::back_inserter(undecided));
     }
     std::ranges::stable_sort(evictions, {}, priceOf);
     return evictions;

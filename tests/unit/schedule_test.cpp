@@ -53,7 +53,7 @@ TEST(Schedule, RoundTrips) {
 
 TEST(Schedule, MakesTheSameProgramOfVersionOnesRecords) {
   std::string text = kFullSchedule;
-  text.replace(text.find("schedule 2"), 10, "schedule 1");
+  text.replace(text.find("schedule 3"), 10, "schedule 1");
   text.replace(text.find("table lookups"), 5, "table split");
   text.replace(text.find("program {"), std::string::npos,
                "bucket deadline after=1 pieces=2 {\n@a\n@b\n}\nend\n");

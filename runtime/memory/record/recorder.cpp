@@ -27,70 +27,76 @@ Recorder::Recorder(RecordingContext context, std::string name, std::optional<Rer
 }
 
 void Recorder::record(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                      torch::jit::Stack& stack, llvm::function_ref<void()> call) {
-  const c10::FunctionSchema& schema = op.schema();
-  const size_t first = stack.size() - schema.arguments().size();
+                      torch::jit::Stack& stack, llvm::function_ref<void()> run) {
+  const size_t first = stack.size() - op.schema().arguments().size();
   const auto top = [&] { return llvm::ArrayRef<c10::IValue>(stack).drop_front(first); };
-  Call current{.op = op, .isCollective = isCollective(schema)};
-  for (size_t i = 0; i < schema.arguments().size(); ++i) {
-    forEachTensor(top()[i], [&](const at::Tensor& tensor) {
-      current.hasOtherTensors |= !isPlain(tensor);
+  Call call = beginCall(op, keys, top());
+  const auto watchAgain = llvm::make_scope_exit([&] {
+    for (const auto& [slot, isWritten] : call.uses) {
+      if (slot->value && !slot->watch.start(slot->target()))
+        makeInput(*slot, call.name());
+    }
+  });
+  for (const auto& [slot, isWritten] : call.uses) {
+    if (isWritten)
+      beforeWrite(&slot->target());
+    if (isWritten && slot->value)
+      makeInput(*slot, call.name());
+  }
+  call.earlierSlots = slots_.size();
+
+  const bool isInPlace = call.kernel && isFromAten(op.schema()) &&
+                         op.schema().name().ends_with('_') && top().front().isTensor() &&
+                         call.uses.front().isWritten;
+  const llvm::SaveAndRestore<const Call*> writing(write_, isInPlace ? &call : nullptr);
+  const bool needsProof = call.kernel && !call.device.is_meta() && !repeatsItself(op) &&
+                          llvm::none_of(call.uses, std::mem_fn(&Use::isWritten));
+  torch::jit::Stack arguments = needsProof ? top().vec() : torch::jit::Stack();
+  const uint64_t collectives = collectivesOfThisThread();
+  if (call.kernel)
+    call.kernel->runFirst(run, stack);
+  else
+    run();
+  if (!call.isCollective && collectivesOfThisThread() != collectives)
+    noteCollective(call, /*isSmall=*/false);
+  else if (needsProof && !noteRepeat(op, top(), call.kernel->runOn(std::move(arguments))))
+    call.kernel = nullptr;
+  addResults(call, top());
+  if (!context_.tracker->hasMeter())
+    evictAll();
+}
+
+Recorder::Call Recorder::beginCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                   llvm::ArrayRef<c10::IValue> arguments) {
+  const c10::FunctionSchema& schema = op.schema();
+  Call call{.op = op, .isCollective = isCollective(schema)};
+  bool hasOtherTensors = false;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    forEachTensor(arguments[i], [&](const at::Tensor& tensor) {
+      hasOtherTensors |= !isPlain(tensor);
       if (!isPlain(tensor) || isNumber(tensor))
         return;
       addCachedCast(tensor);
       Slot& slot = slotOf(tensor);
       stopWatching(slot, tensor);
-      current.tensors.push_back(tensor);
-      current.uses.push_back({&slot, current.isCollective || writesTo(schema, i, top())});
+      call.tensors.push_back(tensor);
+      call.uses.push_back({&slot, call.isCollective || writesTo(schema, i, arguments)});
     });
   }
-  current.device = deviceOfCall(top(), current.tensors);
-  usesOtherDevice_ |= !current.device.is_cpu() && current.device != context_.device;
+  call.device = deviceOfCall(arguments, call.tensors);
+  usesOtherDevice_ |= !call.device.is_cpu() && call.device != context_.device;
   // A write to an input makes another input, and so needs no copy of what it overwrites.
   const bool onlyWritesInputs =
       llvm::all_of(schema.returns(), [](auto& result) { return result.alias_info() != nullptr; }) &&
-      llvm::none_of(current.uses, [](Use use) { return use.isWritten && use.slot->value; });
-  if (!current.hasOtherTensors && !onlyWritesInputs && !isOnOtherStream(current.device) &&
-      isRepeatable(op, keys, top())) {
-    current.kernel = std::make_unique<KernelCall>(op, top(), current.device);
-    addOperands(current);
+      llvm::none_of(call.uses, [](Use use) { return use.isWritten && use.slot->value; });
+  if (!hasOtherTensors && !onlyWritesInputs && !isOnOtherStream(call.device) &&
+      isRepeatable(op, keys, arguments)) {
+    call.kernel = std::make_unique<KernelCall>(op, arguments, call.device);
+    addOperands(call);
   }
-  if (current.isCollective)
-    noteCollective(current, !current.hasOtherTensors && isSmallCollective(schema, current.tensors));
-
-  const auto watchAgain = llvm::make_scope_exit([&] {
-    for (const auto& [tensor, use] : llvm::zip(current.tensors, current.uses)) {
-      if (use.slot->value && !use.slot->watch.start(*use.slot->storage->_unsafe_get_target()))
-        makeInput(*use.slot, current.name());
-    }
-  });
-  for (const auto& [tensor, use] : llvm::zip(current.tensors, current.uses)) {
-    if (!use.isWritten)
-      continue;
-    beforeWrite(tensor.storage().unsafeGetStorageImpl());
-    if (use.slot->value)
-      makeInput(*use.slot, current.name());
-  }
-  current.earlierSlots = slots_.size();
-  const bool isInPlace = current.kernel && isFromAten(schema) && schema.name().ends_with('_') &&
-                         top().front().isTensor() && current.uses.front().isWritten;
-  const llvm::SaveAndRestore<const Call*> writing(write_, isInPlace ? &current : nullptr);
-  const uint64_t collectives = collectivesOfThisThread();
-  const bool needsProof = current.kernel && !current.device.is_meta() && !repeatsItself(op) &&
-                          llvm::none_of(current.uses, std::mem_fn(&Use::isWritten));
-  torch::jit::Stack arguments = needsProof ? top().vec() : torch::jit::Stack();
-  if (current.kernel)
-    current.kernel->runFirst(call, stack);
-  else
-    call();
-  if (!current.isCollective && collectivesOfThisThread() != collectives)
-    noteCollective(current, /*isSmall=*/false);
-  if (needsProof && current.kernel &&
-      !noteRepeat(op, top(), current.kernel->runOn(std::move(arguments))))
-    current.kernel = nullptr;
-  addResults(current, top());
-  if (!context_.tracker->hasMeter())
-    evictAll();
+  if (call.isCollective)
+    noteCollective(call, !hasOtherTensors && isSmallCollective(schema, call.tensors));
+  return call;
 }
 
 void Recorder::noteCollective(Call& call, bool isSmall) {
@@ -141,20 +147,23 @@ void Recorder::addResults(Call& call, llvm::ArrayRef<c10::IValue> returned) {
   const bool readsUnsteady = llvm::any_of(llvm::zip(call.tensors, call.uses), [](const auto& pair) {
     return std::get<1>(pair).slot->isUnsteady && std::get<0>(pair).is_floating_point();
   });
+  const bool isUnsteady = readsUnsteady || (!call.device.is_meta() && roundsUnsteadily(call.op));
   for (const auto& [slot, tensor, place] : results) {
     slot->isFromCollective = call.isCollective;
     if (!call.kernel || (readsUnsteady && isChoice(call.op, tensor)) ||
-        !slot->watch.start(*slot->storage->_unsafe_get_target())) {
+        !slot->watch.start(slot->target())) {
       makeInput(*slot, call.name());
       continue;
     }
-    slot->isUnsteady = readsUnsteady || (!tensor.is_meta() && roundsUnsteadily(call.op));
+    slot->isUnsteady = isUnsteady;
     slot->value = addValue({bytesOf(tensor.storage()), tape_.operators.size()}, nullptr);
     call.kernel->results.push_back({*slot->value, Geometry(tensor), place});
   }
-  if (!call.kernel || call.kernel->results.empty())
-    return;
+  if (call.kernel && !call.kernel->results.empty())
+    addOperator(call, std::move(outputs));
+}
 
+void Recorder::addOperator(Call& call, std::vector<at::Tensor> outputs) {
   const std::optional<Kernel> work =
       kernelOf({call.op.schema(), call.kernel->arguments(), call.tensors, std::move(outputs)});
   Tape::Operator& op = tape_.operators.emplace_back(
@@ -208,10 +217,10 @@ Snapshot::Guard Recorder::guardFor(const at::Tensor& tensor, bool isAten) {
   const WeightIndex::Entry* weight = context_.weights->find(storage);
   if (!weight) {
     inputBytes_ = inputBytes_ > 0 ? inputBytes_ : bytesOf(storage);
+    if (isShared)
+      return Guard::Copy;
     // A library's operator may read weights that are no parameters, as quantization's scales.
-    return isShared                           ? Guard::Copy
-           : isAten || tensor.requires_grad() ? Guard::Pointers
-                                              : Guard::Operators;
+    return isAten || tensor.requires_grad() ? Guard::Pointers : Guard::Operators;
   }
   if (weights_.insert(weight))
     kernels_->weights.emplace_back(baseOf(tensor));
@@ -271,7 +280,7 @@ std::shared_ptr<SavedStorage> Recorder::saveStorage(const at::Tensor& tensor, si
 
 void Recorder::hold(Slot& slot) {
   if (const auto saved = slot.saved.lock(); saved && !saved->data) {
-    saved->data = std::make_shared<Snapshot>(c10::Storage(slot.storage->lock()));
+    saved->data = std::make_shared<Snapshot>(c10::Storage(slot.storage.lock()));
     holding_.push_back(&slot);
   }
 }
@@ -299,8 +308,7 @@ bool Recorder::evictAll() {
 
 bool Recorder::evict(Slot& slot) {
   const std::shared_ptr<SavedStorage> saved = slot.saved.lock();
-  if (!saved || !saved->data || !slot.value ||
-      slot.watch.wasTaken(*slot.storage->_unsafe_get_target()))
+  if (!saved || !saved->data || !slot.value || slot.watch.wasTaken(slot.target()))
     return false;
   saved->data = nullptr;
   saved->recompute = [this, &slot] {

@@ -32,9 +32,9 @@ public:
 
   bool isCheckpoint() const { return kernels_->checkpoint.has_value(); }
 
-  /// `call` runs the operator, on the arguments at the top of the stack.
+  /// `run` runs the operator, on the arguments at the top of the stack.
   void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack,
-              llvm::function_ref<void()> call);
+              llvm::function_ref<void()> run);
   SavedTensor::Reference save(const at::Tensor& tensor);
   /// Before `tensor.data = data`.
   void noteAssignment(const at::Tensor& tensor, const at::Tensor& data);
@@ -53,8 +53,12 @@ public:
 private:
   /// A storage that the segment has used, or a tensor that it has saved whole.
   struct Slot {
+    /// It may be dead, but keeps its address.
+    c10::StorageImpl& target() const { return *storage._unsafe_get_target(); }
+
     size_t index = 0;
-    std::optional<WeakStorage> storage;
+    /// Null for a tensor that is saved whole.
+    WeakStorage storage{c10::intrusive_ptr<c10::StorageImpl>()};
     /// Set while an operator of the tape has made its present contents.
     std::optional<ValueId> value;
     PointerWatch watch;
@@ -83,8 +87,11 @@ private:
   void makeInput(Slot& slot, std::string obstacle);
   ValueId addValue(Tape::Value value, Data data);
   Snapshot::Guard guardFor(const at::Tensor& tensor, bool isAten);
+  Call beginCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                 llvm::ArrayRef<c10::IValue> arguments);
   void addOperands(Call& call);
   void addResults(Call& call, llvm::ArrayRef<c10::IValue> returned);
+  void addOperator(Call& call, std::vector<at::Tensor> outputs);
   void addClone(const Call& write, const at::Tensor& clone);
   void addCachedCast(const at::Tensor& tensor);
   void noteCollective(Call& call, bool isSmall);
@@ -95,6 +102,7 @@ private:
 
   std::vector<std::shared_ptr<SavedStorage>> addSavedValues(RecordedSegment& segment);
   void dropUnneeded(const RecordedSegment& segment);
+  int64_t bytesHeldOnlyHere(const Slot& slot) const;
   Kept findObstacles();
   std::string nameFromWeights() const;
 
@@ -134,7 +142,6 @@ struct Recorder::Call {
   /// The plain tensors among its arguments, and one use for each.
   std::vector<at::Tensor> tensors;
   llvm::SmallVector<Use, 4> uses;
-  bool hasOtherTensors = false;
   c10::Device device = at::kCPU;
   /// Null if it cannot be replayed.
   std::unique_ptr<KernelCall> kernel;

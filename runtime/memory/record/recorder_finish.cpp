@@ -11,7 +11,7 @@ namespace {
 /// bytes.
 constexpr int64_t kNotableShare = 128;
 
-constexpr const char* kRawKernel = "a kernel that is no operator";
+constexpr const char* kRawKernel = "a tensor that no recorded operator made";
 
 } // namespace
 
@@ -23,7 +23,7 @@ struct Recorder::Kept {
 
 void Recorder::finish() {
   for (Slot& slot : slots_) {
-    if (const auto storage = slot.value ? slot.storage->lock() : nullptr;
+    if (const auto storage = slot.value ? slot.storage.lock() : nullptr;
         storage && slot.watch.stop(*storage))
       makeInput(slot, "");
   }
@@ -83,8 +83,8 @@ std::vector<std::shared_ptr<SavedStorage>> Recorder::addSavedValues(RecordedSegm
       tape_.values[saved->value].isSaved = true;
     else
       segment.nested[slot.nested - 1].push_back(saved->value);
-    if (slot.value && slot.storage->use_count() > (isHeld ? 1 : 0)) {
-      saved->escaped = EscapedStorage::watch(slot.storage->lock());
+    if (slot.value && slot.storage.use_count() > (isHeld ? 1 : 0)) {
+      saved->escaped = EscapedStorage::watch(slot.storage.lock());
       kernels_->escaped.emplace_back(saved->value, saved->escaped);
     }
   }
@@ -114,25 +114,28 @@ void Recorder::dropUnneeded(const RecordedSegment& segment) {
 }
 
 // An input that nothing but this tape holds was made inside the segment.
+int64_t Recorder::bytesHeldOnlyHere(const Slot& slot) const {
+  const std::shared_ptr<SavedStorage> saved = slot.value ? nullptr : slot.saved.lock();
+  const c10::StorageImpl* storage = slot.storage._unsafe_get_target();
+  if (!storage) {
+    const auto* whole = saved ? static_cast<at::Tensor*>(values_[saved->value].get()) : nullptr;
+    return whole && whole->use_count() == 1 ? whole->numel() * whole->element_size() : 0;
+  }
+  const Data* input = slot.input ? &values_[*slot.input] : nullptr;
+  const auto* read =
+      input && input->use_count() == 1 ? static_cast<Snapshot*>(input->get()) : nullptr;
+  if (slot.storage.expired())
+    return read ? read->bytes() : 0;
+  const size_t ours = (saved ? 1 : 0) + (read && read->shares(storage) ? 1 : 0);
+  return slot.storage.use_count() == ours ? static_cast<int64_t>(storage->nbytes()) : 0;
+}
+
 Recorder::Kept Recorder::findObstacles() {
   Kept kept;
   llvm::SmallSetVector<llvm::StringRef, 4> names;
   bool hasUnnamed = false;
   for (const Slot& slot : slots_) {
-    const std::shared_ptr<SavedStorage> saved = slot.value ? nullptr : slot.saved.lock();
-    int64_t bytes = 0;
-    if (slot.storage) {
-      const c10::StorageImpl* storage = slot.storage->_unsafe_get_target();
-      const Data* input = slot.input ? &values_[*slot.input] : nullptr;
-      const auto* read =
-          input && input->use_count() == 1 ? static_cast<Snapshot*>(input->get()) : nullptr;
-      const size_t ours = (saved ? 1 : 0) + (read && read->shares(storage) ? 1 : 0);
-      if (slot.storage->use_count() == ours)
-        bytes = ours > 0 ? static_cast<int64_t>(storage->nbytes()) : read ? read->bytes() : 0;
-    } else if (saved) {
-      const at::Tensor& whole = *static_cast<at::Tensor*>(values_[saved->value].get());
-      bytes = whole.use_count() == 1 ? whole.numel() * whole.element_size() : 0;
-    }
+    const int64_t bytes = bytesHeldOnlyHere(slot);
     (slot.isFromCollective ? kept.ofCollectives : kept.ofOthers) += bytes;
     if (bytes > 0 && !slot.obstacle.empty())
       names.insert(slot.obstacle);

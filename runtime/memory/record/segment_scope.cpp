@@ -48,13 +48,13 @@ void recordOperator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     active->record(op, keys, *stack, call);
 }
 
-Hooks (*hooksOfTorch)(Engine*) = nullptr;
+Hooks (*originalHooks)(Engine*) = nullptr;
 
-Hooks hooksForSavedTensor(Engine* engine) {
+Hooks makeHooks(Engine* engine) {
   const bool isTracing = at::SavedTensorDefaultHooks::get_tls_state().is_tracing;
   if (Hooks hooks = isTracing ? nullptr : Rerun::hooks())
     return hooks;
-  if (Hooks hooks = hooksOfTorch(engine); hooks || !activeRecorder())
+  if (Hooks hooks = originalHooks(engine); hooks || !activeRecorder())
     return hooks;
   return std::make_unique<SavedTensor>(
       [](const at::Tensor& tensor) { return recorder->save(tensor); });
@@ -85,7 +85,7 @@ void SegmentScope::prepare() {
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&recordOperator>());
     watchWrites();
     return hookVirtual(Engine::get_default_engine(), &Engine::get_default_saved_variable_hooks,
-                       hooksForSavedTensor, hooksOfTorch);
+                       makeHooks, originalHooks);
   }();
   TORCH_CHECK(kIsReady, "gradplan: this system forbids the hook that a memory budget needs");
 }

@@ -208,7 +208,7 @@ Snapshot::Read::Read(const c10::Storage& storage, Guard guard, const BackwardCou
       earlier->beginRead();
     PointerWatch trial;
     if (earlier && earlier->shared_) {
-      snapshot_ = earlier;
+      snapshot_ = std::move(earlier);
     } else if (guard != Guard::Pointers || (trial.start(*address) && !trial.stop(*address))) {
       snapshot_ = std::make_shared<Snapshot>(storage);
       snapshot_->shared_ = address;

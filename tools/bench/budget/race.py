@@ -157,6 +157,6 @@ def host_times(design: Design, device: torch.device) -> HostTimes:
     runs += _budgeted(job, "auto"), _budgeted(job, 1)
     contenders = [_enter(job, Result("", ""), run, _WARM_ROUNDS) for run in runs]
     _time(contenders, device, 60)
-    with _OperatorCount() as operators:  # type: ignore[no-untyped-call]
+    with _OperatorCount() as operators:
         runs[0]()
     return HostTimes(operators.count, *(statistics.median(c.result.times) for c in contenders))
