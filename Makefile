@@ -17,8 +17,8 @@ CONFIGURE := cmake -S . -G Ninja --log-level=ERROR -DGRADPLAN_TESTS=ON \
   -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
 TIDY = xargs -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) clang-tidy --quiet
 SHALLOW := $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang mode=shallow)
-ON_OLDEST_TORCH := audit comm_hooks ddp_interface determinism gradient_memory gradients join \
-  offline_plans order overlap patch peaks phases plans properties results retiming rounds stock_fallback tables \
+ON_OLDEST_TORCH := audit comm_hooks ddp_interface determinism gradient_memory gradients hidden_kernels \
+  join random_blocks offline_plans order overlap patch peaks phases plans properties results retiming rounds stock_fallback tables \
   tracing views wrapper
 ALSO_ON_DEVICES := audit comm_hooks gradients join order tables views
 # These have tests that need CUDA or an accelerator, or that are about memory.
@@ -30,7 +30,7 @@ check_install = tools/check_install.sh $1 $(WHEEL_PYTHON) $(call $2,$(WHEEL_TORC
 # Passed through the environment, so that the shell never reads a model's name as code.
 export MODEL
 
-.PHONY: demo test build wheel bench full-size goldens lint format clean
+.PHONY: demo test test-devices build wheel bench full-size goldens lint format clean
 .PHONY: test-slow lint-deep simulate soak sanitize sanitize-threads fuzz plant-bugs test-install test-libraries
 
 demo: build
@@ -39,7 +39,11 @@ demo: build
 
 test: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	pytest
+	$(MAKE) --no-print-directory test-devices >build/devices.log 2>&1 & \
+	  pytest; on_cpu=$$?; wait $$!; on_devices=$$?; cat build/devices.log; exit $$((on_cpu || on_devices))
+
+# `test` runs these beside the others, since tests spend much of their time waiting.
+test-devices:
 	pytest --device=emu $(call test_files,$(ALSO_ON_DEVICES))
 	tests/mock_cuda/run pytest --device=cuda $(call test_files,$(ALSO_ON_DEVICES) $(ON_MOCK))
 

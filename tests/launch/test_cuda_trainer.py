@@ -16,8 +16,8 @@ def test_trainer_with_lora_and_two_forwards_under_an_automatic_budget(tmp_path):
     options = "--check=3", "--memory-budget=auto"
     result = run("python", "-m", "gradplan", "run", *options, *JOB, tmp_path / "ours", "reentrant")
     assert result.returncode == 0, result.stderr
-    for words in "checked 3 rounds. Each gradient equals", "would have raised an error":
-        assert words in result.stderr
+    assert "checked 3 rounds. Each gradient equals" in result.stderr
+    assert "Stock DDP" not in result.stderr  # The trace has no reentrant checkpoint left to judge.
 
     stock = torch.load(tmp_path / "stock" / "0.pt")
     first, second = (torch.load(tmp_path / "ours" / f"{rank}.pt") for rank in range(2))

@@ -86,7 +86,7 @@ def test_files_that_are_not_plans_are_refused(rank, tmp_path):
     plan = saved_plan(tmp_path).read_bytes()
     for content, error in [
         (plan[: plan.rindex(b"all-reduce")], r"line \d+: the file is cut short"),
-        (plan.replace(b"schedule 2", b"schedule 99"), "upgrade gradplan"),
+        (plan.replace(b"schedule 3", b"schedule 99"), "upgrade gradplan"),
         (b"gradplan graph 1\nend\n", "this is a graph file"),
         (bytes(range(128, 256)), "not a gradplan file"),
     ]:

@@ -25,7 +25,7 @@ _checkpoints_are_on = contextvars.ContextVar("on", default=True)
 
 def checkpoint(function, *args, **options):
     """torch's, which `compare` turns off for its reference."""
-    if not _checkpoints_are_on.get():
+    if not torch.compiler.is_compiling() and not _checkpoints_are_on.get():
         return function(*args)
     return torch.utils.checkpoint.checkpoint(function, *args, **options)
 
