@@ -20,7 +20,7 @@ void bindBudget(pybind11::module_& module) {
       .value("CUSTOM", CheckpointReason::Custom)
       .value("FOREIGN", CheckpointReason::Foreign);
 
-  py::class_<Budget>(module, "Budget")
+  py::class_<Budget, std::shared_ptr<Budget>>(module, "Budget")
       .def(py::init<const std::optional<std::string>&, const NamedWeights&, const NamedWeights&,
                     bool>())
       .def("set_weights", &Budget::setWeights)

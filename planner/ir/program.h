@@ -47,11 +47,11 @@ struct Bucket {
 };
 
 /// Why gradients are in no bucket.
-enum class LateReason : uint8_t { Sparse, Unplaced };
+enum class LateReason : uint8_t { Sparse, Unplaced, NoRoom };
 
 template <>
 struct Spelling<LateReason> {
-  static constexpr std::array words{"sparse", "unplaced"};
+  static constexpr std::array words{"sparse", "unplaced", "no-room"};
 };
 
 /// Averages gradients when backward has ended.
@@ -135,12 +135,39 @@ struct BudgetPlan {
   bool operator==(const BudgetPlan&) const = default;
 };
 
+/// Why the optimizer's state is sharded.
+enum class ShardReason : uint8_t { NoRoom, Asked };
+
+template <>
+struct Spelling<ShardReason> {
+  static constexpr std::array words{"no-room", "asked"};
+};
+
+/// Sends new weights of one lane, packed together, from the rank that has updated them.
+struct Broadcast {
+  uint32_t owner = 0;
+  ParameterIds parameters;
+
+  bool operator==(const Broadcast&) const = default;
+};
+
+/// Only a parameter's owner keeps its optimizer state. The broadcasts follow each optimizer step.
+struct Sharding {
+  ShardReason reason = ShardReason::NoRoom;
+  std::vector<Broadcast> broadcasts;
+
+  bool operator==(const Sharding&) const = default;
+};
+
 /// What the runtime does in each round, in order. It repairs whatever the operations have missed.
 struct Program {
   std::vector<Bucket> buckets;
   std::vector<LateReduction> lateReductions;
   std::vector<RowExchange> rowExchanges;
   std::optional<BudgetPlan> budget;
+  /// Buckets take memory only as gradients move into them, since there is no room for both.
+  bool hasLazyBuckets = false;
+  std::optional<Sharding> sharding;
 
   bool splits(ParameterId table) const;
 

@@ -95,6 +95,18 @@ std::optional<std::string> Budget::beginForward() {
   return warning ? "gradplan: " + *warning : warning;
 }
 
+// cuDNN's search takes what memory it finds, once for each shape. Only a peak that repeats counts.
+std::optional<MemoryReading> Budget::read() {
+  if (!context_.tracker->hasMeter())
+    return std::nullopt;
+  MemoryReading reading = context_.tracker->read();
+  if (context_.device.is_cuda() && at::globalContext().benchmarkCuDNN() &&
+      reading.unavoidable > reading.budget)
+    reading.unavoidable = std::min(reading.unavoidable,
+                                   std::exchange(lastUnavoidable_, int64_t{reading.unavoidable}));
+  return reading;
+}
+
 std::optional<std::string> Budget::nextWarning() {
   if (isUncounted_)
     return std::exchange(hasWarned_, true) ? std::nullopt

@@ -26,6 +26,8 @@ public:
   /// For a checkpoint that runs as written, to be named in reports.
   void leaveAlone(const std::string& name, CheckpointReason reason) { leftAlone_[name] = reason; }
 
+  /// Empty if the device's allocator keeps no count.
+  std::optional<MemoryReading> read();
   int64_t bytes() const { return context_.tracker->budget(); }
   /// How each segment ran in the latest step, in the order of the calls, and those left alone.
   std::vector<NamedChoice> choices() const;
@@ -61,6 +63,7 @@ private:
   std::optional<DeviceRoom> room_;
   std::map<std::string, CheckpointReason> leftAlone_;
   int64_t leastReported_ = 0;
+  int64_t lastUnavoidable_ = 0;
 };
 
 } // namespace gradplan

@@ -157,13 +157,29 @@ bool MemoryTracker::isBetweenSteps() {
   return hasReachedBackward_;
 }
 
-std::optional<int64_t> MemoryTracker::leastBudget() {
-  const std::scoped_lock lock(mutex_);
-  if (const int64_t peak = meter_ ? meter_->takePeak() : 0; peak > budget_) {
+void MemoryTracker::notePeak() {
+  const int64_t peak = meter_ ? meter_->takePeak() : 0;
+  reading_.peak = std::max(reading_.peak, peak);
+  if (peak > budget_ || isFirstStep_)
+    reading_.unavoidable = std::max(reading_.unavoidable, peak);
+  if (peak > budget_) {
     highestOverBudget_ = std::max(highestOverBudget_, peak);
     stepsWithinBudget_ = 0;
   }
+}
+
+std::optional<int64_t> MemoryTracker::leastBudget() {
+  const std::scoped_lock lock(mutex_);
+  notePeak();
   return highestOverBudget_ > budget_ ? std::optional(highestOverBudget_) : std::nullopt;
+}
+
+MemoryReading MemoryTracker::read() {
+  const std::scoped_lock lock(mutex_);
+  notePeak();
+  reading_.budget = budget_;
+  reading_.level = inUse() - heldBytes_;
+  return std::exchange(reading_, {});
 }
 
 std::vector<NamedChoice> MemoryTracker::latestStep() {
@@ -239,11 +255,13 @@ void MemoryTracker::beginStep(int64_t inputBytes) {
       highestOverBudget_ = 0;
     previousStep_ = settledChoices();
     step_.clear();
-    isFirstStep_ = false;
+    if (std::exchange(isFirstStep_, false))
+      leastLossRise_ = lossLevel_ - startLevel_;
   }
   if (meter_)
     meter_->beginStep();
   startLevel_ = inUse() - heldBytes_;
+  reading_.unavoidable = std::max(reading_.unavoidable, startLevel_ + leastLossRise_);
   inputBytes_ = inputBytes;
   expectedRise_ = expectedLossRise(inputBytes);
 }

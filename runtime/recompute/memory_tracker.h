@@ -1,6 +1,7 @@
 #pragma once
 
 #include "planner/cost/eviction_sweep.h"
+#include "planner/cost/memory_reading.h"
 #include "runtime/recompute/meter.h"
 #include "runtime/recompute/saved_values.h"
 
@@ -47,6 +48,7 @@ public:
   bool isBetweenSteps();
   /// The most that was in use, if a recent step went over the budget with nothing to evict.
   std::optional<int64_t> leastBudget();
+  MemoryReading read();
   /// The calls of the latest step to reach backward.
   std::vector<NamedChoice> latestStep();
 
@@ -69,6 +71,7 @@ private:
   bool makeRoom();
   bool evictCheapest(Values& freed);
   int64_t inUse() const { return meter_ ? meter_->inUse() : 0; }
+  void notePeak();
   void beginStep(int64_t inputBytes);
   int64_t expectedLossRise(int64_t inputBytes) const;
 
@@ -99,6 +102,9 @@ private:
   int64_t expectedRise_ = 0;
   /// The rise from the one to the other in recent steps, each with its `inputBytes_`.
   std::deque<std::pair<int64_t, int64_t>> lossRises_;
+  /// That of the first step, whose loss took as little as it can.
+  int64_t leastLossRise_ = 0;
+  MemoryReading reading_;
   int64_t highestOverBudget_ = 0;
   size_t stepsWithinBudget_ = 0;
 };
