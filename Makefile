@@ -20,9 +20,10 @@ SHALLOW := $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang mode=shallo
 ON_OLDEST_TORCH := audit comm_hooks ddp_interface determinism gradient_memory gradients hidden_kernels \
   join random_blocks offline_plans order overlap patch peaks phases plans properties results retiming rounds stock_fallback tables \
   tracing views wrapper
-ALSO_ON_DEVICES := audit comm_hooks gradients join order tables views
+ALSO_ON_DEVICES := audit comm_hooks gradients join order remedies state tables views
 # These have tests that need CUDA or an accelerator, or that are about memory.
-ON_MOCK := allocator cpp cuda_trainer ddp_interface device_costs gpu_check peaks stock_fallback streams
+ON_MOCK := allocator cpp cuda_trainer ddp_interface device_costs full_fine_tunes gpu_check peaks stock_fallback \
+  streams
 test_files = $(wildcard $(patsubst %,tests/*/test_%.py,$1))
 WHEEL_PYTHON ?= 3.12
 WHEEL_TORCH ?= 2.11.0 2.12.0 2.12.1 2.13.0 2.14.0 2.14.1 2.15.0 2.16.0
@@ -45,7 +46,7 @@ test: build
 # `test` runs these beside the others, since tests spend much of their time waiting.
 test-devices:
 	pytest --device=emu $(call test_files,$(ALSO_ON_DEVICES))
-	tests/mock_cuda/run pytest --device=cuda $(call test_files,$(ALSO_ON_DEVICES) $(ON_MOCK))
+	MOCK_CUDA_DEVICES=3 tests/mock_cuda/run pytest --device=cuda $(call test_files,$(ALSO_ON_DEVICES) $(ON_MOCK))
 
 build: $(READY)
 	pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -63,6 +64,7 @@ test-slow:
 
 bench: build
 	python -m tools.bench.budget
+	python -m tools.bench.sharding
 	python -m tools.bench
 
 full-size: build

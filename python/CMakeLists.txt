@@ -6,7 +6,7 @@ endif()
 # Triton brings its own LLVM into the process, so ours must stay out of sight.
 add_link_options(LINKER:--exclude-libs,ALL)
 
-Python_add_library(_native MODULE WITH_SOABI bindings.cpp budget_bindings.cpp)
+Python_add_library(_native MODULE WITH_SOABI bindings.cpp budget_bindings.cpp sharding_bindings.cpp)
 target_link_libraries(_native PRIVATE gradplan_api LibTorch::python)
 
 Python_add_library(_planner MODULE WITH_SOABI planner_bindings.cpp)

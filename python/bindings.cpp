@@ -4,6 +4,7 @@
 #include "gradplan/data_parallel.h"
 #include "gradplan/tracing.h"
 #include "python/budget_bindings.h"
+#include "python/sharding_bindings.h"
 
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
@@ -182,6 +183,7 @@ PYBIND11_MODULE(_native, module) {
   gradplan::bindDataParallel(module);
   gradplan::bindTracing(module);
   gradplan::bindBudget(module);
+  gradplan::bindSharding(module);
   gradplan::setInterruptCheck(gradplan::runSignalHandlers);
   module.def("after_optimizer_step", gradplan::afterOptimizerStep, gradplan::WithoutGil());
   module.def("say_goodbye", gradplan::sayGoodbye, gradplan::WithoutGil());

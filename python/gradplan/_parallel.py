@@ -27,6 +27,7 @@ from gradplan._ddp.unsupported import or_stock_ddp, refuse
 from gradplan._launch.settings import current_launch
 from gradplan._module.outputs import find_tensors
 from gradplan._runtime import Runtime, Settings, default_group
+from gradplan._sharding import watch as sharding
 
 # torch.compile splits its graph by `bucket_bytes_cap`, and asserts on one that is too small.
 _DEFAULT_SPLIT_BYTES = 25 * MIB
@@ -76,6 +77,8 @@ class PlannedDataParallel(DdpSurface):
             only some ranks run stays local in any case.
         memory_budget: The most that this rank's tensors may take on the device: bytes, a text such
             as "72GiB", or "auto". gradplan then recomputes only as much as it must.
+        shard_optimizer: Whether each parameter's optimizer state is kept on one rank only. With
+            None, it is if the memory budget cannot be met otherwise.
     """
 
     _passes_for = DistributedDataParallel
@@ -110,14 +113,19 @@ class PlannedDataParallel(DdpSurface):
         strict: bool = False,
         sync_unwrapped: bool = True,
         memory_budget: Size | None = None,
+        shard_optimizer: bool | None = None,
     ) -> None:
         preset = vars(self).pop("_preset", None)  # From `patch`.
         if preset:
             plan, strict = preset["plan"], preset["strict"]
             sync_unwrapped, memory_budget = preset["sync_unwrapped"], preset["memory_budget"]
+            shard_optimizer = preset["shard_optimizer"]
+            gradient_as_bucket_view = gradient_as_bucket_view or preset["gradient_as_bucket_view"]
         if launch := current_launch():  # Its options count where the script has left the default.
             plan = launch.plan if plan is None else plan
             memory_budget = launch.memory_budget if memory_budget is None else memory_budget
+            shard_optimizer = launch.shard_optimizer if shard_optimizer is None else shard_optimizer
+            gradient_as_bucket_view = gradient_as_bucket_view or launch.gradient_views
             strict = strict or launch.strict
             sync_unwrapped = sync_unwrapped and launch.sync_unwrapped
         nn.Module.__init__(self)
@@ -134,7 +142,11 @@ class PlannedDataParallel(DdpSurface):
         settings = Settings(
             cap,
             text,
-            *map(bool, (strict, sync_unwrapped, gradient_as_bucket_view, lazy_bucket_allocation)),
+            bool(strict),
+            bool(sync_unwrapped),
+            bool(gradient_as_bucket_view),
+            bool(lazy_bucket_allocation),
+            check_shard_optimizer(shard_optimizer),
         )
         self._runtime = Runtime(_choose_group(process_group, device_mesh), settings)
 
@@ -242,6 +254,7 @@ class PlannedDataParallel(DdpSurface):
         return _native.Forward(self._runtime.native) if self._runtime.native else None
 
     def _prepare_to_train(self) -> None:
+        sharding.before_forward()
         inventory = self._inventory()
         # The runtime checks this too, where torch is new enough to tell it.
         if self.device_type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -272,6 +285,7 @@ class PlannedDataParallel(DdpSurface):
             self._sync_buffers()
         if self._budget:
             self._budget._open(self.module)
+            self._runtime.use_budget(self._budget._steering and self._budget._steering.native)
         if not self.device_ids or not (inputs or kwargs):
             return inputs, kwargs
         device = torch.device(self.device_type, self.device_ids[0])
@@ -365,6 +379,12 @@ def _require(text: str | None, what: str) -> str:
     if text is None:
         raise RuntimeError(f"gradplan: there is no {what} until a backward pass has synced")
     return text
+
+
+def check_shard_optimizer(choice: object) -> bool | None:
+    if choice is not None and not isinstance(choice, bool):
+        raise TypeError(f"gradplan: shard_optimizer must be True, False or None, not {choice!r}")
+    return choice
 
 
 def _cap_bytes(caps_mb: Sequence[float | None]) -> int | None:

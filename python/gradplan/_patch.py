@@ -14,7 +14,7 @@ from gradplan import _files
 from gradplan._budget.budget import Size, checked
 from gradplan._ddp.likeness import with_likeness
 from gradplan._launch.settings import current_launch
-from gradplan._parallel import PlannedDataParallel
+from gradplan._parallel import PlannedDataParallel, check_shard_optimizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,8 @@ class Patch:
     strict: bool
     sync_unwrapped: bool
     memory_budget: str | None = None
+    shard_optimizer: bool | None = None
+    gradient_as_bucket_view: bool = False
 
     def undo(self) -> None:
         """Wrappers that exist stay what they are."""
@@ -47,15 +49,18 @@ def patch(
     strict: bool = False,
     sync_unwrapped: bool = True,
     memory_budget: Size | None = None,
+    shard_optimizer: bool | None = None,
+    gradient_as_bucket_view: bool = False,
 ) -> Patch:
     """From now on, constructing DDP gives a `PlannedDataParallel` with these arguments.
 
     A wrapper that needs what gradplan does not support stays stock DDP, and says so in one line.
     """
     budget = None if memory_budget is None else checked(memory_budget)
+    shards = check_shard_optimizer(shard_optimizer)
     # CPython cannot take a `__new__` away again, so it stays, and does nothing once undone.
     DistributedDataParallel.__new__ = staticmethod(_construct)  # type: ignore[assignment]
-    _patches.append(Patch(plan, strict, sync_unwrapped, budget))
+    _patches.append(Patch(plan, strict, sync_unwrapped, budget, shards, gradient_as_bucket_view))
     return _patches[-1]
 
 

@@ -18,6 +18,7 @@ from gradplan._launch.reporter import Reporter
 from gradplan._launch.settings import current_launch
 from gradplan._module import optimizers
 from gradplan._module.inventory import Inventory
+from gradplan._sharding import watch as sharding
 
 atexit.register(_native.say_goodbye)
 
@@ -30,6 +31,7 @@ class Settings:
     sync_unwrapped: bool
     gradients_as_views: bool
     lazy_buckets: bool = False
+    shard_optimizer: bool | None = None
 
 
 def default_group() -> dist.ProcessGroup:
@@ -58,6 +60,7 @@ class Runtime:
         self.on_uneven_inputs: Literal["shadow", "throw"] | None = None
         self.comm_hook: tuple[object, comm_hooks.Hook] | None = None
         self._inventory: Inventory | None = None
+        self._budget: _native.Budget | None = None
         self._syncs_once_connected = syncs
 
     @property
@@ -92,15 +95,30 @@ class Runtime:
 
     def _make_native(self, inventory: Inventory) -> _native.DataParallel:
         launch = current_launch()
+        options = asdict(self.settings)
+        shards = options.pop("shard_optimizer")
         native = _native.DataParallel(
             inventory.parameters,
             self.group,
-            **asdict(self.settings),
+            **options,
             audited_rounds=launch.check if launch else 0,
             times_rounds=launch is not None,
         )
         native.syncs_gradients = self._syncs_once_connected
+        if shards is not None:
+            _native.set_sharding(native, shards)
         return native
+
+    def use_budget(self, budget: _native.Budget | None) -> None:
+        """Call it as each forward begins."""
+        if not self.native or not self._inventory or budget is None or budget is self._budget:
+            return
+        self._budget = budget
+        _native.use_budget(self.native, budget)
+        trained = {p: p.nbytes for _, p in self._inventory.parameters if p.requires_grad}
+        may_shard = self.settings.shard_optimizer is not False and self.group.size() > 1
+        if may_shard and _native.is_crowded(budget, sum(trained.values())):
+            sharding.park_loaded_state(list(trained))
 
     def report_on(self, wrapper: DistributedDataParallel) -> None:
         """Call it once connected. It does nothing unless a launcher has started this process."""

@@ -116,10 +116,8 @@ void Coordinator::admit(const std::shared_ptr<WrappedModel>& model, const Connec
   BackwardPass::Models candidates = connectedModels();
   std::erase_if(candidates, [&](const auto& other) { return other->group != model->group; });
   const std::shared_ptr<Session> previous = candidates.empty() ? nullptr : candidates[0]->session;
-  std::erase_if(sessions_, [&](const GroupSession& entry) {
-    const auto other = entry.session.lock();
-    return !other || other == previous;
-  });
+  // The previous one goes on counting collectives for as long as a sharded optimizer holds it.
+  std::erase_if(sessions_, [](const GroupSession& entry) { return entry.session.expired(); });
   session->succeed(previous.get(), {model, &model->replica});
   sessions_.push_back({session, transport});
 

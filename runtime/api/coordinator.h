@@ -43,7 +43,7 @@ public:
 private:
   class Listener;
 
-  /// A process group's latest session, which its models own.
+  /// A session, which its models and sharded optimizers own.
   struct GroupSession {
     std::weak_ptr<Session> session;
     /// The session's.

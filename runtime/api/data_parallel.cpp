@@ -109,7 +109,10 @@ void DataParallel::Forward::finish(at::TensorList outputs) {
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is a released one.
 DataParallel::DataParallel(const NamedTensors& parameters, Group group, Options options)
     : budget_(makeBudget(parameters, options)),
-      model_(Coordinator::wrap(parameters, std::move(group), options)) {}
+      model_(Coordinator::wrap(parameters, std::move(group), options)) {
+  if (budget_)
+    model_->useBudget(budget_);
+}
 
 void DataParallel::connectWith(const SideBackendFactory& makeSideBackend,
                                const NamedTensors& buffers) {
@@ -219,8 +222,10 @@ std::optional<std::string> DataParallel::explain() const {
   const auto& schedule = model_->replica.plans.schedule();
   if (!schedule)
     return std::nullopt;
-  return gradplan::explain(*schedule, predict(*schedule)) +
-         (budget_ ? '\n' + budget_->explain() : "");
+  std::string text = gradplan::explain(*schedule, predict(*schedule));
+  for (const std::string& words : model_->wholeOptimizers)
+    text += '\n' + words + '\n';
+  return text + (budget_ ? '\n' + budget_->explain() : "");
 }
 
 std::optional<AuditResult> DataParallel::audit() const {
@@ -258,6 +263,7 @@ afterOptimizerStep(int64_t optimizer, const std::function<std::vector<at::Tensor
   BackwardPass::Models suspects;
   BackwardPass::Models others;
   for (auto& model : Coordinator::get().connectedModels()) {
+    model->replica.memory.noteUpdate();
     const bool isSuspect =
         model->group->getSize() > 1 && model->replica.noteOptimizerStep(optimizer);
     (isSuspect ? suspects : others).push_back(std::move(model));

@@ -5,6 +5,7 @@
 #include "planner/ir/text/schedule_text.h"
 #include "planner/report/words.h"
 #include "runtime/api/torch_host.h"
+#include "runtime/memory/budget.h"
 #include "runtime/memory/device_allocator.h"
 
 namespace gradplan {
@@ -65,12 +66,40 @@ WrappedModel::WrappedModel(const NamedTensors& parameters, Group group, const Op
                            const std::weak_ptr<ContributionListener>& listener)
     : group(std::move(group)), model(makeModel(parameters)), weights(model),
       buffers(model, weights, bufferSettingsOf(options)), reference(buffers),
-      replica(weights, buffers, torchHost(), {bucketCapOf(options), options.plan, options.strict}),
+      replica(weights, buffers, torchHost(), {bucketCapOf(options), options.plan, options.strict, options.gradientsAsViews}),
       watcher(model, replica, listener, options.syncUnwrapped), options_(describeOptions(options)) {
   if (options.auditedRounds > 0)
     replica.audit.emplace(weights, reference, options.auditedRounds);
   if (options.timesRounds)
     clock_.emplace();
+  if (const auto& given = replica.plans.schedule(); given && given->program.sharding)
+    shardsOptimizer = true;
+}
+
+void WrappedModel::useBudget(const std::weak_ptr<Budget>& budget) {
+  replica.memory.gauge = [budget] {
+    const std::shared_ptr<Budget> held = budget.lock();
+    return held ? held->read() : std::nullopt;
+  };
+}
+
+// A later optimizer takes over the parameters of an earlier one.
+void WrappedModel::showSharding(int64_t optimizer, Sharding sharding) {
+  if (std::exchange(shardings_[optimizer], sharding) == sharding)
+    return;
+  replica.memory.noteSharding();
+  std::optional<Sharding> all;
+  llvm::BitVector isShown(model.size());
+  for (const auto& [serial, each] : llvm::reverse(shardings_)) {
+    for (Broadcast broadcast : each.broadcasts) {
+      std::erase_if(broadcast.parameters, [&](ParameterId id) { return isShown[id]; });
+      for (const ParameterId id : broadcast.parameters)
+        isShown.set(id);
+      if (!broadcast.parameters.empty())
+        (all ? *all : all.emplace(each.reason)).broadcasts.push_back(std::move(broadcast));
+    }
+  }
+  replica.plans.setSharding(std::move(all));
 }
 
 std::string WrappedModel::describe(const NamedTensors& moduleBuffers) const {
@@ -86,8 +115,9 @@ std::string WrappedModel::describe(const NamedTensors& moduleBuffers) const {
   return text;
 }
 
-void WrappedModel::join(std::shared_ptr<Session> joined, const Channel& channel) {
+void WrappedModel::join(std::shared_ptr<Session> joined, GroupTransport& channel) {
   session = std::move(joined);
+  transport = &channel;
   weights.use(channel);
   buffers.use(channel);
   reference.use(channel);

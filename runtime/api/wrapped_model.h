@@ -6,8 +6,11 @@
 #include "runtime/buffers/gradient_buffers.h"
 #include "runtime/buffers/model_weights.h"
 #include "runtime/buffers/plain_means.h"
+#include "runtime/c10d/group_transport.h"
 #include "runtime/device/round_clock.h"
 #include "runtime/protocol/session.h"
+
+#include <set>
 
 namespace gradplan {
 
@@ -27,6 +30,8 @@ public:
   const Group group;
   /// Null before it connects, and once other ranks are known to have dropped it.
   std::shared_ptr<Session> session;
+  /// The session's.
+  GroupTransport* transport = nullptr;
   /// Set while it waits for its first round to connect.
   std::optional<Connection> pendingConnection;
 
@@ -37,9 +42,19 @@ public:
   Replica replica;
   ModelWatcher watcher;
 
+  /// Empty if only a budget that cannot be met otherwise is to shard optimizers' state.
+  std::optional<bool> shardsOptimizer;
+  /// A sentence for each optimizer that could not be sharded.
+  std::set<std::string> wholeOptimizers;
+
+  /// The buckets then take only what the budget leaves.
+  void useBudget(const std::weak_ptr<Budget>& budget);
+  /// Puts one optimizer's broadcasts into the plan.
+  void showSharding(int64_t optimizer, Sharding sharding);
+
   /// What must be the same on all ranks, a line each.
   std::string describe(const NamedTensors& moduleBuffers) const;
-  void join(std::shared_ptr<Session> joined, const Channel& channel);
+  void join(std::shared_ptr<Session> joined, GroupTransport& channel);
   void reconfigure(llvm::function_ref<void(BufferSettings&)> change);
 
   void beginPass(const engine::GraphTask& task, bool createsGraph);
@@ -63,6 +78,7 @@ private:
 
   /// The lines of `describe` for the options that never change.
   std::string options_;
+  std::map<int64_t, Sharding> shardings_;
   std::optional<RoundClock> clock_;
   std::shared_ptr<Timeline> timeline_;
   Microseconds lapStart_ = 0;

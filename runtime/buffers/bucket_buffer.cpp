@@ -15,7 +15,7 @@ at::DimVector gradientStrides(const at::Tensor& parameter) {
 }
 
 BucketBuffer::BucketBuffer(llvm::ArrayRef<Gradient*> gradients, const BufferOptions& options)
-    : asViews_(options.asViews) {
+    : asViews_(options.asViews), mayWorkInPlace_(options.mayWorkInPlace) {
   const at::Tensor& first = gradients.front()->parameter();
   options_ = at::dtype(gradientType(first)).device(first.device());
   const size_t elementBytes = options_.dtype().itemsize();
@@ -73,6 +73,22 @@ void BucketBuffer::allocate() {
   useOnCurrentStream();
   if (elements_ > gradientElements_)
     flat_.zero_(); // The gaps travel too, and must not look like NaNs.
+  divide();
+}
+
+bool BucketBuffer::workInPlace() {
+  const Slot& slot = slots_.front();
+  const at::Tensor& value = slot.gradient->value();
+  if (!mayWorkInPlace_ || slots_.size() > 1 || wireType_ || !slot.gradient->isPlain() ||
+      value.storage().use_count() > 1 || value.storage_offset() != 0 ||
+      value.sizes() != at::IntArrayRef(slot.sizes) || value.strides() != at::IntArrayRef(slot.strides))
+    return false;
+  flat_ = value.variable_data().as_strided({elements_}, {1});
+  divide();
+  return true;
+}
+
+void BucketBuffer::divide() {
   views_.clear();
   for (const Slot& slot : slots_)
     views_.push_back(flat_.as_strided(slot.sizes, slot.strides, slot.offset));
@@ -107,6 +123,10 @@ void BucketBuffer::launch(const Channel& channel) {
 
 const at::Tensor& BucketBuffer::pack(double scale) {
   const c10::DeviceGuard device(options_.device());
+  if (workInPlace()) {
+    awaitContributions();
+    return flat_.mul_(scale);
+  }
   size_t residents = 0;
   for (size_t i = 0; asViews_ && i < views_.size(); ++i)
     residents += mayReside(i) && slots_[i].gradient->value().is_set_to(views_[i]) ? 1 : 0;
@@ -167,7 +187,9 @@ void BucketBuffer::publish(llvm::ArrayRef<size_t> indices) {
   std::vector<at::Tensor> means;
   for (const size_t index : indices) {
     Gradient& gradient = *slots_[index].gradient;
-    if (gradient.takesPlainCopyOf(views_[index])) {
+    if (mayWorkInPlace_ && gradient.isDense() && gradient.value().is_alias_of(flat_)) {
+      gradient.value().unsafeGetTensorImpl()->bump_version();
+    } else if (gradient.takesPlainCopyOf(views_[index])) {
       targets.push_back(gradient.value());
       means.push_back(views_[index]);
     } else {

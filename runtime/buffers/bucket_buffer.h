@@ -16,6 +16,8 @@ struct BufferOptions {
   /// NCCL and fused optimizers are slower on what is not aligned. A communication hook, though,
   /// expects no gaps.
   bool isAligned = true;
+  /// A gradient that is alone may be averaged in its own memory. Only for when backward has ended.
+  bool mayWorkInPlace = false;
   uint32_t pieces = 1;
   std::optional<int64_t> capBytes;
   std::optional<at::ScalarType> wireType;
@@ -73,6 +75,9 @@ private:
   /// Whether there is memory that nothing else uses, but for this many `residents`.
   bool isFree(size_t residents) const;
   void allocate();
+  /// Takes the gradient's own memory for the buffer, if it can.
+  bool workInPlace();
+  void divide();
   void useOnCurrentStream();
   void awaitContributions() const;
   void awaitCollectives(const Channel& channel);
@@ -81,6 +86,7 @@ private:
   at::TensorOptions options_;
   std::optional<at::ScalarType> wireType_;
   bool asViews_;
+  bool mayWorkInPlace_;
   int64_t gradientElements_ = 0;
   int64_t elements_ = 0;
   int64_t pieceLength_;

@@ -99,10 +99,13 @@ bool Gradient::canMove() const {
       (accumulator->pre_hooks().size() > 1 || accumulator->post_hooks().size() > 1 ||
        !autograd::hooks(parameter_).empty() || autograd::post_acc_grad_hooks(parameter_)))
     return false;
-  return !table && (!value().defined() ||
-                    (isOurs() && !value().requires_grad() && !value().is_conj() &&
-                     !value().is_neg() && !value().unsafeGetTensorImpl()->is_python_dispatch() &&
-                     value().scalar_type() == gradientType(parameter_)));
+  return !table && (!value().defined() || isPlain());
+}
+
+bool Gradient::isPlain() const {
+  return isOurs() && !value().requires_grad() && !value().is_conj() && !value().is_neg() &&
+         !value().unsafeGetTensorImpl()->is_python_dispatch() &&
+         value().scalar_type() == gradientType(parameter_);
 }
 
 void Gradient::resideIn(const at::Tensor& view) const {

@@ -16,8 +16,8 @@ using SharedVersions = llvm::DenseMap<const void*, int64_t>;
 
 /// One parameter's `.grad`, and what has happened to it since the last round.
 ///
-/// No collective ever runs on the memory of a live `.grad`, so a late contribution cannot race
-/// with one. A bucket either carries a copy, or takes the tensor away until the round ends.
+/// During backward no collective runs on the memory of a live `.grad`, so a late contribution cannot
+/// race with one. A bucket either carries a copy, or takes the tensor away until the round ends.
 class Gradient {
 public:
   Gradient(at::Tensor parameter, SharedVersions& shared)
@@ -76,6 +76,8 @@ public:
 
   /// Whether autograd or we allocated it, and not the trainer.
   bool isOurs() const;
+  /// Whether it is ours, and its memory holds its values as a bucket would.
+  bool isPlain() const;
 
 private:
   /// Identifies a tensor and its contents without keeping them alive.

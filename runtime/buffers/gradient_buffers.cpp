@@ -1,10 +1,13 @@
 #include "runtime/buffers/gradient_buffers.h"
 
+#include "passes/model_state.h"
 #include "runtime/buffers/checksum.h"
 #include "runtime/buffers/sparse.h"
 #include "runtime/c10d/link_probe.h"
 
 #include <llvm/ADT/Sequence.h>
+
+#include <deque>
 
 namespace gradplan {
 
@@ -18,8 +21,11 @@ GradientBuffers::GradientBuffers(const Model& model, const Weights& weights,
 
 void GradientBuffers::follow(const Program& program) {
   buckets_.clear();
-  for (const Bucket& bucket : program.buckets)
-    buckets_.push_back({bucket.parameters(), layOut(bucket, settings.gradientsAsViews)});
+  isLazy_ = settings.lazyBuckets || program.hasLazyBuckets;
+  for (const Bucket& bucket : program.buckets) {
+    const BufferOptions options{.asViews = settings.gradientsAsViews, .pieces = bucket.pieces};
+    buckets_.push_back({bucket.parameters(), layOut(bucket.parameters(), options)});
+  }
   for (const TableLayout& split : std::exchange(splitTables_, {}))
     gradients_[split.table].table.reset();
   for (const RowExchange& rows : program.rowExchanges) {
@@ -29,19 +35,17 @@ void GradientBuffers::follow(const Program& program) {
   }
 }
 
-BucketBuffer GradientBuffers::layOut(const Bucket& bucket, bool asViews) {
+BucketBuffer GradientBuffers::layOut(const ParameterIds& ids, BufferOptions options) {
   llvm::SmallVector<Gradient*> members;
-  for (const ParameterId id : bucket.parameters())
+  for (const ParameterId id : ids)
     members.push_back(&gradients_[id]);
-  return {members,
-          {.asViews = asViews,
-           .pieces = bucket.pieces,
-           .capBytes = settings.capBytes,
-           .wireType = settings.wireType}};
+  options.capBytes = settings.capBytes;
+  options.wireType = settings.wireType;
+  return {members, options};
 }
 
 void GradientBuffers::reserveMemory() {
-  if (settings.lazyBuckets) {
+  if (isLazy_) {
     releaseLazyMemory(); // Gradients that were views may have gone since the round.
     return;
   }
@@ -124,13 +128,16 @@ void GradientBuffers::finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) 
 
 // A repair averages whatever `.grad` holds. That is the whole local gradient, unless the bucket
 // took its first part away.
-void GradientBuffers::repair(const Bucket& bucket) {
-  const ParameterIds ids = bucket.parameters();
+BucketBuffer GradientBuffers::beginRepair(const ParameterIds& ids, const BufferOptions& options) {
   for (const ParameterId id : ids)
     clearTable(id); // Or the repair would carry parts that `.grad` never got.
-  BucketBuffer buffer = layOut(bucket, /*asViews=*/false);
+  BucketBuffer buffer = layOut(ids, options);
   buffer.launch(*channel_);
   bytesSent_ += buffer.wireBytes();
+  return buffer;
+}
+
+void GradientBuffers::finishRepair(const ParameterIds& ids, BucketBuffer& buffer) {
   buffer.wait(*channel_);
   for (size_t i = 0; i < ids.size(); ++i) {
     if (const auto found = remainders_.find(ids[i]); found != remainders_.end()) {
@@ -139,6 +146,21 @@ void GradientBuffers::repair(const Bucket& bucket) {
     }
   }
   buffer.publish(llvm::to_vector(llvm::seq<size_t>(0, ids.size())));
+}
+
+void GradientBuffers::repair(const Bucket& bucket) {
+  BucketBuffer buffer = beginRepair(bucket.parameters(), {.pieces = bucket.pieces});
+  finishRepair(bucket.parameters(), buffer);
+}
+
+void GradientBuffers::averageFrugally(llvm::ArrayRef<ParameterIds> packs) {
+  std::deque<BucketBuffer> inFlight;
+  for (size_t begun = 0, done = 0; done < packs.size(); ++done) {
+    while (begun < packs.size() && inFlight.size() < kBuffersInFlight)
+      inFlight.push_back(beginRepair(packs[begun++], {.mayWorkInPlace = true}));
+    finishRepair(packs[done], inFlight.front());
+    inFlight.pop_front();
+  }
 }
 
 void GradientBuffers::runCommHook(const ParameterIds& ids) {
@@ -214,7 +236,7 @@ void GradientBuffers::endPass() {
   for (const TableLayout& split : splitTables_)
     clearTable(split.table);
   sharedVersions_.clear();
-  if (settings.lazyBuckets)
+  if (isLazy_)
     releaseLazyMemory();
 }
 

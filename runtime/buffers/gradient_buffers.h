@@ -40,6 +40,7 @@ public:
   void finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) override;
 
   void repair(const Bucket& bucket) override;
+  void averageFrugally(llvm::ArrayRef<ParameterIds> packs) override;
   void runCommHook(const ParameterIds& ids) override;
   void averageRows(ParameterId table) override;
   void averageSparse(const ParameterIds& ids) override;
@@ -65,7 +66,9 @@ private:
     std::string layout;
   };
 
-  BucketBuffer layOut(const Bucket& bucket, bool asViews);
+  BucketBuffer layOut(const ParameterIds& ids, BufferOptions options);
+  BucketBuffer beginRepair(const ParameterIds& ids, const BufferOptions& options);
+  void finishRepair(const ParameterIds& ids, BucketBuffer& buffer);
   void releaseLazyMemory();
   void clearTable(ParameterId id);
   void sendRows(ParameterId id, SplitTable& table, const at::Tensor& mean);
@@ -76,6 +79,7 @@ private:
   SharedVersions sharedVersions_;
   std::vector<Gradient> gradients_;
   std::vector<PlannedBucket> buckets_;
+  bool isLazy_ = false;
   HookedBuckets hooked_;
   std::vector<TableLayout> splitTables_;
   ParameterIds crowdedTables_;

@@ -36,24 +36,25 @@ bool GroupTransport::meet(Position position) {
   // A lone rank has no store either. With nowhere to meet, the round's own collectives wait.
   if (!store())
     return true;
+  const Meeting meeting = meetingAt(position);
   const auto attend = [&](auto& rendezvous) {
     rendezvous.arrive(position);
-    return awaitOutcome([&](auto pause) { return rendezvous.awaitOutcome(pause); });
+    return awaitOutcome(meeting, [&](auto pause) { return rendezvous.awaitOutcome(pause); });
   };
   try {
     if (const Outcome outcome = inStore_ ? attend(*inStore_) : attend(side()->rendezvous()))
       return outcome == Rendezvous::Outcome::Met;
   } catch (LostContact& error) {
-    error.advice = "\nIf it has only finished: " + advice();
+    error.advice = "\nIf it has only finished: " + advice(meeting);
     throw;
   }
   if (inStore_ && inStore_->decide() == Rendezvous::Outcome::Met)
     return true;
-  throw std::runtime_error("timed out: " + advice());
+  throw std::runtime_error("timed out: " + advice(meeting));
 }
 
 GroupTransport::Outcome
-GroupTransport::awaitOutcome(llvm::function_ref<Outcome(std::chrono::microseconds)> poll) const {
+GroupTransport::awaitOutcome(Meeting meeting, llvm::function_ref<Outcome(std::chrono::microseconds)> poll) const {
   const auto start = std::chrono::steady_clock::now();
   bool warned = false;
   for (auto pause = kFirstPause;; pause = std::min(pause + (pause / 2), kLongestPause)) {
@@ -64,13 +65,20 @@ GroupTransport::awaitOutcome(llvm::function_ref<Outcome(std::chrono::microsecond
       return std::nullopt;
     // Straight to stderr: torch would hold a warning back until backward returns.
     if (waited >= kWarnAfter && !std::exchange(warned, true))
-      std::cerr << "gradplan: warning: still waiting after 30 s: " + advice() + "\n";
+      std::cerr << "gradplan: warning: still waiting after 30 s: " + advice(meeting) + "\n";
     if (pause == kLongestPause)
       checkWhileWaiting();
   }
 }
 
-std::string GroupTransport::advice() const {
+std::string GroupTransport::advice(Meeting meeting) const {
+  if (meeting == Meeting::Exit)
+    return compose("rank {0} has finished, and stays while others may read its optimizer state.",
+                   rank());
+  if (meeting == Meeting::OptimizerStep)
+    return compose("rank {0} steps an optimizer whose state is to be sharded, and not every rank "
+                   "has done the same. To keep the state whole, pass shard_optimizer=False.",
+                   rank());
   return compose("rank {0} ran a backward pass that no forward of the wrapper feeds (a call to the "
                  "inner module, or a second backward of one graph), and not every rank has done "
                  "the same. If it is meant to be local, run it under no_sync(), or pass "

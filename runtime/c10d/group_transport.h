@@ -19,6 +19,10 @@ public:
 
   std::optional<int> findLostRank() override;
   void giveUp() override;
+  /// Null if there is no side channel.
+  PeerRequests* requests(PeerRequests::Answer answer) {
+    return side() ? &side()->requests(timeout(), std::move(answer)) : nullptr;
+  }
   /// This process is ending.
   void sayGoodbye();
 
@@ -26,8 +30,8 @@ private:
   using Outcome = std::optional<Rendezvous::Outcome>;
 
   /// `poll` waits for up to the given time. Returns nothing at the group's timeout.
-  Outcome awaitOutcome(llvm::function_ref<Outcome(std::chrono::microseconds)> poll) const;
-  std::string advice() const;
+  Outcome awaitOutcome(Meeting meeting, llvm::function_ref<Outcome(std::chrono::microseconds)> poll) const;
+  std::string advice(Meeting meeting) const;
 
   std::optional<StoreRendezvous> inStore_;
 };

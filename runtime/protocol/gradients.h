@@ -53,6 +53,8 @@ public:
 
   /// Collectives that make gradients their means, whatever the plan's buckets carried.
   virtual void repair(const Bucket& bucket) = 0;
+  /// With at most `kBuffersInFlight` buffers at a time. A gradient that is alone may need none.
+  virtual void averageFrugally(llvm::ArrayRef<ParameterIds> packs) = 0;
   virtual void runCommHook(const ParameterIds& ids) = 0;
   virtual void averageRows(ParameterId table) = 0;
   virtual void averageSparse(const ParameterIds& ids) = 0;

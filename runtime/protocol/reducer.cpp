@@ -1,5 +1,6 @@
 #include "runtime/protocol/reducer.h"
 
+#include "passes/model_state.h"
 #include "passes/passes.h"
 #include "planner/ir/error.h"
 #include "runtime/protocol/agreement.h"
@@ -93,7 +94,7 @@ bool Reducer::finish(const Transport& transport, const Report& merged) {
   for (size_t bucket = 0; bucket < progress_.launched(); ++bucket)
     gradients_.finishBucket(bucket, routes);
   if (!toRepair.empty())
-    repair(transport, toRepair, merged.layouts);
+    repair(transport, toRepair, merged);
   for (const ParameterId table : tablesWithoutBucket)
     gradients_.averageRows(table);
   if (!toGather.empty())
@@ -101,10 +102,10 @@ bool Reducer::finish(const Transport& transport, const Report& merged) {
   return repaired;
 }
 
-void Reducer::repair(const Transport& transport, const ParameterIds& ids, Vote layouts) {
+void Reducer::repair(const Transport& transport, const ParameterIds& ids, const Report& merged) {
   // Ranks may differ in parameters that need no repair, as when one has cast a frozen layer.
-  if (!layouts.isUnanimous()) {
-    const std::vector<Parameter> parameters = weights_.describe();
+  const std::vector<Parameter> parameters = weights_.describe();
+  if (!merged.layouts.isUnanimous()) {
     std::string text = gradients_.describeCompression();
     for (const ParameterId id : ids)
       text += compose("{0} on device {1}\n", weights_.describeLayout(id), parameters[id].device);
@@ -114,8 +115,18 @@ void Reducer::repair(const Transport& transport, const ParameterIds& ids, Vote l
     gradients_.runCommHook(ids);
     return;
   }
-  for (const Bucket& bucket : bucketsOfReady(weights_.describe(), ids, capBytes_))
-    gradients_.repair(bucket);
+  if (!usesSmallBuffers_) {
+    for (const Bucket& bucket : bucketsOfReady(parameters, ids, capBytes_))
+      gradients_.repair(bucket);
+    return;
+  }
+  // Only the sizes of those that are being averaged are known to be the same on all ranks.
+  int64_t bytes = 0;
+  for (ParameterId id = 0; id < parameters.size(); ++id) {
+    if (merged.layouts.isUnanimous() ? merged.gradients[id] & kDense : llvm::is_contained(ids, id))
+      bytes += parameters[id].bytes();
+  }
+  gradients_.averageFrugally(packWithin(parameters, ids, smallBufferBytes(bytes)));
 }
 
 void Reducer::settle(const Report& merged) {

@@ -21,6 +21,9 @@ public:
   /// Call between rounds.
   void follow(const Program& program);
 
+  /// From now on, gradients that have no bucket take little memory to average.
+  void useSmallBuffers() { usesSmallBuffers_ = true; }
+
   /// Its number and first parameter, in words.
   std::string nameBucket(size_t bucket) const;
   /// The same for the first that has gone and not come back.
@@ -41,12 +44,13 @@ public:
 
 private:
   uint8_t factsOf(ParameterId id, bool misfit) const;
-  void repair(const Transport& transport, const ParameterIds& ids, Vote layouts);
+  void repair(const Transport& transport, const ParameterIds& ids, const Report& merged);
 
   const Weights& weights_;
   Gradients& gradients_;
   std::optional<int64_t> capBytes_;
   Progress progress_;
+  bool usesSmallBuffers_ = false;
 };
 
 } // namespace gradplan

@@ -43,10 +43,13 @@ void Replica::endPass() {
   if (participant.role() == Role::Local ||
       (!participant.syncFlag && !participant.pass.reached.empty()))
     drift_.forgetSteps();
+  const bool wasRound = participant.syncs();
   participant.endPass();
   reducer.gradients().endPass();
   if (audit)
     audit->reference().clear();
+  if (wasRound)
+    memory.endRound();
 }
 
 void Replica::launch(size_t bucket, Moment moment) {
@@ -61,7 +64,7 @@ void Replica::launch(size_t bucket, Moment moment) {
   counts_.bucketsOverlapped += moment == Moment::InBackward ? 1 : 0;
 }
 
-Report Replica::report() const {
+Report Replica::report() {
   const Participant::Pass& pass = participant.pass;
   const bool syncs = participant.syncs();
   const bool isTraced = syncs && pass.record && pass.record->isTraced();
@@ -69,6 +72,8 @@ Report Replica::report() const {
   report.wrapper |= (syncs ? kSyncs : 0) | (isTraced ? kTraced : 0) |
                     (plans.wouldMisfit() ? kReshaped : 0) |
                     (host_.isDeterministic() ? kDeterministic : 0);
+  if (pass.record && syncs && memory.wantsReview(plans.bucketBytes()))
+    report.wrapper |= kReviewsMemory;
   for (const ParameterId id : pass.reached)
     report.contributions += digest(id);
   // A kernel may have written to it. Ranks that are out of inputs have nothing to compare it with.
@@ -91,6 +96,8 @@ void Replica::examine(Report& merged) {
 }
 
 void Replica::reduce(const Transport& transport, const Report& merged) {
+  if (merged.wrapper & kReviewsMemory)
+    reducer.useSmallBuffers();
   const bool repaired = reducer.finish(transport, merged);
   drift_.forgetSteps();
   counts_.rounds += 1;
@@ -100,6 +107,13 @@ void Replica::reduce(const Transport& transport, const Report& merged) {
 std::optional<std::string> Replica::conclude(const Transport& transport, const Report& merged,
                                              bool allHaveInputs) {
   reducer.settle(merged);
+  if (merged.wrapper & kReviewsMemory) {
+    std::vector<Parameter> parameters = weights_.describe();
+    std::vector<Parameter> trained;
+    for (const ParameterId id : merged.trainable())
+      trained.push_back(std::move(parameters[id]));
+    plans.setBucketRoom(memory.review(transport, trained));
+  }
   const PassRecord* record = participant.pass.record;
   plans.afterRound(transport, merged, record ? record->times() : TimedStep(), [&] {
     return record && record->isTraced() ? std::optional(record->trace()) : std::nullopt;

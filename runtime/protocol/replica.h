@@ -4,6 +4,7 @@
 #include "runtime/protocol/checks/drift_watch.h"
 #include "runtime/protocol/checks/idle_watch.h"
 #include "runtime/protocol/join_state.h"
+#include "runtime/protocol/memory/budget_watch.h"
 #include "runtime/protocol/participant.h"
 #include "runtime/protocol/planning/plan_keeper.h"
 
@@ -29,6 +30,7 @@ public:
   Participant participant;
   Reducer reducer;
   PlanKeeper plans;
+  BudgetWatch memory;
   /// Set it before the first round, on all ranks alike.
   std::optional<Audit> audit;
 
@@ -53,7 +55,7 @@ public:
   // any takes the next.
 
   void launch(size_t bucket, Moment moment);
-  Report report() const;
+  Report report();
   /// Only while all ranks have inputs.
   void examine(Report& merged);
   void reduce(const Transport& transport, const Report& merged);

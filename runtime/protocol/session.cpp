@@ -217,7 +217,7 @@ Session::SentStatus Session::close(bool threw, bool callbacksFollow) {
   Status status(rounds_ + std::exchange(failedUnwrapped_, 0), transport_->size(), sizes);
   // After a throw, the trainer's thread may be at the gradients already.
   for (size_t i = 0; i < members_.size() && !threw; ++i) {
-    const Replica* replica = members_[i].held.get();
+    Replica* replica = members_[i].held.get();
     Report report = replica ? replica->report() : Report{.wrapper = kDropped};
     report.wrapper |= callbacksFollow ? kCallbacksFollow : 0;
     status.write(i, report);
@@ -302,6 +302,13 @@ void Session::finish() {
     followUp();
 }
 
+bool Session::meetFor(Meeting meeting) {
+  const bool haveMet = transport_->meet(position_ + static_cast<Position>(meeting));
+  if (haveMet)
+    passCollective(); // No collective may follow, and the next meeting needs a new position.
+  return haveMet;
+}
+
 bool Session::meet() {
   // If ranks that are out of inputs could not come, the round's own collectives must do.
   if (llvm::any_of(joinPolicies(), [&](const JoinPolicy* policy) {
@@ -311,12 +318,10 @@ bool Session::meet() {
   requireInStep();
   bool haveMet = false;
   rounds_ += 1; // An error names the round that this would be.
-  guarded([&] { haveMet = transport_->meet(position_); });
+  guarded([&] { haveMet = meetFor(Meeting::UnwrappedPass); });
   rounds_ -= 1;
-  if (haveMet) {
-    passCollective(); // The round may yet be refused, and the next rendezvous needs a new position.
+  if (haveMet)
     return true;
-  }
   for (Replica* replica : heldReplicas())
     replica->participant.stayLocal();
   if (!std::exchange(hasWarnedOfLocalPass_, true)) {

@@ -26,7 +26,10 @@ public:
   bool has(const Replica& replica) const;
 
   /// This rank goes on to a collective that all ranks of the group take part in.
-  void passCollective() { moveTo(position_ + 1); }
+  void passCollective() { moveTo(position_ + kPositionsPerCollective); }
+  /// Waits until all ranks have come for this, or one has gone past it. Returns whether all came.
+  bool meetFor(Meeting meeting);
+  const Transport& transport() const { return *transport_; }
   /// While on, this rank is out of inputs, and will take part in whatever round the others run.
   void attendAll(bool on);
 

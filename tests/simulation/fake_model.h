@@ -59,6 +59,10 @@ public:
   void repair(const Bucket& bucket) override {
     average(Exchange::Kind::Repair, bucket.parameters());
   }
+  void averageFrugally(llvm::ArrayRef<ParameterIds> packs) override {
+    for (const ParameterIds& ids : packs)
+      average(Exchange::Kind::Repair, ids);
+  }
   void runCommHook(const ParameterIds& ids) override { average(Exchange::Kind::Hook, ids); }
   void averageRows(ParameterId table) override { average(Exchange::Kind::Repair, {table}); }
   void averageSparse(const ParameterIds& ids) override { average(Exchange::Kind::Sparse, ids); }

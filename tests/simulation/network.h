@@ -9,7 +9,7 @@ using Numbers = std::vector<double>;
 
 /// What the ranks have issued at one place in their order.
 struct Exchange {
-  enum class Kind : uint8_t { Or, Max, Bucket, Repair, Hook, Sparse, Model, Join };
+  enum class Kind : uint8_t { Or, Max, Bucket, Repair, Hook, Sparse, Model, Join, Broadcast };
   /// Ranks must give the same. The number tells apart those of one kind.
   using Name = std::pair<Kind, uint64_t>;
 

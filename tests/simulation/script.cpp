@@ -21,6 +21,7 @@ public:
     script_.isDeterministic = dice_.oneIn(8);
     const bool settles = dice_.oneIn(8);
     script_.hasMishaps = !settles && dice_.oneIn(4);
+    script_.hasBudgets = dice_.oneIn(4);
     do
       wrap(/*hasPlan=*/settles || !dice_.oneIn(4));
     while (live_.size() < 3 && dice_.oneIn(3));

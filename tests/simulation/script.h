@@ -47,6 +47,8 @@ struct Script {
   int ranks = 0;
   bool isDeterministic = false;
   bool hasMishaps = false;
+  /// Some ranks have a memory budget, and all read other figures.
+  bool hasBudgets = false;
   std::vector<Wrapper> wrappers;
   std::vector<Step> steps;
   /// Part of the error that every rank that lives must end with. Empty if none may get one.

@@ -31,7 +31,14 @@ public:
               world.script.hasMishaps ? &world.dice : nullptr),
         replica(model, model, host,
                 {world.script.wrappers[index].bucketCapBytes, world.script.wrappers[index].plan}),
-        dice_(world.dice), index_(index) {}
+        dice_(world.dice), index_(index) {
+    if (!world.script.hasBudgets || dice_.oneIn(4))
+      return;
+    replica.memory.gauge = [this] {
+      const int64_t peak = 900'000 + dice_.below(110'000);
+      return MemoryReading{1'000'000, peak - dice_.below(1000), peak, peak};
+    };
+  }
 
   FakeModel model;
   Replica replica;
@@ -98,6 +105,11 @@ std::string Trainer::play() {
   for (const auto& [index, wrapped] : wrappers_) {
     world_.coverage["repairs"] += wrapped->replica.counts().repairs;
     world_.coverage["overlapped buckets"] += wrapped->replica.counts().bucketsOverlapped;
+    const auto& plan = wrapped->replica.plans.schedule();
+    world_.coverage["buckets without room"] +=
+        plan && llvm::any_of(plan->program.lateReductions, [](const LateReduction& late) {
+          return late.reason == LateReason::NoRoom;
+        });
     world_.coverage["replans"] += wrapped->replica.plans.plansMade() > 1;
   }
   return error;
@@ -127,6 +139,8 @@ void Trainer::take(const Step& step) {
     }
     for (const Pass& pass : step.passes[rank_])
       backward(pass, 0);
+    for (const auto& [index, wrapped] : wrappers_)
+      wrapped->replica.memory.noteUpdate();
     if (step.isSteady)
       checkThatRepairsEnd();
   }

@@ -1,17 +1,15 @@
 """Runs the benchmark on two CPU ranks, each pinned to a core."""
 
 import argparse
-import os
 import re
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 from tools.bench import link
 from tools.bench.chart import draw
+from tools.bench.group import launch
 from tools.bench.profile import can_sample
 from tools.bench.report import details, summary
 from tools.bench.results import Result
@@ -49,28 +47,6 @@ def parse_run(text: str) -> Run:
     raise argparse.ArgumentTypeError(
         f"'{text}' is not like tied-lm:0.7 or many-small:{LOOPBACK}:60"
     )
-
-
-def launch(arguments: list[str], namespaces: list[str] | None) -> None:
-    cores = sorted(os.sched_getaffinity(0))
-    interface = link.INTERFACE if namespaces else "lo"
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = []
-        for rank in range(2):
-            command = ["ip", "netns", "exec", namespaces[rank]] if namespaces else []
-            command += ["taskset", "-c", str(cores[rank % len(cores)]), sys.executable]
-            command += ["-m", "tools.bench.rank", f"--init-method=file://{folder}/store"]
-            settings = {"RANK": str(rank), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-            settings |= {"GLOO_SOCKET_IFNAME": interface, "HF_HUB_OFFLINE": "1"}
-            ranks.append(subprocess.Popen([*command, *arguments], env=os.environ | settings))
-        try:
-            while not any(statuses := [process.poll() for process in ranks]) and None in statuses:
-                time.sleep(1)
-        finally:
-            for process in ranks:
-                process.kill()
-    if any(statuses):
-        sys.exit(f"A rank of {arguments[0]} failed.")
 
 
 def _parse() -> argparse.Namespace:
@@ -114,9 +90,10 @@ def main() -> None:
             options += [f"--share={share}"] if share else []
             options += ["--profile"] if arguments.profile else []
             if not (arguments.resume and output.exists()):
-                launch(options, namespaces if share else None)
+                launch("tools.bench.rank", options, namespaces if share else None)
                 if arguments.memory and all(result.workload != workload for result in results):
-                    launch([*options, "--weigh"], namespaces if share else None)
+                    weighing = [*options, "--weigh"]
+                    launch("tools.bench.rank", weighing, namespaces if share else None)
                 print(details(Result.load(output)), flush=True)
             results.append(Result.load(output))
 

@@ -45,7 +45,7 @@ class Track:
         self.raced: list[Step] = []
 
     def enter(self, wrap: Wrap) -> nn.Module:
-        """No step changes the weights, so all copies share them."""
+        """The weights' values do not change a step's time, so all copies share them."""
         shared = {id(p): nn.Parameter(p.data, p.requires_grad) for p in self._model.parameters()}
         return wrap(copy.deepcopy(self._model, shared))
 
@@ -74,6 +74,8 @@ class Track:
         if isinstance(net, Bracket):
             net.finish()
         del loss
+        if optimizer := vars(net).get("optimizer"):
+            optimizer.step()
         net.zero_grad()
         whole = self._slowest_rank(self._now() - start)
         return _Timing(start, whole, self._slowest_rank(after - before))

@@ -30,6 +30,10 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         help="as DDP does, skip a backward pass that no forward of the wrapper feeds",
     )
     options.add_memory_budget(ours)
+    options.add_shard_optimizer(ours)
+    ours.add_argument(
+        "--gradient-views", action="store_true", help="as with gradient_as_bucket_view=True"
+    )
     ours.add_argument(
         "--report", metavar="DIR", help="write the plan, its page, JSON and a timeline there"
     )
@@ -60,6 +64,8 @@ def _launching(arguments: argparse.Namespace) -> Iterator[Launch]:
             strict=arguments.strict,
             sync_unwrapped=not arguments.no_sync_unwrapped,
             memory_budget=arguments.memory_budget,
+            shard_optimizer=arguments.shard_optimizer,
+            gradient_views=arguments.gradient_views,
             report=None if arguments.report is None else str(Path(arguments.report).resolve()),
             check=arguments.check,
             mailbox=mailbox,

@@ -19,6 +19,8 @@ class Launch:
     strict: bool
     sync_unwrapped: bool
     memory_budget: str | None
+    shard_optimizer: bool | None
+    gradient_views: bool
     report: str | None
     check: int
     mailbox: str
@@ -26,11 +28,14 @@ class Launch:
 
     def inside(self, outer: "Launch") -> "Launch":
         """For a launcher that another has started, whose options count too."""
+        shards = outer.shard_optimizer if self.shard_optimizer is None else self.shard_optimizer
         return Launch(
             plan=self.plan or outer.plan,
             strict=self.strict or outer.strict,
             sync_unwrapped=self.sync_unwrapped and outer.sync_unwrapped,
             memory_budget=self.memory_budget or outer.memory_budget,
+            shard_optimizer=shards,
+            gradient_views=self.gradient_views or outer.gradient_views,
             report=self.report or outer.report,
             check=self.check or outer.check,
             mailbox=outer.mailbox if Path(outer.mailbox).is_dir() else self.mailbox,

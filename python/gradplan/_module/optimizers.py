@@ -1,4 +1,4 @@
-"""Tells the runtime of each optimizer step, so that it notices steps with no round between them."""
+"""Tells the runtime of each optimizer step: to shard it, and to notice one with no round before."""
 
 import functools
 import warnings
@@ -11,6 +11,7 @@ from torch.optim.optimizer import (
 )
 
 from gradplan import _native
+from gradplan._sharding import watch as sharding
 
 # torch runs the hooks again for `super().step()`, which is still the same step.
 _stepping: set[int] = set()
@@ -19,10 +20,14 @@ _stepping: set[int] = set()
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     if not torch.compiler.is_compiling():  # A call into C++ would break a compiled step's graph.
         _stepping.add(id(optimizer))
+        sharding.before_step(optimizer)
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling() or id(optimizer) not in _stepping:
+    if torch.compiler.is_compiling():
+        return
+    sharding.after_step(optimizer)
+    if id(optimizer) not in _stepping:
         return
     _stepping.remove(id(optimizer))
 

@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kAlarmTag = 0;
 constexpr int kRendezvousTag = 1;
-constexpr int kFirstMessageTag = 2;
+constexpr int kRequestTag = 2;
+constexpr int kFirstMessageTag = 4;
 
 std::vector<int> peersOf(llvm::ArrayRef<Hop> hops) {
   llvm::SetVector<int, std::vector<int>> peers;
@@ -41,6 +42,14 @@ SideChannel::~SideChannel() {
   lock.unlock();
   shared_->changed.notify_one();
   isBusy ? thread_.detach() : thread_.join();
+}
+
+PeerRequests& SideChannel::requests(std::chrono::milliseconds timeout,
+                                    PeerRequests::Answer answer) {
+  if (!shared_->requests)
+    shared_->requests.emplace(shared_->backend, peersOf(shared_->hops), kRequestTag, timeout,
+                      std::move(answer));
+  return *shared_->requests;
 }
 
 void SideChannel::sayGoodbye() const {

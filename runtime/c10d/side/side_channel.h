@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/c10d/side/peer_rendezvous.h"
+#include "runtime/c10d/side/peer_requests.h"
 #include "runtime/c10d/side/peer_watch.h"
 
 #include <deque>
@@ -29,6 +30,9 @@ public:
   /// Tells the peers that this rank has finished, unless it leaves because of a failure.
   void sayGoodbye() const;
 
+  /// The first call starts to answer, with threads that other jobs do without.
+  PeerRequests& requests(std::chrono::milliseconds timeout, PeerRequests::Answer answer);
+
   PeerWatch& peers() const { return shared_->peers; }
   PeerRendezvous& rendezvous() const { return shared_->rendezvous; }
 
@@ -49,6 +53,7 @@ private:
     llvm::SmallVector<Hop> hops;
     PeerWatch peers;
     PeerRendezvous rendezvous;
+    std::optional<PeerRequests> requests;
 
     std::mutex mutex;
     std::condition_variable changed;

@@ -21,4 +21,12 @@ llvm::SmallVector<Hop> hopsOf(int rank, int size) {
   return hops;
 }
 
+int nextHop(int rank, int target, int size) {
+  const auto core = static_cast<int>(std::bit_floor(static_cast<unsigned>(size)));
+  if (rank >= core)
+    return rank - core;
+  const int differing = rank ^ (target % core);
+  return differing == 0 ? target : rank ^ (differing & -differing);
+}
+
 } // namespace gradplan

@@ -24,4 +24,8 @@ struct Hop {
 /// It has at most log2(size) + 1 peers.
 llvm::SmallVector<Hop> hopsOf(int rank, int size);
 
+/// The peer to which `rank` hands a request for another rank. All routes take their links in one
+/// order, so requests that wait for one another never form a cycle.
+int nextHop(int rank, int target, int size);
+
 } // namespace gradplan

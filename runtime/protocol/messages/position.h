@@ -4,9 +4,16 @@
 
 namespace gradplan {
 
-/// How far a rank has come in the order of rounds and collectives that all ranks share. Each
-/// collective adds one.
+/// How far a rank has come in the order of rounds and collectives that all ranks share.
 using Position = int64_t;
+
+/// What ranks may meet for between two collectives. Each has a position of its own, in this order.
+enum class Meeting : uint8_t { UnwrappedPass, OptimizerStep, Exit };
+inline constexpr Position kPositionsPerCollective = 4;
+
+constexpr Meeting meetingAt(Position position) {
+  return static_cast<Meeting>(position % kPositionsPerCollective);
+}
 
 /// Collectives are counted afresh from each end of a round, so a miscount does not last.
 inline constexpr int kCollectiveBits = 28;

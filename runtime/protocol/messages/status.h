@@ -37,6 +37,8 @@ enum WrapperFact : uint8_t {
   kAwaitsChecksum = 1 << 5,
   /// Final callbacks are still to run, and may run backward passes of their own.
   kCallbacksFollow = 1 << 6,
+  /// The ranks must compare what is left of their memory budgets.
+  kReviewsMemory = 1 << 7,
 };
 
 /// The same for a rank, which speaks only of itself.

@@ -1,5 +1,6 @@
 #include "runtime/protocol/planning/plan_keeper.h"
 
+#include "passes/model_state.h"
 #include "passes/pipeline.h"
 #include "planner/cost/links.h"
 #include "planner/ir/text/schedule_text.h"
@@ -13,12 +14,20 @@ namespace {
 /// Their median leaves out any that is still slow.
 constexpr size_t kTimedSteps = 5;
 
+int64_t bucketMemory(const Schedule& schedule) {
+  int64_t bytes = 0;
+  for (const Bucket& bucket : schedule.program.buckets)
+    for (const ParameterId id : bucket.parameters())
+      bytes += schedule.findings.parameters[id].bytes() * (schedule.program.splits(id) ? 2 : 1);
+  return bytes;
+}
+
 } // namespace
 
 PlanKeeper::PlanKeeper(const Weights& weights, Reducer& reducer, const Host& host,
                        const PlanSettings& settings)
     : weights_(weights), reducer_(reducer), host_(host), capBytes_(settings.bucketCapBytes),
-      isStrict_(settings.strict), replanner_(weights.size()), timedCompletions_(weights.size()) {
+      isStrict_(settings.strict), hasViews_(settings.gradientViews), replanner_(weights.size()), timedCompletions_(weights.size()) {
   if (settings.plan)
     load(*settings.plan);
 }
@@ -37,6 +46,7 @@ void PlanKeeper::load(llvm::StringRef text) {
                                               weights_.describe(), "the model"))
     throw Mismatch("the plan is for another model: " + *difference);
 
+  const std::optional<Sharding> sharding = schedule->program.sharding;
   const auto exceedsCap = [&](const Bucket& bucket) {
     return bucket.pieceBytes(schedule->findings.parameters) > capBytes_.value_or(INT64_MAX);
   };
@@ -47,11 +57,40 @@ void PlanKeeper::load(llvm::StringRef text) {
     if (!schedule)
       throw Mismatch("cannot fit the plan to the cap: " + llvm::toString(schedule.takeError()));
   }
+  sharding_ = sharding;
   replaceGeneralPlan(std::move(*schedule));
+}
+
+Program PlanKeeper::fitted(const Findings& findings, Program program) const {
+  fitBuckets(findings, bucketRoom_, hasViews_, program);
+  program.sharding = sharding_;
+  return program;
+}
+
+void PlanKeeper::setBucketRoom(int64_t bytes) {
+  bucketRoom_ = bytes;
+  if (!schedule_)
+    return;
+  Program program = fitted(schedule_->findings, unfitted_);
+  if (std::exchange(schedule_->program, program) == program && phasePlans_.empty())
+    return;
+  if (timedSteps_)
+    timedSteps_->clear();
+  followAfresh();
+}
+
+void PlanKeeper::setSharding(std::optional<Sharding> sharding) {
+  sharding_ = std::move(sharding);
+  if (schedule_)
+    schedule_->program.sharding = sharding_;
 }
 
 void PlanKeeper::replaceGeneralPlan(std::optional<Schedule> schedule) {
   schedule_ = std::move(schedule);
+  if (schedule_) {
+    unfitted_ = schedule_->program;
+    schedule_->program = fitted(schedule_->findings, unfitted_);
+  }
   timedSteps_.reset();
   plannedLayout_ = weights_.hashLayouts();
   followAfresh();
@@ -62,7 +101,9 @@ bool PlanKeeper::wouldMisfit() const {
 }
 
 void PlanKeeper::follow(const Schedule& schedule) {
+  bucketBytes_ = 0;
   if (!reducer_.gradients().hasCommHook()) {
+    bucketBytes_ = hasViews_ ? 0 : bucketMemory(schedule);
     reducer_.follow(schedule.program);
     return;
   }
@@ -73,7 +114,7 @@ void PlanKeeper::follow(const Schedule& schedule) {
 }
 
 void PlanKeeper::followAfresh() {
-  schedule_ ? follow(*schedule_) : reducer_.follow({});
+  follow(schedule_.value_or(Schedule()));
   phasePlans_.clear();
   followed_.reset();
 }
@@ -96,7 +137,8 @@ void PlanKeeper::afterRound(const Transport& transport, const Report& merged, Ti
     link_.reset();
   } else if (isTraced && schedule_ && expected_ == phase && !followed_) {
     std::optional<Graph> trace = buildTrace();
-    phasePlans_[phase] = plan(transport, facts, trace, std::nullopt);
+    Schedule& own = phasePlans_[phase] = plan(transport, facts, trace, std::nullopt);
+    own.program = fitted(own.findings, std::move(own.program));
   } else {
     const bool isDue = replanner_.isStale();
     const bool leftPlan = replanner_.observe(facts, !reducer_.gradients().crowdedTables().empty());
@@ -166,7 +208,8 @@ Link PlanKeeper::link(const Transport& transport, llvm::ArrayRef<uint8_t> facts)
   int64_t bytes = 0;
   for (ParameterId id = 0; id < facts.size(); ++id)
     bytes += facts[id] & kDense ? parameters[id].bytes() : 0;
-  return link_.emplace(reducer_.gradients().measureLink(bytes));
+  const int64_t room = std::max(bucketRoom_, smallBufferBytes(bytes));
+  return link_.emplace(reducer_.gradients().measureLink(std::min(bytes, room)));
 }
 
 Schedule PlanKeeper::plan(const Transport& transport, llvm::ArrayRef<uint8_t> facts,

@@ -20,6 +20,8 @@ struct PlanSettings {
   std::optional<std::string> plan;
   /// Never plan again, and make errors of the warnings that ranks can agree on.
   bool strict = false;
+  /// Gradients live in their buckets.
+  bool gradientViews = false;
 };
 
 /// Keeps a reducer supplied with a plan: the one given, the one from the first round, and a new
@@ -50,6 +52,13 @@ public:
   /// Call when an option has changed.
   void followAfresh();
 
+  /// The most that buckets may take beside the gradients. Call between rounds, on all ranks alike.
+  void setBucketRoom(int64_t bytes);
+  /// What those of the current plan take.
+  int64_t bucketBytes() const { return bucketBytes_; }
+  /// For the plan to show what the optimizers do.
+  void setSharding(std::optional<Sharding> sharding);
+
   /// A collective, which takes all ranks' facts. `buildTrace` gives this rank's trace of the round.
   void afterRound(const Transport& transport, const Report& merged, TimedStep step,
                   BuildTrace buildTrace);
@@ -66,6 +75,8 @@ private:
   void warnOfFailure(llvm::Error error) const;
   PlanOptions planOptions() const;
   void follow(const Schedule& schedule);
+  /// The program with only the buckets that there is room for.
+  Program fitted(const Findings& findings, Program program) const;
   void replaceGeneralPlan(std::optional<Schedule> schedule);
   void prepareNextRound();
 
@@ -74,6 +85,12 @@ private:
   const Host& host_;
   std::optional<int64_t> capBytes_;
   bool isStrict_;
+  bool hasViews_;
+  int64_t bucketRoom_ = kMaxBytes;
+  int64_t bucketBytes_ = 0;
+  std::optional<Sharding> sharding_;
+  /// The general plan's program, before it was fitted.
+  Program unfitted_;
   Replanner replanner_;
   std::optional<Schedule> schedule_;
   std::optional<Graph> trace_;

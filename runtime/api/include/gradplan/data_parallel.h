@@ -194,6 +194,8 @@ public:
   std::string takeTimeline();
 
 private:
+  friend struct PythonAccess;
+
   std::shared_ptr<Budget> budget_;
   std::shared_ptr<WrappedModel> model_;
 };

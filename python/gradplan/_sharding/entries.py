@@ -1,0 +1,75 @@
+"""One parameter's optimizer state: in host memory, and as bytes for another rank."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+Entry = dict[str, Any]
+
+
+class Parked(NamedTuple):
+    """An entry in host memory."""
+
+    values: Entry
+    on_device: frozenset[str]
+
+    def restored(self, device: torch.device) -> Entry:
+        return {key: v.to(device) if key in self.on_device else v for key, v in self.values.items()}
+
+
+def park(entry: Entry, copies: bool = False) -> Parked:
+    tensors = {key: value for key, value in entry.items() if isinstance(value, torch.Tensor)}
+    on_host = {key: tensor.to("cpu", copy=copies) for key, tensor in tensors.items()}
+    return Parked(entry | on_host, frozenset(key for key, t in tensors.items() if not t.is_cpu))
+
+
+def is_plain(value: object) -> bool:
+    """Whether JSON gives it back as it was."""
+    if type(value) is list:
+        return all(map(is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def can_travel(entry: object) -> bool:
+    return type(entry) is dict and all(
+        type(key) is str
+        and (is_plain(value) or (type(value) is torch.Tensor and value.layout == torch.strided))
+        for key, value in entry.items()
+    )
+
+
+def encode(parked: Parked | None) -> list[torch.Tensor]:
+    """A description in JSON, and then each tensor's bytes. Nothing stands for no entry."""
+    if parked is None:
+        return []
+    fields: list[tuple[str, Any]] = []
+    parts = []
+    for key, value in parked.values.items():
+        if not isinstance(value, torch.Tensor):
+            fields.append((key, {"value": value}))
+            continue
+        strides = torch.empty_like(value, device="meta").stride()
+        dense = value.detach() if value.stride() == strides else value.detach().clone()
+        fields.append((key, {"dtype": str(value.dtype), "shape": value.shape, "strides": strides}))
+        parts.append(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
+    text = json.dumps([fields, sorted(parked.on_device)])
+    return [torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8), *parts]
+
+
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+
+def decode(parts: Sequence[torch.Tensor]) -> Parked | None:
+    if not parts:
+        return None
+    fields, on_device = json.loads(bytes(parts[0].tolist()))
+    data = iter(parts[1:])
+    values = {
+        key: field["value"]
+        if "value" in field
+        else next(data).view(_DTYPES[field["dtype"]]).as_strided(field["shape"], field["strides"])
+        for key, field in fields
+    }
+    return Parked(values, frozenset(on_device))

@@ -1,0 +1,183 @@
+"""Finds out what an optimizer does, by stepping a copy of it on small stand-ins for its weights."""
+
+import contextlib
+import copy
+import inspect
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gradplan._sharding.entries import Parked, can_travel
+
+# An 8-bit optimizer keeps a tensor of under 64 x 64 elements in float32.
+_SIDE = 64
+# Gradients of very different sizes set off clipping by a global norm, and then do not.
+_SCALES = 1.0, 1e3, 1e-3
+# A schedule may begin at 0, which would hide any effect.
+_LEAST_RATE = 1e-2
+# Set on an instance by a scheduler and a GradScaler.
+_PASSING = {"step", "grad_scale", "found_inf"}
+
+Peek = Callable[[torch.Tensor], Parked | None]
+
+
+class UnshardableError(Exception):
+    """Its text completes "The state stays whole, since"."""
+
+
+@contextlib.contextmanager
+def _without_gradients(parameters: list[torch.Tensor]) -> Iterator[None]:
+    gradients = [parameter.grad for parameter in parameters]
+    try:
+        for parameter in parameters:
+            parameter.grad = None
+        yield
+    finally:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+
+
+def _own_copy(value: Any) -> Any:
+    """A copy of an attribute that a step can change, unless it may lead to the real weights."""
+    if isinstance(value, Optimizer | nn.Module | nn.Parameter | torch.distributed.ProcessGroup):
+        raise UnshardableError("it holds weights outside its groups, and may couple their steps")
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_own_copy, value))
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        twin.update({key: _own_copy(item) for key, item in value.items()})
+        return twin
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _samples(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The two largest of each kind, side by side."""
+    kinds = defaultdict(list)
+    for parameter in sorted(parameters, key=torch.numel, reverse=True):
+        if parameter.is_floating_point() or parameter.is_complex():
+            kinds[parameter.dim(), parameter.dtype].append(parameter)
+    return [parameter for kind in kinds.values() for parameter in kind[:2]]
+
+
+class _Trial:
+    """A copy of the optimizer that has stepped. Only stand-ins at `places` have had gradients."""
+
+    def __init__(self, optimizer: Optimizer, peek: Peek, has_closure: bool, places: slice) -> None:
+        self.twin = twin = object.__new__(type(optimizer))
+        for name, value in vars(optimizer).items():
+            if name.startswith("_optimizer_") and name.endswith("_hooks"):
+                vars(twin)[name] = OrderedDict()
+            elif name not in {"state", "param_groups", *_PASSING}:
+                vars(twin)[name] = _own_copy(value)
+        self._random = torch.Generator().manual_seed(0)
+        pairs = []
+        twin.state, twin.param_groups = defaultdict(dict), []
+        for group in optimizer.param_groups:
+            own = [(real, self._stand_in(real)) for real in _samples(group["params"])]
+            settings = {key: _own_copy(value) for key, value in group.items() if key != "params"}
+            if isinstance(settings.get("lr"), int | float):
+                settings["lr"] = max(settings["lr"], _LEAST_RATE)
+            twin.param_groups.append(settings | {"params": [small for _, small in own]})
+            pairs += own
+        self.weights = [small for _, small in pairs]
+        self.initial = [small.detach().clone() for small in self.weights]
+        for real, small in pairs[places]:
+            if parked := peek(real):
+                corner = tuple(map(slice, small.shape))
+                if all(getattr(v, "shape", ()) in ((), real.shape) for v in parked.values.values()):
+                    cut = {k: v[corner] for k, v in parked.values.items() if getattr(v, "ndim", 0)}
+                    seed = Parked(_own_copy(parked.values | cut), parked.on_device)
+                    twin.state[small] = seed.restored(real.device)
+        for scale in _SCALES:
+            gradients = [self._draw(small, scale) for small in self.weights]
+            for small, gradient in zip(self.weights[places], gradients[places], strict=True):
+                small.grad = gradient
+            self._step(has_closure)
+
+    def _draw(self, like: torch.Tensor, scale: float) -> torch.Tensor:
+        values = torch.randn(like.shape, generator=self._random, device="cpu")
+        return (scale * values).to(like.device, like.dtype)
+
+    def _stand_in(self, real: torch.Tensor) -> torch.Tensor:
+        side = _SIDE if real.dim() > 1 else _SIDE**2
+        return nn.Parameter(self._draw(real.detach()[(slice(side),) * real.dim()], _LEAST_RATE))
+
+    def _step(self, has_closure: bool) -> None:
+        calls = []
+
+        def closure() -> torch.Tensor:
+            calls.append(None)
+            return torch.ones((), device="cpu")
+
+        step = type(self.twin).step
+        unhooked = inspect.unwrap(step, stop=lambda function: function is not step)
+        unhooked(self.twin, **({"closure": closure} if has_closure else {}))
+        if len(calls) != has_closure:
+            raise UnshardableError("it does not call its closure once for each step")
+
+    def settings(self) -> list[dict[str, Any]]:
+        return [{k: v for k, v in g.items() if k != "params"} for g in self.twin.param_groups]
+
+    def outcome(self, places: slice) -> list[Any]:
+        return [(small.detach(), self.twin.state.get(small)) for small in self.weights[places]]
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return _are_same(list(first.items()), list(second.items()))
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_are_same, first, second))
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+    return bool(first == second)
+
+
+def _compare_trials(optimizer: Optimizer, peek: Peek, has_closure: bool) -> _Trial:
+    whole = _Trial(optimizer, peek, has_closure, slice(None))
+    for places in slice(0, None, 2), slice(1, None, 2), slice(0):
+        part = _Trial(optimizer, peek, has_closure, places)
+        if not _are_same(
+            (part.outcome(places), part.settings()), (whole.outcome(places), whole.settings())
+        ):
+            raise UnshardableError("its step for one parameter depends on the others, or on chance")
+    if not _are_same(part.weights, part.initial):
+        raise UnshardableError("it changes parameters that have no gradient")
+    if not all(map(can_travel, whole.twin.state.values())):
+        raise UnshardableError("its state holds more than plain tensors and numbers")
+    return whole
+
+
+def probe(optimizer: Optimizer, peek: Peek, has_closure: bool) -> list[float | None]:
+    """For each group, the bytes of state for one element, or None if it has no state.
+
+    Raises an `UnshardableError` unless the optimizer treats each parameter alone.
+    """
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    device = parameters[0].device
+    devices = {} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
+    with (
+        torch.random.fork_rng(**{"devices": []} | devices),
+        warnings.catch_warnings(),
+        _without_gradients([parameter for parameter in parameters if parameter.is_leaf]),
+    ):
+        warnings.simplefilter("ignore")
+        try:
+            twin = _compare_trials(optimizer, peek, has_closure).twin
+        except (UnshardableError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise UnshardableError(f"a trial step on small tensors raised {error!r}") from error
+
+    def bytes_per_element(stand_ins: list[torch.Tensor]) -> float | None:
+        if not stand_ins or not all(twin.state.get(small) for small in stand_ins):
+            return None
+        largest = max(stand_ins, key=torch.numel)
+        values = twin.state[largest].values()
+        return sum(v.element_size() for v in values if getattr(v, "shape", None) == largest.shape)
+
+    return [bytes_per_element(group["params"]) for group in twin.param_groups]

@@ -1,0 +1,185 @@
+"""What stands in for `optimizer.state` while some of it is not on this rank's device."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+
+from gradplan import _native
+from gradplan._sharding.entries import Entry, Parked, decode, park
+from gradplan._sharding.share import Share
+
+
+class Owned(NamedTuple):
+    index: int
+    rank: int
+
+
+class ShardedState(MutableMapping[Any, Entry]):
+    """Acts as the whole state. It fetches another rank's entry when that is first read.
+
+    What it has fetched or loaded stays in host memory until the next step, so that a change to it
+    can be read back. At most one such entry is on the device.
+    """
+
+    def __init__(self, entries: MutableMapping[Any, Entry]) -> None:
+        self.entries = entries
+        """Those that are where the optimizer expects them."""
+        self.parked: dict[Any, Parked | None] = {}
+        """None stands for an entry that is known not to exist."""
+        self.owners: dict[torch.Tensor, Owned] = {}
+        self.shards: _native.OptimizerShards | None = None
+        self.share = Share()
+        self.is_updating: Callable[[], bool] | None = None
+        """Set during a step, in which other ranks' entries seem empty."""
+        self.is_for_saving = False
+        """Makes the next `items` give copies in host memory."""
+        self._visitor: Any = None
+        weakref.finalize(self, self.share.keep).atexit = False
+
+    def is_foreign(self, key: Any) -> bool:
+        owned = self.owners.get(key)
+        return owned is not None and self.shards is not None and owned.rank != self.shards.rank()
+
+    def _is_hidden(self, key: Any) -> bool:
+        return self.is_updating is not None and self.is_foreign(key) and self.is_updating()
+
+    def _fetch(self, key: Any) -> Parked | None:
+        if key in self.parked or not self.is_foreign(key):
+            return self.parked.get(key)
+        assert self.shards
+        if not key.is_cpu:  # Once the new weights are here, each owner has finished its step.
+            torch.accelerator.synchronize(key.device)
+        index, rank = self.owners[key]
+        return decode(self.shards.ask(rank, index))
+
+    def _touch(self, key: Any) -> None:
+        """Call before the script gets at an entry."""
+        if self.is_updating is None and (owned := self.owners.get(key)):
+            self.share.keep([owned.index])
+        if self.is_foreign(key) and key is not self._visitor:
+            self.send_visitor_back()
+            self._visitor = key
+
+    def send_visitor_back(self) -> None:
+        key, self._visitor = self._visitor, None
+        if key is not None and key in self.entries:
+            self.parked[key] = park(self.entries.pop(key))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        if self._is_hidden(key):
+            return default
+        self._touch(key)
+        if key not in self.entries:
+            if (parked := self._fetch(key)) is None:
+                return default
+            self.entries[key] = parked.restored(key.device)
+            self.parked.pop(key, None)
+        return self.entries[key]
+
+    def __getitem__(self, key: Any) -> Entry:
+        entry: Entry | None = self.get(key)
+        if entry is None:
+            entry = self[key] = {}
+        return entry
+
+    def __setitem__(self, key: Any, entry: Entry) -> None:
+        if not self._is_hidden(key):
+            self._touch(key)
+            self.parked.pop(key, None)
+            self.entries[key] = entry
+
+    def __delitem__(self, key: Any) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self._touch(key)
+        self.entries.pop(key, None)
+        self.parked[key] = None
+
+    def __contains__(self, key: Any) -> bool:
+        if key in self.entries or self._is_hidden(key):
+            return key in self.entries
+        return self.parked[key] is not None if key in self.parked else self.is_foreign(key)
+
+    def __iter__(self) -> Iterator[Any]:
+        known = dict.fromkeys([*self.owners, *self.parked, *self.entries])
+        return iter([key for key in known if key in self])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+        if key not in self:
+            return dict[Any, Any]().pop(key, *default)
+        return super().pop(key)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if self.get(key) is None:
+            self[key] = default
+        return self.get(key, default)
+
+    def clear(self) -> None:
+        for key in self:
+            del self[key]
+
+    def items(self) -> Any:
+        if not self.is_for_saving:
+            return super().items()
+        self.is_for_saving = False
+        return [(key, entry) for key in self if (entry := self._on_host(key)) is not None]
+
+    def _on_host(self, key: Any) -> Any:
+        if not isinstance(key, torch.Tensor):
+            return self.entries[key]
+        parked = park(self.entries[key]) if key in self.entries else self._fetch(key)
+        return parked and dict(parked.values)
+
+    def copy(self) -> defaultdict[Any, Entry]:
+        return defaultdict(dict, self.items())
+
+    def __reduce__(self) -> Any:
+        return self.copy().__reduce__()
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+    def park_all(self, keys: list[Any]) -> None:
+        for key in keys:
+            self.parked[key] = park(self.entries.pop(key))
+
+    def replace(self, entries: MutableMapping[Any, Entry], aside: dict[Any, Parked]) -> None:
+        """Takes a state that was loaded. `aside` is the part of it that never reached the device."""
+        self.share.keep()
+        self.entries.clear()
+        self.entries, self._visitor = entries, None
+        self.parked = {key: aside.get(key) for key in self.owners if self.is_foreign(key)}
+        self.park_all([key for key in entries if self.is_foreign(key)])
+
+    def begin_step(self, owners: dict[torch.Tensor, Owned]) -> None:
+        """Leaves it with this rank's entries, all on the device."""
+        self.share.publish({})
+        self.owners, self._visitor = owners, None
+        for key in filter(self.is_foreign, owners):
+            self.entries.pop(key, None)
+            self.parked.pop(key, None)
+        self._restore_parked()
+
+    def end_step(self) -> None:
+        own = {key: self.entries[key] for key in self.owners if key in self.entries}
+        self.share.publish({self.owners[key].index: (key.device, own[key]) for key in own})
+
+    def made_whole(self) -> MutableMapping[Any, Entry]:
+        """Other ranks can still read this one's share as it is now."""
+        self.share.keep()
+        self.parked |= {key: self._fetch(key) for key in self.owners if key not in self.entries}
+        self._restore_parked()
+        self.owners = {}
+        return self.entries
+
+    def _restore_parked(self) -> None:
+        for key in list(self.parked):
+            if parked := self.parked[key]:
+                self.entries[key] = parked.restored(key.device)
+            del self.parked[key]
