@@ -234,7 +234,8 @@ void OptimizerShards::endStep() const {
 }
 
 PeerRequests::Parts OptimizerShards::ask(int owner, uint32_t question) const {
-  TORCH_CHECK(process_ == getpid(), "gradplan: a forked process cannot read sharded optimizer state");
+  TORCH_CHECK(process_ == getpid(),
+              "gradplan: a forked process cannot read sharded optimizer state");
   try {
     return requests_->ask(owner, (shards_.serial << kQuestionBits) + question);
   } catch (const std::exception& error) {

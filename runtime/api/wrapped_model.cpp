@@ -66,7 +66,8 @@ WrappedModel::WrappedModel(const NamedTensors& parameters, Group group, const Op
                            const std::weak_ptr<ContributionListener>& listener)
     : group(std::move(group)), model(makeModel(parameters)), weights(model),
       buffers(model, weights, bufferSettingsOf(options)), reference(buffers),
-      replica(weights, buffers, torchHost(), {bucketCapOf(options), options.plan, options.strict, options.gradientsAsViews}),
+      replica(weights, buffers, torchHost(),
+              {bucketCapOf(options), options.plan, options.strict, options.gradientsAsViews}),
       watcher(model, replica, listener, options.syncUnwrapped), options_(describeOptions(options)) {
   if (options.auditedRounds > 0)
     replica.audit.emplace(weights, reference, options.auditedRounds);

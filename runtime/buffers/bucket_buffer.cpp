@@ -81,7 +81,8 @@ bool BucketBuffer::workInPlace() {
   const at::Tensor& value = slot.gradient->value();
   if (!mayWorkInPlace_ || slots_.size() > 1 || wireType_ || !slot.gradient->isPlain() ||
       value.storage().use_count() > 1 || value.storage_offset() != 0 ||
-      value.sizes() != at::IntArrayRef(slot.sizes) || value.strides() != at::IntArrayRef(slot.strides))
+      value.sizes() != at::IntArrayRef(slot.sizes) ||
+      value.strides() != at::IntArrayRef(slot.strides))
     return false;
   flat_ = value.variable_data().as_strided({elements_}, {1});
   divide();

@@ -16,8 +16,9 @@ using SharedVersions = llvm::DenseMap<const void*, int64_t>;
 
 /// One parameter's `.grad`, and what has happened to it since the last round.
 ///
-/// During backward no collective runs on the memory of a live `.grad`, so a late contribution cannot
-/// race with one. A bucket either carries a copy, or takes the tensor away until the round ends.
+/// During backward no collective runs on the memory of a live `.grad`, so a late contribution
+/// cannot race with one. A bucket either carries a copy, or takes the tensor away until the round
+/// ends.
 class Gradient {
 public:
   Gradient(at::Tensor parameter, SharedVersions& shared)

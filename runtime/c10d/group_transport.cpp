@@ -54,7 +54,8 @@ bool GroupTransport::meet(Position position) {
 }
 
 GroupTransport::Outcome
-GroupTransport::awaitOutcome(Meeting meeting, llvm::function_ref<Outcome(std::chrono::microseconds)> poll) const {
+GroupTransport::awaitOutcome(Meeting meeting,
+                             llvm::function_ref<Outcome(std::chrono::microseconds)> poll) const {
   const auto start = std::chrono::steady_clock::now();
   bool warned = false;
   for (auto pause = kFirstPause;; pause = std::min(pause + (pause / 2), kLongestPause)) {

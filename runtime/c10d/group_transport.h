@@ -30,7 +30,8 @@ private:
   using Outcome = std::optional<Rendezvous::Outcome>;
 
   /// `poll` waits for up to the given time. Returns nothing at the group's timeout.
-  Outcome awaitOutcome(Meeting meeting, llvm::function_ref<Outcome(std::chrono::microseconds)> poll) const;
+  Outcome awaitOutcome(Meeting meeting,
+                       llvm::function_ref<Outcome(std::chrono::microseconds)> poll) const;
   std::string advice(Meeting meeting) const;
 
   std::optional<StoreRendezvous> inStore_;

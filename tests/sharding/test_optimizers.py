@@ -244,7 +244,9 @@ def test_ranks_that_step_differently_get_what_they_would_under_ddp(rank):
         runs = pair()
         for run in runs:
             run.train(2)
-            warns = pytest.warns(match="stays whole") if run is runs[0] else contextlib.nullcontext()
+            warns = (
+                pytest.warns(match="stays whole") if run is runs[0] else contextlib.nullcontext()
+            )
             with warns:
                 deviate(run, rank)
                 run.train(2)

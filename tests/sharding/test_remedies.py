@@ -101,9 +101,9 @@ def test_gradients_that_have_no_bucket_stay_the_trainers(rank):
         run.backward()
         notes.append(kept)
         alias = last.grad.view(-1)
-        if run is runs[0]:
-            first.register_hook(lambda _, last=last: local.append(last.grad.clone()))
         local = []
+        if run is runs[0]:
+            first.register_hook(lambda _, p=last, local=local: local.append(p.grad.clone()))
         before = last.grad.clone()
         run.net(x := torch.randn(4, 64)).sum().backward()
         notes.append(alias.clone())

@@ -10,15 +10,24 @@
 namespace gradplan::simulation {
 namespace {
 
-enum class Fault : uint8_t { None, Skips, OtherRate, LocalGradient, Loads, OwnOptimizer, Dies, Ends };
+enum class Fault : uint8_t {
+  None,
+  Skips,
+  OtherRate,
+  LocalGradient,
+  Loads,
+  OwnOptimizer,
+  Dies,
+  Ends
+};
 
 struct Job {
   explicit Job(Dice& dice)
       : ranks(static_cast<int>(2 + dice.below(dice.oneIn(16) ? 20 : 3))),
-        parameters(randomGraph(dice, 1 + dice.below(12), 0).parameters),
-        steps(1 + dice.below(6)), fault(static_cast<Fault>(dice.below(8))),
-        faultyStep(dice.below(steps)), faultyRank(static_cast<int>(dice.below(ranks))),
-        gradientSeed(dice.below(1000)), published(ranks), hasExited(ranks) {}
+        parameters(randomGraph(dice, 1 + dice.below(12), 0).parameters), steps(1 + dice.below(6)),
+        fault(static_cast<Fault>(dice.below(8))), faultyStep(dice.below(steps)),
+        faultyRank(static_cast<int>(dice.below(ranks))), gradientSeed(dice.below(1000)),
+        published(ranks), hasExited(ranks) {}
 
   int ranks;
   std::vector<Parameter> parameters;

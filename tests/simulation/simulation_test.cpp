@@ -22,8 +22,9 @@ TEST(Simulation, ReachesEveryKindOfRound) {
   Coverage coverage;
   for (uint64_t seed = 0; seed < 300; ++seed)
     simulate(seed, coverage);
-  for (const char* kind : {"overlapped buckets", "repairs", "replans", "abandoned rounds",
-                           "local passes", "rounds without inputs", "lost ranks", "buckets without room"})
+  for (const char* kind :
+       {"overlapped buckets", "repairs", "replans", "abandoned rounds", "local passes",
+        "rounds without inputs", "lost ranks", "buckets without room"})
     EXPECT_GT(coverage[kind], 0) << kind;
 }
 

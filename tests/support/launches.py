@@ -7,7 +7,9 @@ from gradplan._launch.settings import Launch, current_launch
 
 
 def act_as_if_launched_with(mailbox, check=0, report=None, strict=False):
-    launch = Launch(None, strict, True, None, None, False, report and str(report), check, str(mailbox))
+    launch = Launch(
+        None, strict, True, None, None, False, report and str(report), check, str(mailbox)
+    )
     with mock.patch.dict(os.environ):
         launch.export()
         current_launch.cache_clear()

@@ -118,7 +118,9 @@ def main() -> None:
             options = [f"--measure={measure}", f"--rounds={arguments.rounds}"]
             launch("tools.bench.sharding", [*options, f"--folder={arguments.folder}"], where)
             figures = json.loads(output.read_text()).values()
-            columns[title] = [f"{x / 2**20:.0f}" if measure == "peak" else f"{x:.2f}" for x in figures]
+            columns[title] = [
+                f"{x / 2**20:.0f}" if measure == "peak" else f"{x:.2f}" for x in figures
+            ]
     report = table(["", *columns], zip(_CONTENDERS, *columns.values(), strict=True))
     output.with_suffix(".md").write_text(report)
     print(report)

@@ -150,7 +150,7 @@ class ShardedState(MutableMapping[Any, Entry]):
             self.parked[key] = park(self.entries.pop(key))
 
     def replace(self, entries: MutableMapping[Any, Entry], aside: dict[Any, Parked]) -> None:
-        """Takes a state that was loaded. `aside` is the part of it that never reached the device."""
+        """Takes a state that was loaded. `aside` is the part that was kept off the device."""
         self.share.keep()
         self.entries.clear()
         self.entries, self._visitor = entries, None

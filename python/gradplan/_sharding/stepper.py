@@ -246,7 +246,7 @@ class Stepper:
         return saved | {"state": kept}
 
     def adopt_loaded_state(self, optimizer: Optimizer) -> None:
-        """Not every optimizer runs the hooks when it loads, so this is called at other times too."""
+        """Not every optimizer runs the hooks when it loads, so other events call this too."""
         if self.state is not None and optimizer.state is not self.state:
             self.state.replace(optimizer.state, self._aside)
             optimizer.state = self.state  # type: ignore[assignment]

@@ -48,7 +48,7 @@ PeerRequests& SideChannel::requests(std::chrono::milliseconds timeout,
                                     PeerRequests::Answer answer) {
   if (!shared_->requests)
     shared_->requests.emplace(shared_->backend, peersOf(shared_->hops), kRequestTag, timeout,
-                      std::move(answer));
+                              std::move(answer));
   return *shared_->requests;
 }
 

@@ -2,6 +2,8 @@
 
 #include "runtime/protocol/session.h"
 
+#include <llvm/ADT/DenseMap.h>
+
 namespace gradplan {
 
 /// Why an optimizer's step cannot be sharded.

@@ -27,7 +27,8 @@ int64_t bucketMemory(const Schedule& schedule) {
 PlanKeeper::PlanKeeper(const Weights& weights, Reducer& reducer, const Host& host,
                        const PlanSettings& settings)
     : weights_(weights), reducer_(reducer), host_(host), capBytes_(settings.bucketCapBytes),
-      isStrict_(settings.strict), hasViews_(settings.gradientViews), replanner_(weights.size()), timedCompletions_(weights.size()) {
+      isStrict_(settings.strict), hasViews_(settings.gradientViews), replanner_(weights.size()),
+      timedCompletions_(weights.size()) {
   if (settings.plan)
     load(*settings.plan);
 }
