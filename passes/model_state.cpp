@@ -2,15 +2,7 @@
 
 #include <llvm/ADT/BitVector.h>
 
-#include <map>
-
 namespace gradplan {
-namespace {
-
-constexpr int64_t kLargestSmallBuffer = int64_t{25} << 20;
-constexpr int64_t kSmallBuffersPerModel = 64;
-
-} // namespace
 
 void fitBuckets(const Findings& findings, int64_t room, bool gradientViews, Program& program) {
   const auto firstLate = llvm::find_if(program.buckets, [&](const Bucket& bucket) {
@@ -37,10 +29,6 @@ void fitBuckets(const Findings& findings, int64_t room, bool gradientViews, Prog
     if (isLate[completion.parameter])
       late.operands.push_back({completion.parameter, completion.contributions});
   }
-}
-
-int64_t smallBufferBytes(int64_t gradientBytes) {
-  return std::clamp<int64_t>(gradientBytes / kSmallBuffersPerModel, 1, kLargestSmallBuffer);
 }
 
 // The largest go first, each to the rank that has the least so far.
@@ -73,30 +61,6 @@ void assignOwners(llvm::ArrayRef<Parameter> parameters, const ParameterIds& ids,
     for (ParameterIds& members : packWithin(parameters, shares[owner], smallBufferBytes(total)))
       sharding.broadcasts.push_back({owner, std::move(members)});
   }
-}
-
-std::vector<ParameterIds> packWithin(llvm::ArrayRef<Parameter> parameters, ParameterIds ids,
-                                     int64_t capBytes) {
-  llvm::sort(ids);
-  std::vector<ParameterIds> packs;
-  // For each lane, the pack that is being filled and its bytes.
-  std::map<std::pair<uint32_t, DType>, std::pair<size_t, int64_t>> open;
-  for (const ParameterId id : ids) {
-    const int64_t bytes = slotBytes(parameters[id].bytes());
-    if (bytes >= capBytes) {
-      packs.push_back({id});
-      continue;
-    }
-    auto [entry, isFirst] = open.try_emplace(parameters[id].lane());
-    auto& [pack, filled] = entry->second;
-    if (isFirst || filled + bytes > capBytes) {
-      entry->second = {packs.size(), 0};
-      packs.emplace_back();
-    }
-    packs[pack].push_back(id);
-    filled += bytes;
-  }
-  return packs;
 }
 
 } // namespace gradplan

@@ -24,16 +24,6 @@ struct Headroom {
 /// are averaged when backward has ended. Buckets that gradients move into become lazy instead.
 void fitBuckets(const Findings& findings, int64_t room, bool gradientViews, Program& program);
 
-/// Under a budget, the cap on a broadcast's buffer and on that of a late all-reduce, given the
-/// bytes of all gradients. A larger tensor travels alone, in its own memory. At most
-/// `kBuffersInFlight` buffers exist at a time.
-int64_t smallBufferBytes(int64_t gradientBytes);
-inline constexpr int kBuffersInFlight = 2;
-
-/// Groups the parameters of each lane within the cap, in whatever order. A larger one stays alone.
-std::vector<ParameterIds> packWithin(llvm::ArrayRef<Parameter> parameters, ParameterIds ids,
-                                     int64_t capBytes);
-
 /// Gives an owner to each of `ids` that has none. Owners never change.
 void assignOwners(llvm::ArrayRef<Parameter> parameters, const ParameterIds& ids, uint32_t ranks,
                   Sharding& sharding);

@@ -51,6 +51,13 @@ std::string Parameter::type() const {
   return compose("{0}[{1:$[,]}]", spell(dtype), llvm::make_range(shape.begin(), shape.end()));
 }
 
+int64_t bytesOfAll(llvm::ArrayRef<Parameter> parameters, llvm::ArrayRef<ParameterId> ids) {
+  int64_t total = 0;
+  for (const ParameterId id : ids)
+    total += parameters[id].bytes();
+  return total;
+}
+
 llvm::Error verify(llvm::ArrayRef<Parameter> parameters) {
   llvm::DenseSet<llvm::StringRef> names(parameters.size());
   uint64_t totalBytes = 0;

@@ -60,6 +60,8 @@ struct Parameter {
   bool operator==(const Parameter&) const = default;
 };
 
+int64_t bytesOfAll(llvm::ArrayRef<Parameter> parameters, llvm::ArrayRef<ParameterId> ids);
+
 llvm::Error verify(llvm::ArrayRef<Parameter> parameters);
 
 /// Says where two models first differ in name, type or device, calling them by the given labels.

@@ -95,6 +95,8 @@ struct Prediction {
   StepPrediction withDdpBuckets;
   /// For findings that have the step's memory.
   std::optional<JobPrediction> job;
+
+  MemoryParts peakParts() const { return job ? job->peak.parts : MemoryParts(); }
 };
 
 } // namespace gradplan

@@ -3,9 +3,13 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <limits>
+#include <map>
 
 namespace gradplan {
 namespace {
+
+constexpr int64_t kLargestSmallBuffer = int64_t{25} << 20;
+constexpr int64_t kSmallBuffersPerModel = 64;
 
 int64_t divideUp(int64_t dividend, int64_t divisor) {
   return (dividend + divisor - 1) / divisor;
@@ -20,10 +24,7 @@ ParameterIds Bucket::parameters() const {
 }
 
 int64_t Bucket::bytes(llvm::ArrayRef<Parameter> model) const {
-  int64_t total = 0;
-  for (const Operand& operand : operands)
-    total += model[operand.parameter].bytes();
-  return total;
+  return bytesOfAll(model, parameters());
 }
 
 int64_t Bucket::pieceBytes(llvm::ArrayRef<Parameter> model) const {
@@ -47,9 +48,46 @@ bool Program::splits(ParameterId table) const {
   return llvm::any_of(rowExchanges, [&](const RowExchange& rows) { return rows.table == table; });
 }
 
+ParameterIds Program::withoutRoom() const {
+  ParameterIds ids;
+  for (const auto& [reason, operands] : lateReductions) {
+    if (reason == LateReason::NoRoom)
+      llvm::transform(operands, std::back_inserter(ids), std::mem_fn(&Operand::parameter));
+  }
+  return ids;
+}
+
 uint32_t piecesWithin(int64_t elements, DType dtype, int64_t capBytes) {
   const int64_t perPiece = std::max<int64_t>(capBytes / elementBytes(dtype), 1);
   return std::clamp<int64_t>(divideUp(elements, perPiece), 1, std::numeric_limits<int32_t>::max());
+}
+
+int64_t smallBufferBytes(int64_t gradientBytes) {
+  return std::clamp<int64_t>(gradientBytes / kSmallBuffersPerModel, 1, kLargestSmallBuffer);
+}
+
+std::vector<ParameterIds> packWithin(llvm::ArrayRef<Parameter> parameters, ParameterIds ids,
+                                     int64_t capBytes) {
+  llvm::sort(ids);
+  std::vector<ParameterIds> packs;
+  // For each lane, the pack that is being filled and its bytes.
+  std::map<std::pair<uint32_t, DType>, std::pair<size_t, int64_t>> open;
+  for (const ParameterId id : ids) {
+    const int64_t bytes = slotBytes(parameters[id].bytes());
+    if (bytes >= capBytes) {
+      packs.push_back({id});
+      continue;
+    }
+    auto [entry, isFirst] = open.try_emplace(parameters[id].lane());
+    auto& [pack, filled] = entry->second;
+    if (isFirst || filled + bytes > capBytes) {
+      entry->second = {packs.size(), 0};
+      packs.emplace_back();
+    }
+    packs[pack].push_back(id);
+    filled += bytes;
+  }
+  return packs;
 }
 
 } // namespace gradplan

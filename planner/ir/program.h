@@ -159,6 +159,14 @@ struct Sharding {
   bool operator==(const Sharding&) const = default;
 };
 
+/// What a memory budget does beside evicting, in the order in which it resorts to them.
+enum class Saving : uint8_t { ChunkedLoss, OneCopy, ShardedOptimizer };
+
+template <>
+struct Spelling<Saving> {
+  static constexpr std::array words{"chunked-loss", "one-copy", "sharded-optimizer"};
+};
+
 /// What the runtime does in each round, in order. It repairs whatever the operations have missed.
 struct Program {
   std::vector<Bucket> buckets;
@@ -168,13 +176,27 @@ struct Program {
   /// Buckets take memory only as gradients move into them, since there is no room for both.
   bool hasLazyBuckets = false;
   std::optional<Sharding> sharding;
+  /// Cross-entropy is computed in chunks, since it does not fit whole.
+  bool chunksLoss = false;
 
   bool splits(ParameterId table) const;
+  /// The gradients that are averaged late because their buckets do not fit.
+  ParameterIds withoutRoom() const;
 
   bool operator==(const Program&) const = default;
 };
 
 /// The fewest pieces that keep each within `capBytes`, or at one element where the cap is less.
 uint32_t piecesWithin(int64_t elements, DType dtype, int64_t capBytes);
+
+/// Under a budget, the cap on a broadcast's buffer and on that of a late all-reduce, given the
+/// bytes of all gradients. A larger tensor travels alone, in its own memory. At most
+/// `kBuffersInFlight` buffers exist at a time.
+int64_t smallBufferBytes(int64_t gradientBytes);
+inline constexpr int kBuffersInFlight = 2;
+
+/// Groups the parameters of each lane within the cap, in whatever order. A larger one stays alone.
+std::vector<ParameterIds> packWithin(llvm::ArrayRef<Parameter> parameters, ParameterIds ids,
+                                     int64_t capBytes);
 
 } // namespace gradplan

@@ -41,6 +41,8 @@ public:
     }
     if (auto error = verifyRowExchanges())
       return error;
+    if (auto error = verifyBroadcasts())
+      return error;
     return program_.budget ? verifyBudget(*program_.budget) : llvm::Error::success();
   }
 
@@ -93,6 +95,25 @@ private:
       if (rows.table >= mayBeSplit.size() || !mayBeSplit.test(rows.table))
         return makeError("each 'send-rows' needs a parameter of its own with a 'table' line");
       mayBeSplit.reset(rows.table);
+    }
+    return llvm::Error::success();
+  }
+
+  // Owners are not checked against the link, as a plan may be followed by more ranks than it has.
+  llvm::Error verifyBroadcasts() const {
+    const std::vector<Parameter>& parameters = findings_.parameters;
+    llvm::BitVector hasOwner(parameters.size());
+    for (const auto& [owner, ids] : program_.sharding.value_or(Sharding()).broadcasts) {
+      if (ids.empty() || std::ranges::max(ids) >= parameters.size())
+        return makeError("each 'broadcast' needs parameters that are declared");
+      for (const ParameterId id : ids) {
+        if (hasOwner.test(id))
+          return makeError("'{0}' is in a broadcast already", parameters[id].name);
+        if (parameters[id].lane() != parameters[ids.front()].lane())
+          return makeError("'{0}' and '{1}' share a broadcast, but differ in type or device",
+                           parameters[ids.front()].name, parameters[id].name);
+        hasOwner.set(id);
+      }
     }
     return llvm::Error::success();
   }

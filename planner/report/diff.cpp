@@ -5,6 +5,7 @@
 
 #include "planner/ir/error.h"
 #include "planner/report/diagnostics.h"
+#include "planner/report/job/budget_words.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 
@@ -27,6 +28,8 @@ Facts overallFacts(const Schedule& schedule, DiffScope scope) {
   if (scope == DiffScope::Decisions) {
     facts["link"] = schedule.findings.link ? describe(*schedule.findings.link) : kNone;
     facts["buckets"] = std::to_string(schedule.program.buckets.size());
+    for (const NamedSaving& saving : namedSavings(schedule.findings, schedule.program))
+      facts[spell(saving.kind).str()] = saving.reason.str();
     if (const std::optional<BudgetPlan>& budget = schedule.program.budget) {
       facts["memory budget"] = compose("{0} bytes", budget->bytes);
       for (const auto& [reason, segment, evictions] : budget->choices)
@@ -47,6 +50,12 @@ void addDecisions(const Schedule& schedule, std::vector<Facts>& facts) {
     place += bucket.after > 0 ? ", after " + counted(bucket.after, "model collective") : "";
     for (const ParameterId id : bucket.parameters())
       facts[id]["bucket"] = place;
+  }
+  for (const ParameterId id : schedule.program.withoutRoom())
+    facts[id]["bucket"] = "no room";
+  for (const auto& [owner, ids] : schedule.program.sharding.value_or(Sharding()).broadcasts) {
+    for (const ParameterId id : ids)
+      facts[id]["owner"] = compose("rank {0}", owner);
   }
 }
 

@@ -22,7 +22,8 @@ public:
 
   std::string everything(const Schedule& schedule, const Prediction& predicted) {
     fit(predicted);
-    budget(schedule.program);
+    budget(schedule.program, predicted);
+    savings(schedule.program);
     remedies(predicted);
     heading(summarize(schedule), Colour::Plain);
     prediction(predicted);
@@ -40,6 +41,7 @@ public:
                                : "sent whole, as finding the touched rows would not pay";
     });
     buckets(schedule.program.buckets, predicted.planned.buckets);
+    owners(schedule.program);
     assumptions();
     return text_;
   }
@@ -48,7 +50,8 @@ public:
     fit(predicted);
     if (!findings_.verdicts.empty() && findings_.link.value_or(Link()).ranks > 1)
       line(0, verdictsInWords(findings_));
-    budget(schedule.program);
+    budget(schedule.program, predicted);
+    savings(schedule.program);
     remedies(predicted);
     heading(summarize(schedule), Colour::Plain);
     if (diagnose(findings_).empty()) // Or they come with the warnings.
@@ -77,18 +80,30 @@ private:
     line(0, speedInWords(job, *predicted.job));
   }
 
-  void budget(const Program& program) {
+  void budget(const Program& program, const Prediction& predicted) {
     if (!program.budget)
       return;
     const BudgetPlan& plan = *program.budget;
     const std::vector<NamedChoice> choices = namedChoices(findings_, plan);
     if (plan.least > plan.bytes)
-      heading(unmetBudgetInWords(plan.bytes, plan.least, !choices.empty()), Colour::Red);
+      heading(unmetBudgetInWords(plan.bytes, plan.least, !choices.empty(), predicted.peakParts()),
+              Colour::Red);
     else
       heading(budgetInWords(plan.bytes, choices));
     for (const auto& [words, names] : groupChoices(choices)) {
       line(2, words);
       list(4, names);
+    }
+  }
+
+  void savings(const Program& program) {
+    const std::vector<NamedSaving> all = namedSavings(findings_, program);
+    if (!all.empty())
+      heading("Memory savings");
+    for (const NamedSaving& saving : all) {
+      line(2, saving.why);
+      if (!style_.isBrief)
+        list(4, foldNames(findings_, saving.parameters));
     }
   }
 
@@ -218,6 +233,19 @@ private:
       while (folds && end < all.size() && all[end].reason == all[first].reason)
         ++end;
       bucketRun(first, all.slice(first, end - first), transfers[first], transfers[end - 1]);
+    }
+  }
+
+  void owners(const Program& program) {
+    if (!program.sharding || style_.isBrief)
+      return;
+    std::map<uint32_t, ParameterIds> shares;
+    for (const auto& [owner, ids] : program.sharding->broadcasts)
+      llvm::append_range(shares[owner], ids);
+    heading("Owners of optimizer state");
+    for (const auto& [owner, ids] : shares) {
+      line(2, compose("rank {0}", owner));
+      list(4, foldNames(findings_, ids));
     }
   }
 

@@ -94,11 +94,19 @@ std::string memory(const MemoryUse& use, const JobPrediction& predicted) {
          element("figure", drawMemory(use, predicted) + element("figcaption", key));
 }
 
-std::string budget(const Findings& findings, const BudgetPlan& plan) {
-  const std::string words = plan.least > plan.bytes
-                                ? unmetBudgetInWords(plan.bytes, plan.least, !plan.choices.empty())
-                                : budgetInWords(plan.bytes, namedChoices(findings, plan));
+std::string budget(const Findings& findings, const BudgetPlan& plan, const MemoryParts& parts) {
+  const std::string words =
+      plan.least > plan.bytes
+          ? unmetBudgetInWords(plan.bytes, plan.least, !plan.choices.empty(), parts)
+          : budgetInWords(plan.bytes, namedChoices(findings, plan));
   return element("p", escapeHtml(words + " The charts' time axes still have every recompute."));
+}
+
+std::string savings(const Schedule& schedule) {
+  std::string items;
+  for (const NamedSaving& saving : namedSavings(schedule.findings, schedule.program))
+    items += element("li", escapeHtml(saving.why));
+  return items.empty() ? "" : element("h2", "Memory savings") + element("ul", items);
 }
 
 std::string warnings(const Findings& findings) {
@@ -160,8 +168,10 @@ std::string explainAsHtml(const Schedule& schedule, const Prediction& prediction
   const Findings& findings = schedule.findings;
   return kHead + element("title", escapeHtml(title)) + element("h1", escapeHtml(title)) +
          (findings.memory && prediction.job ? memory(*findings.memory, *prediction.job) : "") +
-         (schedule.program.budget ? budget(findings, *schedule.program.budget) : "") +
-         warnings(findings) + timeline(schedule, prediction) +
+         (schedule.program.budget
+              ? budget(findings, *schedule.program.budget, prediction.peakParts())
+              : "") +
+         savings(schedule) + warnings(findings) + timeline(schedule, prediction) +
          element("h2", "Segments and shared parameters") +
          element("figure", drawMap(schedule) +
                                element("figcaption", "Trainable parameters, in the model's order. "

@@ -22,6 +22,7 @@ public:
         {"memory", use && job ? memoryAsJson(use->job.device, *job) : nullptr},
         {"speed", job ? speedAsJson(*job) : nullptr},
         {"budget", program_.budget ? from(*program_.budget) : nullptr},
+        {"savings", each(namedSavings(findings_, program_), convert)},
         {"advice", remediesAsJson(job ? job->remedies : std::vector<Remedy>())},
         {"device", use ? deviceAsJson(use->job.device) : nullptr},
         {"assumptions", each(findings_.assumptions)},
@@ -43,6 +44,7 @@ public:
         {"shared", each(findings_.shared, convert)},
         {"tables", each(findings_.tables, convert)},
         {"buckets", buckets()},
+        {"broadcasts", each(program_.sharding.value_or(Sharding()).broadcasts, convert)},
     });
   }
 
@@ -73,6 +75,19 @@ private:
                          {"least_bytes", plan.least},
                          {"met", plan.least <= plan.bytes},
                          {"choices", each(plan.choices, fromChoice)}});
+  }
+
+  Json from(const NamedSaving& saving) const {
+    return Json::object({{"kind", spell(saving.kind)},
+                         {"reason", saving.reason},
+                         {"why", saving.why},
+                         {"parameters", names(saving.parameters)}});
+  }
+
+  Json from(const Broadcast& broadcast) const {
+    return Json::object({{"owner", broadcast.owner},
+                         {"bytes", bytesOfAll(findings_.parameters, broadcast.parameters)},
+                         {"parameters", names(broadcast.parameters)}});
   }
 
   Json from(const Diagnostic& diagnostic) const {

@@ -81,9 +81,11 @@ std::string summarize(const Schedule& schedule) {
   int64_t bytes = 0;
   for (const Bucket& bucket : program.buckets)
     bytes += bucket.bytes(findings.parameters);
-  return compose("{0} of {1} get a gradient: {2} in {3}, over a backward of {4}.",
+  const int64_t late = bytesOfAll(findings.parameters, program.withoutRoom());
+  return compose("{0} of {1} get a gradient: {2} in {3}{4}, over a backward of {5}.",
                  findings.completions.size(), counted(findings.parameters.size(), "parameter"),
                  sizeInWords(bytes), counted(program.buckets.size(), "bucket"),
+                 late > 0 ? compose(" and {0} in none", sizeInWords(late)) : "",
                  timeInWords(findings.duration));
 }
 

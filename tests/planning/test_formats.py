@@ -1,5 +1,6 @@
 """Files of every released version open whole, however an editor has saved them."""
 
+import html
 import json
 
 import pytest
@@ -32,6 +33,22 @@ def test_every_record_of_a_kept_file_is_read(path):
             current.index("program {") :
         ]
     assert records(gradplan_opt("--reprint", path)) == wanted
+
+
+def test_each_report_has_the_savings_of_a_live_run():
+    text = (ROOT / "tests" / "formats" / "schedule-3-savings").read_bytes()
+    plan = Schedule.open(text)
+    report = json.loads(plan.json())
+    kinds = ["chunked-loss", "one-copy", "one-copy", "sharded-optimizer"]
+    assert [saving["kind"] for saving in report["savings"]] == kinds
+    assert [broadcast["bytes"] for broadcast in report["broadcasts"]] == [4000, 1000, 80]
+    for saving in report["savings"]:
+        assert saving["why"] in plan.words(False, True)
+        assert saving["why"] in html.unescape(plan.html(b""))
+    plain = Schedule.open(text[: text.index(b"program")] + b"end")
+    assert plain.diff(plan, False) == ""
+    for change in "chunked-loss: none -> no-room", "-> no room\n", "owner: none -> rank 1":
+        assert change in plain.diff(plan, True)
 
 
 def test_any_name_survives_in_json():

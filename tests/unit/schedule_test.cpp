@@ -72,6 +72,9 @@ TEST(Schedule, RejectsWhatTheRuntimeCouldNotFollow) {
     complete at=2 contributions=1 after=1 @late
     complete sparse at=2 contributions=1 @rows
   )";
+  const auto sharded = [](const std::string& body) {
+    return "program {\nshard-optimizer asked {\n" + body + "\n}\n}";
+  };
   for (const auto& [body, error] : std::vector<Rejection>{
            {"bucket cap", "bucket 0 is empty"},
            {"bucket huge {\n@a\n}", "'huge' is not a reason; expected one of"},
@@ -90,6 +93,12 @@ TEST(Schedule, RejectsWhatTheRuntimeCouldNotFollow) {
            {"program {\nall-reduce cap {\nawait @a\n}\n}", "count"},
            {"program {\nsend-rows tied @a\n}", "with a 'table' line"},
            {"program {\ncomplete at=1 contributions=1 @idle\n}", "'complete' does not belong here"},
+           {"program {\nchunk-loss\n}", "'chunk-loss' needs the reason 'no-room'"},
+           {sharded("broadcast owner=0"), "each 'broadcast' needs parameters"},
+           {sharded("broadcast {\n@a\n}"), "owner"},
+           {sharded("broadcast owner=0 {\n@a\n@half\n}"), "differ in type or device"},
+           {sharded("broadcast owner=0 {\n@a\n}\nbroadcast owner=1 {\n@a\n}"),
+            "'a' is in a broadcast already"},
            {"table lookups=1 @a", "table 'a' must have rows and columns"},
            {"link ranks=2 latency=1 bandwidth=0", "some bandwidth"},
            {"link ranks=2 latency=1 bandwidth=1 memory=100000000001", "must be a whole number"},

@@ -5,6 +5,8 @@
 namespace gradplan {
 namespace {
 
+constexpr const char* kForLackOfRoom = "no-room";
+
 llvm::StringRef keywordFor(CheckpointReason reason) {
   return reason <= CheckpointReason::Partly ? "keep-activations" : "recompute";
 }
@@ -114,6 +116,10 @@ private:
   }
 
   void addProgram(Record& body) const {
+    if (program_.chunksLoss)
+      body.add("chunk-loss").word(kForLackOfRoom);
+    if (program_.hasLazyBuckets)
+      body.add("lazy-buckets").word(kForLackOfRoom);
     for (const Bucket& bucket : program_.buckets) {
       Record& record = body.add("all-reduce").word(spell(bucket.reason));
       record.fieldUnless("after", bucket.after, 0).fieldUnless("pieces", bucket.pieces, 1);
@@ -123,8 +129,19 @@ private:
       addOperands(body.add("reduce-late").word(spell(late.reason)), late.operands);
     for (const RowExchange& rows : program_.rowExchanges)
       addSymbols(body.add("send-rows").word(spell(rows.reason)), rows.table, findings_.parameters);
+    if (program_.sharding)
+      addSharding(body.add("shard-optimizer"), *program_.sharding);
     if (program_.budget)
       addBudget(body.add("budget"), *program_.budget);
+  }
+
+  void addSharding(Record& record, const Sharding& sharding) const {
+    record.word(spell(sharding.reason));
+    for (const auto& [owner, ids] : sharding.broadcasts) {
+      Record& broadcast = record.add("broadcast").field("owner", owner);
+      for (const ParameterId id : ids)
+        addSymbols(broadcast.add(""), id, findings_.parameters);
+    }
   }
 
   static void addBudget(Record& record, const BudgetPlan& plan) {
@@ -329,6 +346,28 @@ private:
     return plan;
   }
 
+  Sharding readSharding(Record& record) {
+    Sharding sharding{enumerator<ShardReason>(record, "a reason")};
+    readBody(record, [&](Record& child) {
+      if (child.keyword != "broadcast")
+        return false;
+      Broadcast broadcast{count(child, "owner")};
+      readBody(child, [&](Record& member) {
+        llvm::append_range(broadcast.parameters, parameters(member));
+        return member.keyword.empty();
+      });
+      sharding.broadcasts.push_back(std::move(broadcast));
+      return true;
+    });
+    return sharding;
+  }
+
+  bool readLackOfRoom(Record& record) {
+    if (!flag(record, kForLackOfRoom))
+      fail(record, compose("'{0}' needs the reason '{1}'", record.keyword, kForLackOfRoom));
+    return true;
+  }
+
   Program readProgram(Record& record) {
     Program program;
     readBody(record, [&](Record& operation) {
@@ -342,6 +381,12 @@ private:
             {enumerator<RowsReason>(operation, "a reason"), parameter(operation)});
       else if (operation.keyword == "budget" && !program.budget)
         program.budget = readBudget(operation);
+      else if (operation.keyword == "shard-optimizer" && !program.sharding)
+        program.sharding = readSharding(operation);
+      else if (operation.keyword == "chunk-loss" && !program.chunksLoss)
+        program.chunksLoss = readLackOfRoom(operation);
+      else if (operation.keyword == "lazy-buckets" && !program.hasLazyBuckets)
+        program.hasLazyBuckets = readLackOfRoom(operation);
       else
         return false;
       return true;

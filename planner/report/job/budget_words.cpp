@@ -1,6 +1,7 @@
 #include "planner/report/job/budget_words.h"
 
 #include "planner/ir/error.h"
+#include "planner/report/job/job_words.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 
@@ -39,6 +40,42 @@ std::string reasonInWords(const NamedChoice& choice) {
     return "is left alone, as it is another library's checkpoint";
   }
   llvm_unreachable("unknown reason");
+}
+
+/// From the mildest. A change frees only about half of its part, so more are named than would just
+/// do.
+std::string changesInWords(const MemoryParts& parts, int64_t excess) {
+  const std::array changes{
+      std::pair("use a smaller batch or shorter samples", parts.activations + parts.temporaries),
+      std::pair("use an 8-bit optimizer or shard its state over more ranks", parts.optimizer),
+      std::pair("train fewer parameters, as LoRA does", parts.gradients + parts.buckets),
+      std::pair("quantize or shard the weights", parts.weights)};
+  std::string words = "Raise the budget";
+  int64_t left = excess;
+  for (const auto& [change, bytes] : changes) {
+    if (left > 0 && bytes > excess / 10) {
+      words += compose(", or {0}", change);
+      left -= bytes / 2;
+    }
+  }
+  return words;
+}
+
+std::string shardingInWords(llvm::ArrayRef<Parameter> parameters, const Sharding& sharding) {
+  std::map<uint32_t, int64_t> shares;
+  int64_t total = 0;
+  int64_t largest = 0;
+  for (const auto& [owner, ids] : sharding.broadcasts) {
+    const int64_t bytes = bytesOfAll(parameters, ids);
+    total += bytes;
+    largest = std::max(largest, shares[owner] += bytes);
+  }
+  return compose("The optimizer's state is sharded over {0}, as {1}. A rank updates at most {2} of "
+                 "{3} of weights, which are then sent in {4}.",
+                 counted(shares.size(), "rank"),
+                 sharding.reason == ShardReason::Asked ? "was asked" : "it does not fit whole",
+                 sizeInWords(largest), sizeInWords(total),
+                 counted(sharding.broadcasts.size(), "broadcast"));
 }
 
 } // namespace
@@ -86,12 +123,38 @@ std::string budgetInWords(int64_t bytes, llvm::ArrayRef<NamedChoice> choices) {
                  some > 0 ? compose(", and part of that of {0}", some) : "");
 }
 
-std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments) {
-  return compose("The memory budget of {0} cannot be met. With {1}, the least budget is {2} ({3} "
-                 "bytes).",
-                 sizeInWords(bytes),
-                 hasSegments ? "every segment recomputed" : "no checkpoints to recompute",
-                 sizeInWords(least), least);
+std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments,
+                               const MemoryParts& parts) {
+  std::string words = compose(
+      "The memory budget of {0} cannot be met. With {1}, the least budget is {2} ({3} bytes).",
+      sizeInWords(bytes), hasSegments ? "every segment recomputed" : "no checkpoints to recompute",
+      sizeInWords(least), least);
+  if (parts.total() > 0)
+    words += compose(" That peak holds {0}. {1}.", partsInWords(parts),
+                     changesInWords(parts, least - bytes));
+  return words;
+}
+
+std::vector<NamedSaving> namedSavings(const Findings& findings, const Program& program) {
+  const llvm::StringRef noRoom = spell(LateReason::NoRoom);
+  std::vector<NamedSaving> savings;
+  if (program.chunksLoss)
+    savings.push_back(
+        {Saving::ChunkedLoss, noRoom, "The loss is computed in chunks, as it does not fit whole."});
+  if (program.hasLazyBuckets)
+    savings.push_back({Saving::OneCopy, noRoom,
+                       "Buckets take memory only as gradients move into them, as there is no room "
+                       "for both."});
+  if (const ParameterIds late = program.withoutRoom(); !late.empty())
+    savings.push_back({Saving::OneCopy, noRoom,
+                       compose("{0} of gradients are averaged when backward ends, as there is no "
+                               "room for their buckets.",
+                               sizeInWords(bytesOfAll(findings.parameters, late))),
+                       late});
+  if (program.sharding)
+    savings.push_back({Saving::ShardedOptimizer, spell(program.sharding->reason),
+                       shardingInWords(findings.parameters, *program.sharding)});
+  return savings;
 }
 
 } // namespace gradplan

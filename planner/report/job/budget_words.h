@@ -1,5 +1,6 @@
 #pragma once
 
+#include "planner/ir/prediction.h"
 #include "planner/ir/schedule.h"
 
 // Sentences on a memory budget, for a plan and for a live run.
@@ -27,6 +28,19 @@ groupChoices(llvm::ArrayRef<NamedChoice> choices);
 
 std::string describe(const NamedChoice& choice);
 std::string budgetInWords(int64_t bytes, llvm::ArrayRef<NamedChoice> choices);
-std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments);
+/// Given what holds the memory at the least peak, it also says that, and what to change.
+std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments,
+                               const MemoryParts& parts = {});
+
+struct NamedSaving {
+  Saving kind = Saving::ChunkedLoss;
+  /// As the file spells it, and in sentences.
+  llvm::StringRef reason;
+  std::string why;
+  /// The gradients that it leaves without a bucket.
+  ParameterIds parameters;
+};
+
+std::vector<NamedSaving> namedSavings(const Findings& findings, const Program& program);
 
 } // namespace gradplan

@@ -46,6 +46,14 @@ def add_memory_budget(group: argparse._ActionsContainer) -> None:
     )
 
 
+def add_shard_optimizer(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--shard-optimizer",
+        action=argparse.BooleanOptionalAction,
+        help="keep a share of the optimizer's state on each rank (default: if a budget needs it)",
+    )
+
+
 def _add_cluster(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the cluster (a trace keeps what it measured)").add_argument
     add(
