@@ -64,7 +64,8 @@ llvm::Expected<Findings> analyzeFor(llvm::StringRef text, const Target& target) 
 }
 
 PlanOptions optionsFor(const Target& target, const Findings& findings, const Link& link) {
-  PlanOptions options{.bucketCapBytes = target.bucketCapBytes};
+  PlanOptions options{.bucketCapBytes = target.bucketCapBytes,
+                      .shardOptimizer = target.shardOptimizer};
   if (!options.bucketCapBytes && findings.memory && findings.memory->job.training.gradientViews)
     options.bucketCapBytes = kDdpBucketBytes; // As the wrapper does.
   for (const Table& table : link.ranks == 1 ? findings.tables : std::vector<Table>())
@@ -97,7 +98,8 @@ llvm::Expected<Schedule> analyzeText(const Pipeline& pipeline, llvm::StringRef t
   return Schedule{std::move(*findings)};
 }
 
-llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target) {
+llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target,
+                                  const std::function<std::string()>& traceInChunks) {
   for (const auto& count :
        {target.ranks, target.gpusPerNode, target.nicsPerNode, target.microBatches}) {
     if (count == 0U || count > uint32_t{INT32_MAX})
@@ -120,6 +122,8 @@ llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target) {
       return bytes.takeError();
     options.memoryBudget = *bytes;
   }
+  if (traceInChunks && needsChunkedLoss(*findings, options))
+    return planText(traceInChunks(), target);
   return Pipeline::standard().decide(*findings, options);
 }
 

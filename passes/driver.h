@@ -2,6 +2,8 @@
 
 #include "passes/pipeline.h"
 
+#include <functional>
+
 namespace gradplan {
 
 /// For a trace that has measured no link.
@@ -25,6 +27,8 @@ struct Target {
   std::optional<DdpSetting> ddpSetting;
   /// As `parseBudget` takes it.
   std::optional<std::string> memoryBudget;
+  /// As `PlanOptions` has it.
+  std::optional<bool> shardOptimizer;
 };
 
 /// The bytes of a memory budget, for findings that must have a record of memory.
@@ -33,8 +37,10 @@ llvm::Expected<int64_t> budgetFor(llvm::StringRef size, const Findings& findings
 /// Analyses the text of a graph. That of a schedule is read as it is.
 llvm::Expected<Schedule> analyzeText(const Pipeline& pipeline, llvm::StringRef text);
 
-/// Plans from the text of either.
-llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target);
+/// Plans from the text of either. If the whole loss exceeds the budget, it plans from the graph
+/// that `traceInChunks` gives instead.
+llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target,
+                                  const std::function<std::string()>& traceInChunks = nullptr);
 
 /// The schedule in a file, or the one that its graph leads to.
 llvm::Expected<Schedule> openText(llvm::StringRef text);

@@ -47,11 +47,16 @@ public:
 
 private:
   llvm::Error tryBatch(const Setup& setup, int64_t batch) {
-    std::string& graph = graphs_[{setup.checkpointEvery, setup.quantized, batch}];
+    std::string& graph =
+        graphs_[{setup.checkpointEvery, setup.quantized, setup.lastSaving.has_value(), batch}];
     if (graph.empty())
       graph = trace_(setup, batch);
     Target target = target_;
     target.gradientViews = setup.gradientViews;
+    if (setup.lastSaving >= Saving::OneCopy)
+      target.memoryBudget = "1"; // It takes every saving that is allowed.
+    if (setup.lastSaving != Saving::ShardedOptimizer)
+      target.shardOptimizer = target.shardOptimizer.value_or(false);
     auto schedule = planText(graph, target);
     if (!schedule)
       return schedule.takeError();
@@ -114,7 +119,7 @@ private:
 
   TraceStep trace_;
   const Target& target_;
-  std::map<std::tuple<std::optional<uint32_t>, bool, int64_t>, std::string> graphs_;
+  std::map<std::tuple<std::optional<uint32_t>, bool, bool, int64_t>, std::string> graphs_;
   /// For the row at hand, by batch.
   std::map<int64_t, JobPrediction> tried_;
   Job job_;
@@ -131,11 +136,18 @@ llvm::Expected<FitTable> searchFit(TraceStep trace, const FitChoices& choices,
     setups.push_back({.checkpointEvery = every, .gradientViews = target.gradientViews});
   if (setups.empty())
     setups.push_back({.gradientViews = target.gradientViews});
+  Setup underBudget = setups.back();
   // Each further row adds one saving to the one before it.
   if (!target.gradientViews)
     setups.push_back({.checkpointEvery = setups.back().checkpointEvery, .gradientViews = true});
   if (choices.mayQuantize)
     setups.push_back({setups.back().checkpointEvery, /*quantized=*/true, /*gradientViews=*/true});
+  for (const Saving saving : {Saving::ChunkedLoss, Saving::OneCopy, Saving::ShardedOptimizer}) {
+    underBudget.lastSaving = saving;
+    setups.push_back(underBudget);
+  }
+  if (target.shardOptimizer.has_value() || target.ranks == 1U) // All rows shard, or none can.
+    setups.pop_back();
 
   FitSearch search(trace, target);
   for (const Setup& setup : setups) {

@@ -6,7 +6,7 @@
 namespace gradplan {
 
 /// Gives the text of a graph with a profile, for a batch of some size. Gradient views do not change
-/// a trace.
+/// a trace. With any saving, it is traced under a memory budget, with the loss in chunks.
 using TraceStep = llvm::function_ref<std::string(const Setup&, int64_t batch)>;
 
 /// What the model lets a search vary, beside the batch.

@@ -71,6 +71,10 @@ void findMemoryUse(const Graph& graph, Findings& findings) {
   const Profile& profile = *graph.profile;
   const std::vector<Microseconds> times = profile.startTimes();
   MemoryUse use{.job = profile.job, .backwardAt = times[profile.backwardAt]};
+  walk(graph.backward, [&](const Op& op, Place) {
+    if (const Node* node = op.as<Node>())
+      use.hasChunkedLoss |= llvm::StringRef(node->name).contains("gradplan::ChunkedCrossEntropy");
+  });
   const auto sliceOf = [&](const MemorySample& sample) {
     const auto segmentsReached = llvm::partition_point(
         findings.segments, [&](const Segment& s) { return use.backwardAt + s.at <= sample.at; });

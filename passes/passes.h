@@ -17,6 +17,8 @@ struct PlanOptions {
   ParameterIds wholeTables;
   /// The most that a rank's tensors may take.
   std::optional<int64_t> memoryBudget;
+  /// If empty, the optimizer's state is sharded where the budget cannot be met otherwise.
+  std::optional<bool> shardOptimizer;
 };
 
 // Analyses read one rank's Graph and add to its Findings.
@@ -79,6 +81,13 @@ void splitTables(const Findings& findings, const PlanOptions& options, Program& 
 
 /// Groups dense gradients into buckets, and puts those in launch order.
 void formBuckets(const Findings& findings, const PlanOptions& options, Program& program);
+
+/// Gives up buckets and shards the optimizer's state, as far as the memory budget needs. The loss
+/// is in chunks if it was traced so.
+void chooseSavings(const Findings& findings, const PlanOptions& options, Program& program);
+
+/// Whether the whole loss exceeds the memory budget, so that the step must be traced in chunks.
+bool needsChunkedLoss(const Findings& findings, const PlanOptions& options);
 
 /// Chooses the saved tensors that segments keep, for the least time within the memory budget.
 void chooseCheckpoints(const Findings& findings, const PlanOptions& options, Program& program);

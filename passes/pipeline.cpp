@@ -28,6 +28,7 @@ Pipeline Pipeline::standard() {
       {.name = "ddp", .summary = "find what stock DDP would do", .analyze = judgeStockDdp},
       {.name = "rows", .summary = "send only touched rows where that pays", .decide = splitTables},
       {.name = "buckets", .summary = "group and order complete gradients", .decide = formBuckets},
+      {.name = "savings", .summary = "free what a memory budget lacks", .decide = chooseSavings},
       {.name = "checkpoints",
        .summary = "spend a memory budget on fewer recomputes",
        .decide = chooseCheckpoints},

@@ -12,6 +12,7 @@
 #include "planner/report/job/job_words.h"
 #include "planner/report/words.h"
 
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -43,7 +44,7 @@ void bindTarget(py::module_& module) {
       .def(py::init([](Text link, Count ranks, std::optional<int64_t> cap, Count gpusPerNode,
                        Count nicsPerNode, const Text& device, const Text& optimizer,
                        Count microBatches, bool gradientViews, const Text& ddpSetting,
-                       Text memoryBudget) {
+                       Text memoryBudget, std::optional<bool> shardOptimizer) {
              return Target{std::move(link),
                            ranks,
                            cap,
@@ -54,14 +55,15 @@ void bindTarget(py::module_& module) {
                            microBatches,
                            gradientViews,
                            enumerator<DdpSetting>(ddpSetting),
-                           std::move(memoryBudget)};
+                           std::move(memoryBudget),
+                           shardOptimizer};
            }),
            py::arg("link") = py::none(), py::arg("ranks") = py::none(),
            py::arg("bucket_cap_bytes") = py::none(), py::arg("gpus_per_node") = py::none(),
            py::arg("nics_per_node") = py::none(), py::arg("device") = py::none(),
            py::arg("optimizer") = py::none(), py::arg("micro_batches") = py::none(),
            py::arg("gradient_views") = false, py::arg("ddp_setting") = py::none(),
-           py::arg("memory_budget") = py::none());
+           py::arg("memory_budget") = py::none(), py::arg("shard_optimizer") = py::none());
 
   module.attr("DEVICES") = deviceNames();
   module.attr("USUAL_DEVICE") = kUsualDevice;
@@ -82,7 +84,8 @@ void bindFit(py::module_& module) {
   module.def("search_fit", [](const py::function& trace, std::vector<Count> checkpointEvery,
                               bool mayQuantize, const Target& target) {
     const auto traceStep = [&](const Setup& setup, int64_t batch) {
-      return trace(setup.checkpointEvery, setup.quantized, batch).cast<std::string>();
+      return trace(setup.checkpointEvery, setup.quantized, setup.lastSaving.has_value(), batch)
+          .cast<std::string>();
     };
     return orRaise(searchFit(traceStep, {std::move(checkpointEvery), mayQuantize}, target));
   });
@@ -91,8 +94,13 @@ void bindFit(py::module_& module) {
 void bindSchedule(py::module_& module) {
   py::class_<Schedule>(module, "Schedule")
       .def_static("open", [](const std::string& text) { return orRaise(openText(text)); })
-      .def_static("plan", [](const std::string& text,
-                             const Target& target) { return orRaise(planText(text, target)); })
+      .def_static(
+          "plan",
+          [](const std::string& text, const Target& target,
+             const std::function<std::string()>& traceInChunks) {
+            return orRaise(planText(text, target, traceInChunks));
+          },
+          py::arg("text"), py::arg("target"), py::arg("trace_in_chunks") = py::none())
       .def("text", [](const Schedule& self) { return py::bytes(print(self)); })
       .def("summary", summarize)
       .def("answer",

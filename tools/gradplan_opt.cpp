@@ -37,8 +37,10 @@ struct CommandLine {
   cl::opt<int64_t> cap{"bucket-cap-bytes", cl::value_desc("bytes"),
                        cl::desc("Bound the size of each all-reduce"), cl::cat(category)};
   cl::opt<std::string> budget{"memory-budget", cl::value_desc("size"),
-                              cl::desc("Choose the checkpoints for this much memory"),
-                              cl::cat(category)};
+                              cl::desc("Make the step fit in this much memory"), cl::cat(category)};
+  cl::opt<bool> shard{"shard-optimizer",
+                      cl::desc("Shard the optimizer's state, or with =false never"),
+                      cl::cat(category)};
   cl::opt<unsigned> latency{"link-latency", cl::value_desc("microseconds"),
                             cl::desc("Plan for this latency"), cl::cat(category)};
   cl::opt<unsigned> bandwidth{"link-bandwidth", cl::value_desc("MB/s"),
@@ -107,6 +109,8 @@ llvm::Expected<std::string> runPasses(const CommandLine& arguments) {
       return makeError("--bucket-cap-bytes must be positive");
     options.bucketCapBytes = arguments.cap;
   }
+  if (arguments.shard.getNumOccurrences() > 0)
+    options.shardOptimizer = arguments.shard.getValue();
   const std::vector<std::string> names(arguments.passes.begin(), arguments.passes.end());
   auto pipeline = names.empty() ? Pipeline::standard() : Pipeline::named(names);
   if (!pipeline)
@@ -151,7 +155,9 @@ llvm::Expected<std::string> produce(const CommandLine& arguments) {
   if (!arguments.reprint)
     return runPasses(arguments);
   if (arguments.inputs.size() > 1 || !arguments.passes.empty() ||
-      arguments.cap.getNumOccurrences() + arguments.budget.getNumOccurrences() > 0 ||
+      arguments.cap.getNumOccurrences() + arguments.budget.getNumOccurrences() +
+              arguments.shard.getNumOccurrences() >
+          0 ||
       arguments.changesLink())
     return makeError("--reprint takes one file and runs no pass");
   return withFile(arguments.inputs.front(),

@@ -51,6 +51,28 @@ std::vector<Transfer> predictTransfers(const Findings& findings, const Program& 
   return transfers;
 }
 
+Transfer predictLate(const Findings& findings, const Program& program, Microseconds start) {
+  const Link link = findings.link.value_or(Link());
+  const ParameterIds ids = program.withoutRoom();
+  const int64_t bytes = bytesOfAll(findings.parameters, ids);
+  const int64_t count =
+      std::ssize(packWithin(findings.parameters, ids, smallBufferBytes(trainedBytes(findings))));
+  return {start, start, start + (count * link.latency) + link.transferTime(bytes), bytes};
+}
+
+// Among n ranks an all-reduce sends each byte 2(n - 1) / n times, and a broadcast sends it once.
+Transfer predictBroadcasts(const Findings& findings, const Program& program, Microseconds start) {
+  const Link link = findings.link.value_or(Link());
+  Transfer transfer{start, start, start};
+  for (const Broadcast& broadcast : program.sharding.value_or(Sharding()).broadcasts) {
+    transfer.bytes += bytesOfAll(findings.parameters, broadcast.parameters);
+    transfer.end += link.latency;
+  }
+  const Microseconds half = link.transferTime(transfer.bytes) / 2;
+  transfer.end += half + (half / (std::max(link.ranks, 2U) - 1));
+  return transfer;
+}
+
 } // namespace
 
 std::vector<Load> denseLoads(const Findings& findings, const Program& program) {
@@ -119,7 +141,9 @@ StepPrediction predictStep(const Findings& findings, const Program& program) {
     step.rowExchanges.push_back({.start = end, .end = end + rowExchangeTime(findings, table)});
     end = step.rowExchanges.back().end;
   }
-  step.exposed = end - findings.duration + predictSlowdown(findings, program);
+  step.late = predictLate(findings, program, end);
+  step.broadcasts = predictBroadcasts(findings, program, step.late.end);
+  step.exposed = step.broadcasts.end - findings.duration + predictSlowdown(findings, program);
   step.duration =
       findings.forwardDuration + findings.duration - sparedTime(findings, program) + step.exposed;
   return step;

@@ -30,7 +30,8 @@ Microseconds unavoidableTime(const Findings& findings, const Program& program,
 ///
 /// The link carries one bucket at a time, in order, each from when it is ready. Each launch also
 /// slows the backward thread. The status message starts when backward ends, beside the
-/// last buckets. Touched rows go after both, and sparse gradients are left out.
+/// last buckets. Touched rows go after both, and then the gradients that have no room in a bucket.
+/// A sharded optimizer's broadcasts come last. Sparse gradients are left out.
 StepPrediction predictStep(const Findings& findings, const Program& program);
 
 /// That for the plan and for DDP's default buckets, and the job's memory and speed.

@@ -10,28 +10,55 @@ namespace {
 constexpr int64_t kFixedMargin = int64_t{1} << 30;
 constexpr int64_t kMarginPercent = 5;
 
-/// A tied table that is split keeps a copy of what it has sent.
-int64_t bucketMemory(const Schedule& schedule) {
-  const auto& [findings, program] = schedule;
-  int64_t bytes = 0;
-  for (const Bucket& bucket : program.buckets) {
-    for (const ParameterId id : bucket.parameters())
-      bytes += findings.parameters[id].bytes() * (program.splits(id) ? 2 : 1);
+/// What the program's buckets take over a step.
+class BucketMemory {
+public:
+  BucketMemory(const Schedule& schedule, const StepPrediction& step)
+      : isLazy_(schedule.program.hasLazyBuckets), transfers_(step.buckets) {
+    const auto& [findings, program] = schedule;
+    for (const Bucket& bucket : program.buckets) {
+      taken_.push_back(taken_.back());
+      moved_.push_back(moved_.back());
+      // A tied table that is split stays the trainer's, and keeps a copy of what it has sent.
+      for (const ParameterId id : bucket.parameters()) {
+        taken_.back() += findings.parameters[id].bytes() * (program.splits(id) ? 2 : 1);
+        moved_.back() += program.splits(id) ? 0 : findings.parameters[id].bytes();
+      }
+    }
   }
-  return bytes;
-}
 
-/// The gradients that have become views of their buckets by some time in backward.
-int64_t movedIntoBuckets(const Schedule& schedule, const StepPrediction& step, Microseconds time) {
-  const auto& [findings, program] = schedule;
-  int64_t bytes = 0;
-  for (const auto [bucket, transfer] : llvm::zip(program.buckets, step.buckets)) {
-    if (transfer.readyAt > time)
-      break;
-    for (const ParameterId id : bucket.parameters())
-      bytes += program.splits(id) ? 0 : findings.parameters[id].bytes();
+  /// At some time in backward. Once lazy buckets have begun to go, the next is being filled.
+  int64_t taken(Microseconds time) const {
+    const size_t count = launched(time);
+    return isLazy_ ? taken_[std::min(count > 0 ? count + 1 : 0, transfers_.size())] : taken_.back();
   }
-  return bytes;
+
+  /// With gradient views, the gradients that are in their buckets by then.
+  int64_t moved(Microseconds time) const { return moved_[launched(time)]; }
+
+  /// The last lazy bucket and its gradients exist together for a moment, as backward ends.
+  int64_t overlapAtEnd() const {
+    return isLazy_ && moved_.size() > 1 ? moved_.back() - moved_.rbegin()[1] : 0;
+  }
+
+private:
+  size_t launched(Microseconds time) const {
+    return llvm::find_if(transfers_, [&](const Transfer& t) { return t.readyAt > time; }) -
+           transfers_.begin();
+  }
+
+  bool isLazy_;
+  llvm::ArrayRef<Transfer> transfers_;
+  /// Sums over the first n buckets.
+  std::vector<int64_t> taken_{0};
+  std::vector<int64_t> moved_{0};
+};
+
+/// The buffers of late all-reduces come before the optimizer's step, and a broadcast's after it.
+int64_t smallBuffers(const Findings& findings, const StepPrediction& step) {
+  const int64_t size = smallBufferBytes(trainedBytes(findings));
+  return std::max(std::min(kBuffersInFlight * size, step.late.bytes),
+                  std::min(size, step.broadcasts.bytes));
 }
 
 /// Its segments take no more evictions than the program's budget has chosen.
@@ -90,8 +117,11 @@ Microseconds sparedTime(const Findings& findings, const Program& program) {
 JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
                          const StepPrediction& step) {
   const auto& [device, training, batch, weights] = use.job;
-  const OptimizerCost optimizer = optimizerCost(training.optimizer, device, schedule.findings);
-  const int64_t buckets = bucketMemory(schedule);
+  const OptimizerCost optimizer =
+      optimizerCost(training.optimizer, device, schedule.findings, schedule.program.sharding);
+  const BucketMemory buckets(schedule, step);
+  const int64_t inUpdate = std::max(
+      {optimizer.temporaries, smallBuffers(schedule.findings, step), buckets.overlapAtEnd()});
   const int64_t workspace = blasWorkspace(device);
   EvictionSweep sweep = sweepUnder(schedule, use);
   const int64_t limit = usablePartOf(schedule.program.budget.value_or(BudgetPlan()).bytes);
@@ -99,18 +129,17 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
   JobPrediction job;
   for (const MemorySample& sample : use.samples) {
     const bool isUpdate = sample.site.stage == Stage::Update;
+    const Microseconds time = isUpdate ? INT64_MAX : sample.at - use.backwardAt;
     MemoryParts parts{.weights = weights,
                       .gradients = sample.gradients,
-                      .buckets = buckets,
+                      .buckets = buckets.taken(time),
                       .optimizer = optimizer.state,
                       .activations = sample.activations,
-                      .temporaries =
-                          sample.temporaries + (isUpdate ? optimizer.temporaries : workspace)};
-    // A micro-batch that does not sync moves nothing, and so has the higher peak.
-    if (training.gradientViews && (isUpdate || training.microBatches == 1)) {
-      const Microseconds time = isUpdate ? INT64_MAX : sample.at - use.backwardAt;
-      parts.gradients -= std::min(parts.gradients, movedIntoBuckets(schedule, step, time));
-    }
+                      .temporaries = sample.temporaries + (isUpdate ? inUpdate : workspace)};
+    // A micro-batch that does not sync moves nothing, and so has the higher peak if buckets stay.
+    if (schedule.program.hasLazyBuckets ||
+        (training.gradientViews && (isUpdate || training.microBatches == 1)))
+      parts.gradients -= std::min(parts.gradients, buckets.moved(time));
     const int64_t held = sweep.advance(sample.at, limit - parts.total());
     parts.activations = std::min(parts.activations + held, kMaxBytes);
     job.curve.push_back({sample.site, sample.at, parts});

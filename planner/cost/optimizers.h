@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ir/findings.h"
+#include "planner/ir/schedule.h"
 
 namespace gradplan {
 
@@ -12,7 +12,9 @@ struct OptimizerCost {
   int64_t traffic = 0;
 };
 
-/// As torch's and bitsandbytes' optimizers work with their default arguments.
-OptimizerCost optimizerCost(Optimizer optimizer, const Device& device, const Findings& findings);
+/// As torch's and bitsandbytes' optimizers work with their default arguments. Under
+/// sharding, it is that of the rank which needs the most.
+OptimizerCost optimizerCost(Optimizer optimizer, const Device& device, const Findings& findings,
+                            const std::optional<Sharding>& sharding);
 
 } // namespace gradplan

@@ -31,6 +31,13 @@ std::vector<Eviction> evictionsOf(const Segment& segment) {
                            : std::vector<Eviction>{{{0}, segment.savedBytes, segment.recompute}};
 }
 
+int64_t trainedBytes(const Findings& findings) {
+  int64_t bytes = 0;
+  for (const Completion& completion : findings.completions)
+    bytes += findings.parameters[completion.parameter].bytes();
+  return bytes;
+}
+
 llvm::Error verify(const Findings& findings) {
   if (auto error = verify(findings.parameters))
     return error;

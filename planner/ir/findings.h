@@ -184,6 +184,8 @@ struct MemoryUse {
   Microseconds backwardAt = 0;
   /// The highest in each slice of time. The last is of what is left for the optimizer's step.
   std::vector<MemorySample> samples;
+  /// The step was traced with its cross-entropy in chunks.
+  bool hasChunkedLoss = false;
 
   bool operator==(const MemoryUse&) const = default;
 };
@@ -213,6 +215,9 @@ struct Findings {
 
   bool operator==(const Findings&) const = default;
 };
+
+/// Of the parameters that get a gradient.
+int64_t trainedBytes(const Findings& findings);
 
 llvm::Error verify(const Findings& findings);
 

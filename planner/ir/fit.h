@@ -1,6 +1,7 @@
 #pragma once
 
 #include "planner/ir/prediction.h"
+#include "planner/ir/program.h"
 
 namespace gradplan {
 
@@ -10,6 +11,8 @@ struct Setup {
   std::optional<uint32_t> checkpointEvery;
   bool quantized = false;
   bool gradientViews = false;
+  /// It runs under a memory budget, which evicts everything and takes the savings up to this one.
+  std::optional<Saving> lastSaving;
 
   bool operator==(const Setup&) const = default;
 };

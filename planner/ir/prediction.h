@@ -17,6 +17,9 @@ struct StepPrediction {
   /// One for each of the program's buckets, and of its row exchanges.
   std::vector<Transfer> buckets;
   std::vector<Transfer> rowExchanges;
+  /// All gradients that have no room in a bucket, and all new weights of a sharded optimizer.
+  Transfer late;
+  Transfer broadcasts;
   /// The whole step, and the part of it that communication adds.
   Microseconds duration = 0;
   Microseconds exposed = 0;
@@ -54,20 +57,23 @@ enum class RemedyKind : uint8_t {
   Quantize,
   NoCheckpoints,
   LargerBatch,
-  MemoryBudget
+  MemoryBudget,
+  BudgetToFit,
+  ShardOptimizer
 };
 
 template <>
 struct Spelling<RemedyKind> {
   static constexpr std::array words{
-      "shard",    "checkpoints", "smaller-batch",  "chunked-loss", "gradient-views", "adamw-8bit",
-      "adapters", "quantize",    "no-checkpoints", "larger-batch", "memory-budget"};
+      "shard",         "checkpoints",   "smaller-batch",  "chunked-loss",   "gradient-views",
+      "adamw-8bit",    "adapters",      "quantize",       "no-checkpoints", "larger-batch",
+      "memory-budget", "budget-to-fit", "shard-optimizer"};
 };
 
 /// A change that would make a job fit, or use its spare memory.
 struct Remedy {
   RemedyKind kind = RemedyKind::Shard;
-  /// What it frees, takes or shards.
+  /// What it frees, takes, shards or lowers the peak to.
   int64_t bytes = 0;
   /// The batch, or the number of shards.
   int64_t count = 0;

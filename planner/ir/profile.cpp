@@ -4,6 +4,11 @@
 
 namespace gradplan {
 
+bool Site::isInLoss() const {
+  return llvm::StringRef(name).contains("log_softmax") ||
+         llvm::StringRef(name).contains("nll_loss");
+}
+
 std::vector<Microseconds> Profile::startTimes() const {
   std::vector<Microseconds> times{0};
   for (const Kernel& kernel : kernels)

@@ -22,6 +22,9 @@ struct Site {
   /// The innermost module that it belongs to, which is empty for the model itself.
   std::string module;
 
+  /// Whether the operator is part of a cross-entropy.
+  bool isInLoss() const;
+
   bool operator==(const Site&) const = default;
 };
 

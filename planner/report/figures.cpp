@@ -167,6 +167,12 @@ std::string drawTimeline(const Schedule& schedule, const Prediction& prediction)
   for (const auto [rows, transfer] :
        llvm::zip(program.rowExchanges, prediction.planned.rowExchanges))
     ours.push_back({transfer, "touched rows of " + findings.parameters[rows.table].name});
+  for (const auto& [transfer, tip] :
+       {LinkBar{prediction.planned.late, "gradients that have no bucket"},
+        LinkBar{prediction.planned.broadcasts, "new weights, after the optimizer's step"}}) {
+    if (transfer.bytes > 0)
+      ours.push_back({transfer, tip});
+  }
   const std::vector<LinkBar> stock = bucketBars(prediction.withDdpBuckets);
   Microseconds extent = findings.duration;
   for (const LinkBar& bar : llvm::concat<const LinkBar>(ours, stock))

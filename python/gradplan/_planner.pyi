@@ -18,13 +18,16 @@ class Target:
         gradient_views: bool = False,
         ddp_setting: str | None = None,
         memory_budget: str | None = None,
+        shard_optimizer: bool | None = None,
     ) -> None: ...
 
 class Schedule:
     @staticmethod
     def open(text: bytes, /) -> Schedule: ...
     @staticmethod
-    def plan(text: bytes, target: Target, /) -> Schedule: ...
+    def plan(
+        text: bytes, target: Target, trace_in_chunks: Callable[[], bytes] | None = None
+    ) -> Schedule: ...
     def text(self) -> bytes: ...
     def summary(self) -> str: ...
     def answer(self, colour: bool, /) -> str: ...
@@ -44,7 +47,7 @@ def check_cluster(
     link: str | None, ranks: int | None, gpus_per_node: int | None, nics_per_node: int | None, /
 ) -> None: ...
 def search_fit(
-    trace: Callable[[int | None, bool, int], bytes],
+    trace: Callable[[int | None, bool, bool, int], bytes],
     checkpoint_every: Sequence[int],
     may_quantize: bool,
     target: Target,

@@ -90,6 +90,104 @@ TEST(Memory, ComesWithRemediesThatSuitWhatIsTooLarge) {
   EXPECT_EQ(job.remedies.front().count, 32'000 / (10'000 - 2000));
 }
 
+TEST(Memory, IsFirstToldOfABudgetWhereThatWouldDo) {
+  Target target{
+      .ranks = 2, .device = valueOf(parseDevice("cpu")), .optimizer = Optimizer::FusedAdamW};
+  const auto firstRemedy = [&](int64_t size) {
+    target.device->memory = size;
+    return predicted(twoLayers(0, 0), target).remedies.at(0);
+  };
+  EXPECT_EQ(firstRemedy(25'000).kind, RemedyKind::BudgetToFit);
+  EXPECT_EQ(firstRemedy(20'000).kind, RemedyKind::ShardOptimizer);
+  EXPECT_EQ(firstRemedy(20'000).count, 4);
+  EXPECT_EQ(firstRemedy(15'000).kind, RemedyKind::Shard);
+}
+
+/// With a bucket for each layer, it takes 40,000 bytes: 16,000 of state, and 8,000 of each other
+/// part.
+Schedule underBudget(int64_t bytes, Target target = {}) {
+  target.ranks = target.ranks.value_or(2);
+  target.bucketCapBytes = 4000;
+  target.optimizer = Optimizer::FusedAdamW;
+  target.memoryBudget = std::to_string(bytes);
+  return valueOf(planText(twoLayers(0, 0), target));
+}
+
+int64_t peakOf(const Schedule& plan) {
+  return predict(plan).peakParts().total();
+}
+
+TEST(Savings, AreTakenOnlyAsFarAsTheBudgetNeeds) {
+  // The two buffers of late all-reduces take 250 bytes.
+  for (const auto& [budget, buckets, isSharded, peak] : {std::tuple(40'000, 2U, false, 40'000),
+                                                         {39'999, 1U, false, 36'250},
+                                                         {36'249, 0U, false, 32'250},
+                                                         {32'249, 1U, true, 28'250},
+                                                         {24'250, 0U, true, 24'250},
+                                                         {1, 0U, true, 24'250}}) {
+    SCOPED_TRACE(budget);
+    const Schedule plan = underBudget(budget);
+    EXPECT_EQ(plan.program.buckets.size(), buckets);
+    EXPECT_EQ(plan.program.withoutRoom().size(), 2 - buckets);
+    EXPECT_EQ(plan.program.sharding.has_value(), isSharded);
+    EXPECT_EQ(peakOf(plan), peak);
+    EXPECT_EQ(plan.program.budget.value_or(BudgetPlan()).least, peak);
+    EXPECT_EQ(valueOf(parseSchedule(print(plan))), plan);
+  }
+}
+
+TEST(Savings, ShardAsTheUserSaysAndOnlyAmongRanks) {
+  EXPECT_EQ(peakOf(underBudget(1, {.shardOptimizer = false})), 32'250);
+  EXPECT_EQ(peakOf(underBudget(1, {.ranks = 1, .shardOptimizer = true})), 32'250);
+  EXPECT_EQ(peakOf(underBudget(1, {.ranks = INT32_MAX})), 24'250);
+  const Program asked = underBudget(99'000, {.shardOptimizer = true}).program;
+  EXPECT_EQ(asked.sharding.value_or(Sharding()).reason, ShardReason::Asked);
+  EXPECT_EQ(asked.buckets.size(), 2);
+}
+
+TEST(Savings, MakeBucketsLazyUnderViews) {
+  for (const uint32_t microBatches : {1, 4}) {
+    const Target views{.microBatches = microBatches, .gradientViews = true};
+    EXPECT_FALSE(underBudget(50'000, views).program.hasLazyBuckets);
+    const Schedule plan = underBudget(37'000, views);
+    EXPECT_TRUE(plan.program.hasLazyBuckets);
+    EXPECT_EQ(plan.program.buckets.size(), 2);
+    EXPECT_LE(peakOf(plan), microBatches == 1 ? 36'000 : 40'000);
+  }
+}
+
+TEST(Savings, ExposeLateGradientsAndBroadcasts) {
+  const Schedule plan = valueOf(scheduleOf(R"(
+    parameter a f32[1000]
+    link ranks=4 latency=10 bandwidth=1000
+    backward duration=50
+    complete at=1 contributions=1 @a
+    program {
+      reduce-late no-room {
+        @a
+      }
+      shard-optimizer asked {
+        broadcast owner=3 {
+          @a
+        }
+      }
+    })"));
+  EXPECT_EQ(predict(plan).planned.exposed, (10 + 4000) + (10 + (4000 * 4 / 6)));
+}
+
+TEST(Savings, NeedASecondTraceOnlyIfTheLossItselfDoesNotFit) {
+  const auto tracesAgain = [](const char* budget) {
+    bool hasTraced = false;
+    valueOf(planText(twoLayers(0, 3000), {.memoryBudget = budget}, [&] {
+      hasTraced = true;
+      return twoLayers(0, 0);
+    }));
+    return hasTraced;
+  };
+  EXPECT_FALSE(tracesAgain("19000"));
+  EXPECT_TRUE(tracesAgain("18999"));
+}
+
 TEST(Pricing, MovesEveryTimeAndCanBeDoneAgain) {
   Graph graph = valueOf(parseGraph(twoLayers(1, 1)));
   const Graph traced = graph;
@@ -116,7 +214,7 @@ TEST(Profiles, ThatAreUnsoundAreRefused) {
 }
 
 TEST(Fit, FindsWhatTryingEveryBatchWouldInFewTraces) {
-  int traces = 0;
+  std::array<int, 2> traces{}; // Without a budget, and under one.
   for (unsigned trial = 0; trial < 30; ++trial) {
     std::mt19937 random(trial);
     const int64_t slope = 4000 + (random() % 100'000);
@@ -124,8 +222,8 @@ TEST(Fit, FindsWhatTryingEveryBatchWouldInFewTraces) {
     const auto graphFor = [&](int64_t batch) {
       return twoLayers(slope * batch, std::max<int64_t>(fixed - (slope * batch / 2), 1));
     };
-    const auto trace = [&](const gradplan::Setup&, int64_t batch) {
-      traces += 1;
+    const auto trace = [&](const gradplan::Setup& setup, int64_t batch) {
+      traces.at(setup.lastSaving.has_value()) += 1;
       return graphFor(batch);
     };
     const FitTable table = valueOf(searchFit(trace, {}, {.gradientViews = true}));
@@ -135,7 +233,7 @@ TEST(Fit, FindsWhatTryingEveryBatchWouldInFewTraces) {
     EXPECT_EQ(table.rows.front().batch, largest) << trial;
     EXPECT_EQ(table.fastest.has_value(), largest > 0) << trial;
   }
-  EXPECT_LE(traces, 30 * 5);
+  EXPECT_THAT(traces, testing::Each(testing::Le(30 * 5)));
 }
 
 } // namespace

@@ -2,6 +2,7 @@
 #include "planner/ir/text/printable.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
+#include "planner/report/job/budget_words.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 #include "tests/unit/support.h"
@@ -21,6 +22,15 @@ TEST(Names, FoldWithoutLosingOrGainingOne) {
 TEST(Words, CannotDriveATerminal) {
   EXPECT_EQ(printable("a\x1b[2J\xC2\x9B\n權"), "a\\1B[2J\\9B\\0A權");
   EXPECT_EQ(printable("\xC2"), "\xEF\xBF\xBD");
+}
+
+TEST(Words, OnAnUnmetBudgetSayWhatHoldsTheMemoryAndWhatToChange) {
+  EXPECT_THAT(unmetBudgetInWords(500, 900, true), testing::EndsWith("(900 bytes)."));
+  EXPECT_THAT(unmetBudgetInWords(800, 900, true, {.weights = 500, .activations = 400}),
+              testing::EndsWith("holds weights 500 B, activations 400 B. Raise the budget, or use "
+                                "a smaller batch or shorter samples."));
+  EXPECT_THAT(unmetBudgetInWords(100, 900, true, {.weights = 890, .activations = 10}),
+              testing::EndsWith("Raise the budget, or quantize or shard the weights."));
 }
 
 TEST(Page, KeepsEveryNameAsText) {

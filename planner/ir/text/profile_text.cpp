@@ -218,7 +218,7 @@ Profile readProfile(RecordReader& reader, Record& record) {
 
 void addMemoryUse(Record& file, const MemoryUse& memory) {
   Record& record = file.add("memory").field("backward-at", memory.backwardAt);
-  addJob(record, memory.job);
+  addJob(record.flag("chunked-loss", memory.hasChunkedLoss), memory.job);
   for (const MemorySample& sample : memory.samples) {
     Record& use = addSite(record.add("use"), sample.site).field("at", sample.at);
     use.fieldUnless("gradients", sample.gradients, 0)
@@ -230,7 +230,8 @@ void addMemoryUse(Record& file, const MemoryUse& memory) {
 }
 
 MemoryUse readMemoryUse(RecordReader& reader, Record& record) {
-  MemoryUse memory{.backwardAt = reader.time(record, "backward-at")};
+  MemoryUse memory{.backwardAt = reader.time(record, "backward-at"),
+                   .hasChunkedLoss = RecordReader::flag(record, "chunked-loss")};
   memory.job = readJob(reader, record, [&](Record& use) {
     if (use.keyword != "use")
       return false;

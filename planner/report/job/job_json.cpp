@@ -61,9 +61,11 @@ Json remediesAsJson(llvm::ArrayRef<Remedy> remedies) {
 Json fitAsJson(const FitTable& table) {
   const auto fromRow = [&](const FitRow& row) {
     const std::optional<uint32_t> every = row.setup.checkpointEvery;
+    const std::optional<Saving> saving = row.setup.lastSaving;
     return Json::object({{"checkpoint_every", every ? Json(*every) : nullptr},
                          {"gradient_views", row.setup.gradientViews},
                          {"quantized", row.setup.quantized},
+                         {"last_saving", saving ? Json(spell(*saving)) : nullptr},
                          {"batch_size", row.batch},
                          {"memory", memoryAsJson(table.device, row.predicted)},
                          {"speed", speedAsJson(row.predicted)}});

@@ -24,7 +24,10 @@ std::string durationInWords(Microseconds time) {
                           : compose("{0:f2} s", static_cast<double>(time) / 1e6);
 }
 
-std::string checkpointsInWords(std::optional<uint32_t> every) {
+std::string checkpointsInWords(const Setup& setup) {
+  const std::optional<uint32_t> every = setup.checkpointEvery;
+  if (setup.lastSaving)
+    return "memory budget";
   if (!every)
     return "as written";
   if (*every < 2)
@@ -33,6 +36,10 @@ std::string checkpointsInWords(std::optional<uint32_t> every) {
 }
 
 std::string savingsInWords(const Setup& setup) {
+  constexpr std::array kUnderBudget{"loss in chunks", "+ one copy of gradients",
+                                    "+ sharded optimizer"};
+  if (setup.lastSaving)
+    return kUnderBudget.at(static_cast<size_t>(*setup.lastSaving));
   llvm::SmallVector<llvm::StringRef> savings;
   if (setup.gradientViews)
     savings.emplace_back("gradient views");
@@ -96,7 +103,8 @@ std::string describe(const Remedy& remedy) {
   case RemedyKind::SmallerBatch:
     return compose("Use a batch of about {0}, and accumulate gradients.", remedy.count);
   case RemedyKind::ChunkedLoss:
-    return compose("Compute the loss in chunks, which frees most of {0} of temporaries.", size);
+    return compose("Compute the loss in chunks, as a memory budget can, which frees most of {0}.",
+                   size);
   case RemedyKind::GradientViews:
     return compose("Pass gradient_as_bucket_view=True, which frees {0}.", size);
   case RemedyKind::EightBitOptimizer:
@@ -112,6 +120,15 @@ std::string describe(const Remedy& remedy) {
   case RemedyKind::MemoryBudget:
     return compose("Pass --memory-budget auto, which spends the spare {0} on fewer recomputes.",
                    size);
+  case RemedyKind::BudgetToFit:
+    return remedy.count > 0
+               ? compose("Pass --memory-budget auto, and use a batch of about {0}.", remedy.count)
+               : compose("Pass --memory-budget auto, under which it needs only about {0}.", size);
+  case RemedyKind::ShardOptimizer:
+    return compose(
+        "Shard the {0} of optimizer state over at least {1} ranks, with --shard-optimizer "
+        "or a memory budget.",
+        size, remedy.count);
   case RemedyKind::LargerBatch:
     return compose("A batch of about {0} would fit. `gradplan fit` finds the largest.",
                    remedy.count);
@@ -145,7 +162,7 @@ std::string verdictsInWords(const Findings& findings) {
 std::string describe(const FitTable& table) {
   const bool hasTokens = table.rows.front().predicted.tokensPerSecond > 0;
   const auto line = [](auto&&... cells) {
-    return llvm::StringRef(compose("  {0,-14}{1,-26}{2,5}{3,12}{4,11}  {5}", cells...))
+    return llvm::StringRef(compose("  {0,-15}{1,-25}{2,5}{3,12}{4,11}  {5}", cells...))
                .rtrim()
                .str() +
            '\n';
@@ -160,7 +177,7 @@ std::string describe(const FitTable& table) {
     const double rate = hasTokens ? predicted.tokensPerSecond : predicted.samplesPerSecond;
     const char* ifFits = table.fastest == i ? "fastest" : "";
     text +=
-        line(checkpointsInWords(setup.checkpointEvery), savingsInWords(setup),
+        line(checkpointsInWords(setup), savingsInWords(setup),
              batch > 0 ? std::to_string(batch) : "-", sizeInWords(predicted.peak.parts.total()),
              batch > 0 ? rateInWords(rate) : "-", batch > 0 ? ifFits : "a batch of 1 does not fit");
   }

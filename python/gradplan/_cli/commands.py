@@ -27,12 +27,21 @@ def _open(path: str) -> Schedule:
 def _make(arguments: Namespace) -> tuple[Schedule, bytes]:
     """With the graph that it was made from."""
     target = options.target(arguments)
+    given = options.of_model(arguments)
     with progress("Tracing the model"):
-        graph = trace(arguments.model, options.of_model(arguments))
+        graph = trace(arguments.model, given)
+
+    def trace_in_chunks() -> bytes:
+        nonlocal graph
+        with progress("Tracing it with the loss in chunks"):
+            graph = trace(arguments.model, given | {"chunks_loss": True})
+        return graph
+
     try:
-        return Schedule.plan(graph, target), graph
+        schedule = Schedule.plan(graph, target, trace_in_chunks)
     except ValueError as error:
         raise BadInput(f"{arguments.model}: {error}") from None
+    return schedule, graph
 
 
 def _check_output(output: str, source: str) -> None:

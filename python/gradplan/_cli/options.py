@@ -42,7 +42,7 @@ def add_memory_budget(group: argparse._ActionsContainer) -> None:
         "--memory-budget",
         type=_budget,
         metavar="SIZE",
-        help="recompute only what does not fit in a rank's budget: bytes, 72GiB, or auto",
+        help="make a rank fit in it, at the least cost in time: bytes, 72GiB, or auto",
     )
 
 
@@ -84,6 +84,7 @@ def _add_step(parser: argparse.ArgumentParser, searches: bool) -> None:
     add("--optimizer", choices=_planner.OPTIMIZERS, help="default: adamw")
     add("--autocast", nargs="?", const="bfloat16", choices=_HALF_TYPES, help="alone: bfloat16")
     add("--gradient-views", action="store_true", help="as with gradient_as_bucket_view=True")
+    add_shard_optimizer(group)
 
 
 def _add_model(parser: argparse.ArgumentParser, searches: bool) -> None:
@@ -130,7 +131,9 @@ def name_cluster(arguments: argparse.Namespace) -> bool:
 
 
 def any_given(arguments: argparse.Namespace) -> bool:
-    return bool(of_model(arguments)) or any(getattr(arguments, n) for n in _CLUSTER + _LOOP)
+    if of_model(arguments) or arguments.shard_optimizer is not None:
+        return True
+    return any(getattr(arguments, name) for name in _CLUSTER + _LOOP)
 
 
 def target(arguments: argparse.Namespace) -> _planner.Target:
@@ -149,4 +152,5 @@ def target(arguments: argparse.Namespace) -> _planner.Target:
         gradient_views=arguments.gradient_views,
         ddp_setting=recipe.trainers_ddp_setting,
         memory_budget=recipe.memory_budget,
+        shard_optimizer=arguments.shard_optimizer,
     )

@@ -15,7 +15,7 @@ class BadInput(Exception):
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to build a model and run its step. The names are those of the command line."""
+    """How to build a model and run its step. Most names are those of the command line."""
 
     device: str | None = None
     tflops: float | None = None
@@ -24,6 +24,7 @@ class Recipe:
     seq_len: int | None = None
     forwards: int = 1
     memory_budget: str | None = None
+    chunks_loss: bool = False
 
     lora_rank: int | None = None
     lora_targets: str = "all-linear"

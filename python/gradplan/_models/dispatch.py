@@ -24,11 +24,11 @@ class Kind(enum.Enum):
     HUB = "a Hugging Face model"
 
 
-_TRACED = {"device", "tflops", "batch_size", "memory_budget"}
+_TRACED = {"device", "tflops", "batch_size", "memory_budget", "chunks_loss"}
 _ADAPTED = {"lora_rank", "lora_targets", "quantize", "checkpointing", "checkpoint_every", "trainer"}
 _OPTIONS = {
     Kind.FUNCTION: _TRACED | {"autocast"},
-    Kind.TRACE: {"device", "memory_budget"},
+    Kind.TRACE: {"device", "memory_budget", "chunks_loss"},
     Kind.ARCHIVE: _TRACED | {"seq_len", "forwards", "input", "checkpoint"},
     Kind.HUB: _TRACED | _ADAPTED | {"seq_len", "forwards", "autocast", "dtype", "model_class"},
 }

@@ -28,17 +28,19 @@ def search(
     def build(variant: Recipe) -> Callable[[int | None], bytes]:
         return tracer_for(model, kind, variant)
 
-    def trace(every: int | None, quantized: bool, batch_size: int) -> bytes:
+    def trace(every: int | None, quantized: bool, has_budget: bool, batch_size: int) -> bytes:
         variant = replace(
             recipe,
             checkpointing=recipe.checkpointing if every else "off",
             checkpoint_every=every or 1,
             quantize="nf4" if quantized else recipe.quantize,
             checkpoint=tuple(recipe.checkpoint),
+            memory_budget="auto" if has_budget else None,
+            chunks_loss=has_budget,
         )
         layers = {None: "", 0: ", no checkpoints", 1: ", all checkpoints"}
         way = layers.get(every, ", some checkpoints") + (", nf4" if quantized else "")
-        report(f"Tracing a batch of {batch_size}{way}")
+        report(f"Tracing a batch of {batch_size}{', under a budget' if has_budget else way}")
         return build(variant)(batch_size)
 
     checkpoints = [0] if recipe.checkpointing == "off" else [0, _SOME_LAYERS, 1]
