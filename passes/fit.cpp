@@ -54,7 +54,8 @@ private:
     Target target = target_;
     target.gradientViews = setup.gradientViews;
     if (setup.lastSaving >= Saving::OneCopy)
-      target.memoryBudget = "1"; // It takes every saving that is allowed.
+      target.memoryBudget.emplace(
+          "1"); // One byte, for which it takes every saving that is allowed.
     if (setup.lastSaving != Saving::ShardedOptimizer)
       target.shardOptimizer = target.shardOptimizer.value_or(false);
     auto schedule = planText(graph, target);
