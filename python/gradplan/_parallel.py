@@ -285,7 +285,7 @@ class PlannedDataParallel(DdpSurface):
             self._sync_buffers()
         if self._budget:
             self._budget._open(self.module)
-            self._runtime.use_budget(self._budget._steering and self._budget._steering.native)
+            self._runtime.use_budget(self._budget._steer(self.module).native)
         if not self.device_ids or not (inputs or kwargs):
             return inputs, kwargs
         device = torch.device(self.device_type, self.device_ids[0])

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 
 import pytest
 import torch
@@ -264,8 +265,9 @@ def test_a_step_that_raises_loses_nothing(rank):
             return super().step(closure)
 
     runs = pair(lambda m: Failing(m.parameters()))
-    for run in runs:
-        for retries in True, False:
+    warnings.filterwarnings("ignore", ".*no round had averaged")
+    for retries in False, True:
+        for run in runs:
             run.train()
             run.backward()
             run.optimizer.defaults["fails"] = True
@@ -274,9 +276,9 @@ def test_a_step_that_raises_loses_nothing(rank):
             assert len(run.optimizer.state_dict()["state"]) == 10
             if retries:
                 run.optimizer.step()
-        run.train()
-    assert_sharded(runs[0])
-    assert_alike(*runs)
+            run.train()
+        assert retries or runs[0].held() < 10
+        assert_alike(*runs)
 
 
 @on_ranks(device="cpu")

@@ -166,6 +166,8 @@ void Trainer::wrap(size_t index) {
   session_ = std::move(next);
   for (const auto& [other, entry] : wrappers_)
     entry->model.use(*transport_);
+  for (const auto& dropped : garbage_)
+    dropped->model.use(*transport_);
 }
 
 void Trainer::collectGarbage() {

@@ -108,7 +108,7 @@ class _Trial:
         return nn.Parameter(self._draw(real.detach()[(slice(side),) * real.dim()], _LEAST_RATE))
 
     def _step(self, has_closure: bool) -> None:
-        calls = []
+        calls: list[None] = []
 
         def closure() -> torch.Tensor:
             calls.append(None)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from gradplan._sharding.share import Share
 
 
 class Owned(NamedTuple):
-    index: int
+    number: int
     rank: int
 
 
@@ -32,8 +32,6 @@ class ShardedState(MutableMapping[Any, Entry]):
         self.owners: dict[torch.Tensor, Owned] = {}
         self.shards: _native.OptimizerShards | None = None
         self.share = Share()
-        self.is_updating: Callable[[], bool] | None = None
-        """Set during a step, in which other ranks' entries seem empty."""
         self.is_for_saving = False
         """Makes the next `items` give copies in host memory."""
         self._visitor: Any = None
@@ -43,22 +41,19 @@ class ShardedState(MutableMapping[Any, Entry]):
         owned = self.owners.get(key)
         return owned is not None and self.shards is not None and owned.rank != self.shards.rank()
 
-    def _is_hidden(self, key: Any) -> bool:
-        return self.is_updating is not None and self.is_foreign(key) and self.is_updating()
-
     def _fetch(self, key: Any) -> Parked | None:
         if key in self.parked or not self.is_foreign(key):
             return self.parked.get(key)
         assert self.shards
         if not key.is_cpu:  # Once the new weights are here, each owner has finished its step.
             torch.accelerator.synchronize(key.device)
-        index, rank = self.owners[key]
-        return decode(self.shards.ask(rank, index))
+        number, rank = self.owners[key]
+        return decode(self.shards.ask(rank, number))
 
     def _touch(self, key: Any) -> None:
         """Call before the script gets at an entry."""
-        if self.is_updating is None and (owned := self.owners.get(key)):
-            self.share.keep([owned.index])
+        if owned := self.owners.get(key):
+            self.share.keep([owned.number])
         if self.is_foreign(key) and key is not self._visitor:
             self.send_visitor_back()
             self._visitor = key
@@ -69,8 +64,6 @@ class ShardedState(MutableMapping[Any, Entry]):
             self.parked[key] = park(self.entries.pop(key))
 
     def get(self, key: Any, default: Any = None) -> Any:
-        if self._is_hidden(key):
-            return default
         self._touch(key)
         if key not in self.entries:
             if (parked := self._fetch(key)) is None:
@@ -86,10 +79,9 @@ class ShardedState(MutableMapping[Any, Entry]):
         return entry
 
     def __setitem__(self, key: Any, entry: Entry) -> None:
-        if not self._is_hidden(key):
-            self._touch(key)
-            self.parked.pop(key, None)
-            self.entries[key] = entry
+        self._touch(key)
+        self.parked.pop(key, None)
+        self.entries[key] = entry
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
@@ -99,8 +91,8 @@ class ShardedState(MutableMapping[Any, Entry]):
         self.parked[key] = None
 
     def __contains__(self, key: Any) -> bool:
-        if key in self.entries or self._is_hidden(key):
-            return key in self.entries
+        if key in self.entries:
+            return True
         return self.parked[key] is not None if key in self.parked else self.is_foreign(key)
 
     def __iter__(self) -> Iterator[Any]:
@@ -110,7 +102,7 @@ class ShardedState(MutableMapping[Any, Entry]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         if key not in self:
             return dict[Any, Any]().pop(key, *default)
         return super().pop(key)
@@ -159,16 +151,20 @@ class ShardedState(MutableMapping[Any, Entry]):
 
     def begin_step(self, owners: dict[torch.Tensor, Owned]) -> None:
         """Leaves it with this rank's entries, all on the device."""
-        self.share.publish({})
         self.owners, self._visitor = owners, None
-        for key in filter(self.is_foreign, owners):
-            self.entries.pop(key, None)
-            self.parked.pop(key, None)
+        self.parked = {key: v for key, v in self.parked.items() if not self.is_foreign(key)}
+        self._drop_foreign()
         self._restore_parked()
+        self.publish()  # In case the step raises.
 
-    def end_step(self) -> None:
+    def _drop_foreign(self) -> None:
+        for key in [key for key in self.entries if self.is_foreign(key)]:
+            del self.entries[key]
+
+    def publish(self) -> None:
+        self._drop_foreign()  # An optimizer may make empty ones.
         own = {key: self.entries[key] for key in self.owners if key in self.entries}
-        self.share.publish({self.owners[key].index: (key.device, own[key]) for key in own})
+        self.share.publish({self.owners[key].number: (key.device, own[key]) for key in own})
 
     def made_whole(self) -> MutableMapping[Any, Entry]:
         """Other ranks can still read this one's share as it is now."""

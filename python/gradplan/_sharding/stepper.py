@@ -1,10 +1,10 @@
 """Follows one optimizer's steps, and leaves each parameter's update to its owner."""
 
-import inspect
 import itertools
+import sys
+import threading
 import traceback
 import warnings
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -25,6 +25,11 @@ _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _frames(thread: int) -> list[FrameType]:
+    top = sys._current_frames().get(thread)
+    return [frame for frame, _ in traceback.walk_stack(top)] if top else []
 
 
 def _temporaries(group: dict[str, Any], sizes: list[int]) -> int:
@@ -59,7 +64,7 @@ class Stepper:
         self._step_hooks: list[RemovableHandle] = []
         self._state_hooks: list[RemovableHandle] = []
         # torch runs the hooks again for `super().step()`, and none after a step that has raised.
-        self._depth = 0
+        self._depth = self._thread = 0
         self._frame: FrameType | None = None
         self._hidden: dict[torch.Tensor, torch.Tensor] | None = None
 
@@ -79,17 +84,16 @@ class Stepper:
             self._step_hooks.pop().remove()
 
     def _is_stepping(self) -> bool:
-        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        return self._depth > 0 and (self._frame is None or self._frame in frames)
+        return self._depth > 0 and (self._frame is None or self._frame in _frames(self._thread))
 
     @torch._disable_dynamo
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
         if self._is_stepping():
             self._depth += 1
             return None
-        self._show_gradients()
-        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        self._depth, self._frame = 1, next((f for f in frames if f.f_code is _HOOKED_STEP), None)
+        self._end(optimizer)
+        self._depth, self._thread = 1, threading.get_ident()
+        self._frame = next((f for f in _frames(self._thread) if f.f_code is _HOOKED_STEP), None)
         given = [value for value in (*args[1:], *kwargs.values()) if value is not None]
         closure: Callable[[], Any] | None = args[1] if args[1:] else kwargs.get("closure")
         has_others = len(given) != callable(closure)
@@ -176,39 +180,37 @@ class Stepper:
         self._has_loaded = False
         owners = enumerate(zip(members, ranks, strict=True))
         state.begin_step({p: Owned(index, rank) for index, (p, rank) in owners if rank is not None})
-        weak = weakref.proxy(self)
-        state.is_updating = lambda: weak._is_stepping()
+        optimizer.state = state.entries  # type: ignore[assignment]
         self._hidden = {p: p.grad for p in members if state.is_foreign(p) and p.grad is not None}
         for parameter in self._hidden:
             parameter.grad = None
 
     @torch._disable_dynamo
-    def _after_step(self, *_: object) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         self._depth -= 1
         if self._depth > 0:
             return
         was_sharded = self._hidden is not None
-        self._show_gradients()
+        self._end(optimizer)
         if was_sharded and self._shards:
             self._shards.end_step()
 
-    def _show_gradients(self) -> None:
-        self._depth, self._frame = 0, None
-        hidden, self._hidden = self._hidden, None
-        if hidden is None or self.state is None:
-            return
-        self.state.is_updating = None
-        self.state.end_step()
-        for parameter, gradient in hidden.items():
+    def _show_state(self, optimizer: Optimizer) -> None:
+        if self.state is not None and optimizer.state is self.state.entries:
+            optimizer.state = self.state  # type: ignore[assignment]
+            self.state.publish()
+
+    def _end(self, optimizer: Optimizer) -> None:
+        self._show_state(optimizer)
+        for parameter, gradient in (self._hidden or {}).items():
             if parameter.grad is None:
                 parameter.grad = gradient
+        self._depth, self._frame, self._hidden = 0, None, None
 
     def before_forward(self, optimizer: Optimizer) -> None:
         if self._depth > 0 and not self._is_stepping():
-            # The step raised. `zero_grad` may since have been called, and has not seen these.
-            if self._hidden:
-                self._hidden.clear()
-            self._show_gradients()
+            self._hidden = None  # The step raised, and a `zero_grad` since has not seen these.
+            self._end(optimizer)
         self.adopt_loaded_state(optimizer)
         if self.state is not None:
             self.state.send_visitor_back()
@@ -225,6 +227,8 @@ class Stepper:
         return self.state
 
     def _before_saving(self, optimizer: Optimizer) -> None:
+        if self._hidden is not None and self._is_stepping():
+            raise RuntimeError("gradplan: a sharded state cannot be saved in the middle of a step")
         self.adopt_loaded_state(optimizer)
         if self.state is not None:
             self.state.is_for_saving = True
@@ -247,6 +251,9 @@ class Stepper:
 
     def adopt_loaded_state(self, optimizer: Optimizer) -> None:
         """Not every optimizer runs the hooks when it loads, so other events call this too."""
+        if self._hidden is not None and self._is_stepping():
+            return
+        self._show_state(optimizer)
         if self.state is not None and optimizer.state is not self.state:
             self.state.replace(optimizer.state, self._aside)
             optimizer.state = self.state  # type: ignore[assignment]
