@@ -22,13 +22,14 @@ void bindBudget(pybind11::module_& module) {
 
   py::class_<Budget, std::shared_ptr<Budget>>(module, "Budget")
       .def(py::init<const std::optional<std::string>&, const NamedWeights&, const NamedWeights&,
-                    bool>())
+                    bool, bool>())
       .def("set_weights", &Budget::setWeights)
       .def("has_stale_weights",
            [](const Budget& self) { return self.context().weights->isStale(); })
       .def("is_between_steps",
            [](const Budget& self) { return self.context().tracker->isBetweenSteps(); })
       .def("begin_forward", &Budget::beginForward)
+      .def("remove", &Budget::remove)
       .def("leave_alone", &Budget::leaveAlone)
       .def("explain", &Budget::explain)
       .def("choices", [](const Budget& self) {

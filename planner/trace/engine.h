@@ -19,6 +19,14 @@ using torch::autograd::Node;
 /// A `shared_ptr` in older releases, and an `intrusive_ptr` in newer ones.
 using NodePtr = decltype(torch::autograd::Edge::function);
 
+template <typename Kind, typename... Arguments>
+NodePtr makeNode(Arguments&&... arguments) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Kind>)
+    return c10::make_intrusive<Kind>(std::forward<Arguments>(arguments)...);
+  else
+    return std::make_shared<Kind>(std::forward<Arguments>(arguments)...);
+}
+
 /// For an event that can be timed. Newer releases deprecate the older name.
 template <typename Flag = c10::EventFlag>
 Flag timingFlag() {
@@ -179,10 +187,33 @@ inline std::optional<uint32_t> rowsLookedUp(const Node& node) {
   return std::min<int64_t>(rows, INT32_MAX);
 }
 
+inline bool isCast(const Node& node) {
+  return node.name() == "ToCopyBackward0";
+}
+
 /// Autocast reuses such a node in every forward of its region.
 inline bool isCastOfLeaf(const Node& node) {
   return node.num_outputs() == 1 && accumulatedLeaf(node.next_edge(0).function.get()) &&
-         node.name() == "ToCopyBackward0";
+         isCast(node);
+}
+
+/// Whether it passes its gradient on in another shape, with the elements in the same order.
+inline bool isReshape(const Node& node) {
+  const std::string name = node.name();
+  return name == "ViewBackward0" || name == "UnsafeViewBackward0" ||
+         name == "ReshapeAliasBackward0";
+}
+
+/// Whether a hook, `retain_grad` or the current task's caller would see the node's gradients.
+inline bool isObserved(Node* node) {
+  if (!node->pre_hooks().empty() || !node->tensor_pre_hooks().empty() ||
+      !node->post_hooks().empty() || !node->retains_grad_hooks().empty())
+    return true;
+  const GraphTask* task = currentTask();
+  if (!task) // The script has called a node itself.
+    return true;
+  const auto found = task->exec_info_.find(node);
+  return found != task->exec_info_.end() && found->second.captures_;
 }
 
 /// The nodes that one thread created between two moments.

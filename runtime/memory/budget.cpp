@@ -38,7 +38,7 @@ c10::Device deviceOf(const NamedWeights& parameters) {
 } // namespace
 
 Budget::Budget(const std::optional<std::string>& size, const NamedWeights& parameters,
-               const NamedWeights& buffers, bool standsForCpu)
+               const NamedWeights& buffers, bool standsForCpu, bool chunksLoss)
     : context_{deviceOf(parameters)} {
   const c10::Device device = context_.device;
   context_.prices =
@@ -56,6 +56,8 @@ Budget::Budget(const std::optional<std::string>& size, const NamedWeights& param
     isUncounted_ = !context_.tracker->hasMeter();
   }
   SegmentScope::prepare();
+  if (size || chunksLoss)
+    loss_ = std::make_shared<LossChunker>(parameters.front().second, context_.tracker);
   if (!device.is_cpu() && context_.tracker->hasMeter()) {
     // Gaps matter only to a job that may fill most of the device.
     const int64_t half = room_.emplace(device).measure(/*hasKept=*/false).automatic / 2;
@@ -92,7 +94,14 @@ std::optional<std::string> Budget::beginForward() {
     return std::nullopt;
   std::optional<std::string> warning = nextWarning();
   updateLimits();
+  if (loss_)
+    loss_->beginForward(context_.weights);
   return warning ? "gradplan: " + *warning : warning;
+}
+
+void Budget::remove() {
+  if (loss_)
+    loss_->remove();
 }
 
 // cuDNN's search takes what memory it finds, once for each shape. Only a peak that repeats counts.
@@ -138,6 +147,8 @@ std::string Budget::explain() const {
       " In the latest step:\n";
   if (const std::optional<int64_t> least = context_.tracker->leastBudget())
     text += "  " + unmetInWords(*least) + '\n';
+  if (const std::string words = loss_ ? loss_->explain() : ""; !words.empty())
+    text += "  " + words + '\n';
   for (const auto& [words, names] : groupChoices(all)) {
     text += "  " + words + '\n';
     for (const std::string& name : names)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/memory/device_room.h"
+#include "runtime/memory/loss/loss_chunker.h"
 #include "runtime/memory/record/segment_scope.h"
 
 #include <map>
@@ -12,9 +13,9 @@ class Budget {
 public:
   /// `size` is as `parseBudget` takes it, and is for the device of the first parameter. Without
   /// one, every segment evicts all that it can, as a trace for a plan needs. Such a trace on the
-  /// meta device says whether it stands for the CPU.
+  /// meta device says whether it stands for the CPU. Its loss runs in chunks only if it asks.
   Budget(const std::optional<std::string>& size, const NamedWeights& parameters,
-         const NamedWeights& buffers, bool standsForCpu = false);
+         const NamedWeights& buffers, bool standsForCpu = false, bool chunksLoss = false);
 
   void setWeights(const NamedWeights& parameters, const NamedWeights& buffers);
   void addBuffers(const NamedWeights& buffers);
@@ -22,6 +23,9 @@ public:
 
   /// Returns a warning if the budget has proved too small, or cannot be kept.
   std::optional<std::string> beginForward();
+
+  /// Until the next forward, no loss runs in chunks.
+  void remove();
 
   /// For a checkpoint that runs as written, to be named in reports.
   void leaveAlone(const std::string& name, CheckpointReason reason) { leftAlone_[name] = reason; }
@@ -61,6 +65,8 @@ private:
   bool hasWarned_ = false;
   /// Only for an accelerator that counts its memory.
   std::optional<DeviceRoom> room_;
+  /// Null for a trace that keeps its loss whole.
+  std::shared_ptr<LossChunker> loss_;
   std::map<std::string, CheckpointReason> leftAlone_;
   int64_t leastReported_ = 0;
   int64_t lastUnavoidable_ = 0;

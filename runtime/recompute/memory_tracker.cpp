@@ -157,6 +157,26 @@ bool MemoryTracker::isBetweenSteps() {
   return hasReachedBackward_;
 }
 
+bool MemoryTracker::isInFirstStep() {
+  const std::scoped_lock lock(mutex_);
+  return isFirstStep_ && !hasReachedBackward_;
+}
+
+int64_t MemoryTracker::level() {
+  const std::scoped_lock lock(mutex_);
+  return inUse() - heldBytes_;
+}
+
+int64_t MemoryTracker::limit() {
+  const std::scoped_lock lock(mutex_);
+  return std::min(usablePartOf(budget_), room_);
+}
+
+void MemoryTracker::expectAtLoss(int64_t level) {
+  const std::scoped_lock lock(mutex_);
+  nextLossLevel_ = std::max(nextLossLevel_, level);
+}
+
 void MemoryTracker::notePeak() {
   const int64_t peak = meter_ ? meter_->takePeak() : 0;
   reading_.peak = std::max(reading_.peak, peak);
@@ -248,7 +268,8 @@ bool MemoryTracker::evictCheapest(Values& freed) {
 
 void MemoryTracker::beginStep(int64_t inputBytes) {
   if (std::exchange(hasReachedBackward_, false)) {
-    lossRises_.emplace_back(lossLevel_ - startLevel_, inputBytes_);
+    lossRises_.emplace_back(std::max(lossLevel_, std::exchange(nextLossLevel_, 0)) - startLevel_,
+                            inputBytes_);
     if (lossRises_.size() > kStepsRemembered)
       lossRises_.pop_front();
     if (++stepsWithinBudget_ > kStepsRemembered)

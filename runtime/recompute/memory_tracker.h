@@ -46,6 +46,14 @@ public:
 
   /// Whether backward has reached a segment since the latest was added.
   bool isBetweenSteps();
+  /// Whether backward has yet to reach any segment.
+  bool isInFirstStep();
+  /// What is in use now, without the saved tensors that could be evicted.
+  int64_t level();
+  /// Evictions begin above this.
+  int64_t limit();
+  /// This step's loss has taken less than the next one's will, which may reach this level.
+  void expectAtLoss(int64_t level);
   /// The most that was in use, if a recent step went over the budget with nothing to evict.
   std::optional<int64_t> leastBudget();
   MemoryReading read();
@@ -98,6 +106,7 @@ private:
   /// Levels leave out what could be evicted. These are of this step's first segment and its loss.
   int64_t startLevel_ = 0;
   int64_t lossLevel_ = 0;
+  int64_t nextLossLevel_ = 0;
   int64_t inputBytes_ = 0;
   int64_t expectedRise_ = 0;
   /// The rise from the one to the other in recent steps, each with its `inputBytes_`.

@@ -36,10 +36,15 @@ def checked(size: Size) -> str:
 class MemoryBudget:
     """What `set_memory_budget` returns. A deep copy of the model has a budget of the same size."""
 
-    def __init__(self, size: Size | None, stands_for_cpu: bool = False) -> None:
-        """Without a size it evicts all that it can, for a trace that may stand for the CPU."""
+    def __init__(
+        self, size: Size | None, stands_for_cpu: bool = False, chunks_loss: bool = False
+    ) -> None:
+        """Without a size it evicts all that it can, for a trace that may stand for the CPU.
+
+        Such a trace runs a large cross-entropy in chunks only with `chunks_loss`.
+        """
         self._size = None if size is None else checked(size)
-        self._stands_for_cpu = stands_for_cpu
+        self._stands_for_cpu, self._chunks_loss = stands_for_cpu, chunks_loss
         self._steering: Steering | None = None
         self._has_seen_a_graph = False
 
@@ -74,7 +79,7 @@ class MemoryBudget:
 
     def _steer(self, model: nn.Module) -> Steering:
         if self._steering is None:
-            self._steering = Steering(model, self._size, self._stands_for_cpu)
+            self._steering = Steering(model, self._size, self._stands_for_cpu, self._chunks_loss)
             torch_checkpoint.install()
             _patch_data_parallel()
         return self._steering

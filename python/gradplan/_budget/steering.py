@@ -20,8 +20,11 @@ _living: "weakref.WeakSet[Steering]" = weakref.WeakSet()
 class Steering:
     """It keeps no module alive."""
 
-    def __init__(self, model: nn.Module, size: str | None, stands_for_cpu: bool) -> None:
-        self._model, self._size, self._stands_for_cpu = weakref.ref(model), size, stands_for_cpu
+    def __init__(
+        self, model: nn.Module, size: str | None, stands_for_cpu: bool, chunks_loss: bool
+    ) -> None:
+        self._model, self._size = weakref.ref(model), size
+        self._for_trace = stands_for_cpu, chunks_loss
         self._device: torch.device | None = None
         self.native: _native.Budget | None = None
         """It waits for a forward, since a trainer may yet move the model."""
@@ -46,6 +49,8 @@ class Steering:
         _living.discard(self)
         self._release_blocks()
         self.names.clear()
+        if self.native:
+            self.native.remove()
 
     def budget(self) -> _native.Budget | None:
         """For a segment that begins now, which need not be inside the model's own forward."""
@@ -86,7 +91,7 @@ class Steering:
         if self.native and parameters and parameters[0][1].device == self._device:
             self.native.set_weights(parameters, buffers)
         else:
-            self.native = _native.Budget(self._size, parameters, buffers, self._stands_for_cpu)
+            self.native = _native.Budget(self._size, parameters, buffers, *self._for_trace)
             self._device = parameters[0][1].device
 
     def _release_blocks(self) -> None:

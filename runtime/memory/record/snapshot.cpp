@@ -23,6 +23,8 @@ struct Readers {
     std::weak_ptr<Snapshot> snapshot;
     std::weak_ptr<Snapshot> copy;
     std::weak_ptr<EscapedStorage> escaped;
+    /// Never beside a snapshot, as a storage can have only one `PointerWatch`.
+    WriteWatch* watch = nullptr;
   };
 
   /// Never destroyed: tensors outlive statics.
@@ -34,7 +36,7 @@ struct Readers {
   void eraseIfUnused(const c10::StorageImpl* storage) {
     const auto found = entries.find(storage);
     if (found != entries.end() && found->second.snapshot.expired() &&
-        found->second.copy.expired() && found->second.escaped.expired())
+        found->second.copy.expired() && found->second.escaped.expired() && !found->second.watch)
       entries.erase(found);
   }
 
@@ -113,6 +115,8 @@ void beforeWrite(c10::StorageImpl* storage) {
   const auto found = readers.entries.find(storage);
   if (found == readers.entries.end())
     return;
+  if (WriteWatch* watch = found->second.watch)
+    watch->stop();
   snapshot = found->second.snapshot.lock();
   escaped = found->second.escaped.lock();
   if (escaped)
@@ -203,6 +207,8 @@ Snapshot::Read::Read(const c10::Storage& storage, Guard guard, const BackwardCou
   std::shared_ptr<Snapshot> earlier;
   if (guard != Guard::Copy) {
     const std::scoped_lock lock(readers.mutex);
+    if (WriteWatch* watch = readers.entries.lookup(address).watch)
+      watch->stop();
     earlier = readers.entries.lookup(address).snapshot.lock();
     if (earlier)
       earlier->beginRead();
@@ -248,6 +254,38 @@ EscapedStorage::~EscapedStorage() {
 bool EscapedStorage::isOverwritten() const {
   const std::scoped_lock lock(Readers::get().mutex);
   return static_cast<bool>(overwritten_);
+}
+
+// numpy may have the address of a storage that torch cannot resize.
+WriteWatch::WriteWatch(const c10::Storage& storage) : weak_(storage.getWeakStorageImpl()) {
+  Readers& readers = Readers::get();
+  c10::StorageImpl* address = storage.unsafeGetStorageImpl();
+  const std::scoped_lock lock(readers.mutex);
+  const Readers::Entry entry = readers.entries.lookup(address);
+  isOn_ =
+      storage.resizable() && entry.snapshot.expired() && !entry.watch && pointers_.start(*address);
+  if (isOn_)
+    readers.entries[address].watch = this;
+}
+
+WriteWatch::~WriteWatch() {
+  const std::scoped_lock lock(Readers::get().mutex);
+  stop();
+  Readers::get().eraseIfUnused(weak_._unsafe_get_target());
+}
+
+c10::Storage WriteWatch::end() {
+  std::unique_lock lock(Readers::get().mutex);
+  const bool isUnwritten = stop();
+  lock.unlock();
+  return isUnwritten ? c10::Storage(weak_.lock()) : c10::Storage();
+}
+
+bool WriteWatch::stop() {
+  if (!std::exchange(isOn_, false))
+    return false;
+  Readers::get().entries[weak_._unsafe_get_target()].watch = nullptr;
+  return !pointers_.stop(*weak_._unsafe_get_target());
 }
 
 } // namespace gradplan

@@ -113,4 +113,27 @@ private:
   c10::Storage overwritten_;
 };
 
+/// Tells whether a storage has been written to since. It keeps none alive and copies nothing.
+class WriteWatch {
+public:
+  explicit WriteWatch(const c10::Storage& storage);
+  ~WriteWatch();
+  WriteWatch(const WriteWatch&) = delete;
+  WriteWatch& operator=(const WriteWatch&) = delete;
+
+  /// Returns the storage, if it is alive and sure to hold what it held.
+  c10::Storage end();
+
+private:
+  friend void beforeWrite(c10::StorageImpl* storage);
+  friend class Snapshot::Read;
+
+  /// Under the readers' lock. Returns whether the storage was watched and unwritten until now.
+  bool stop();
+
+  WeakStorage weak_;
+  PointerWatch pointers_;
+  bool isOn_ = false;
+};
+
 } // namespace gradplan
