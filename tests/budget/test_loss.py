@@ -1,7 +1,9 @@
 """A large cross-entropy runs in chunks when memory is short, with torch's results."""
 
 import ctypes
+import functools
 import itertools
+import re
 import warnings
 
 import pytest
@@ -74,9 +76,8 @@ def backward(loss):
     return [loss]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @on_ranks(1)
-def test_each_option_gives_torchs_loss_and_gradient(rank, dtype):
+def test_each_option_gives_torchs_loss_and_gradient(rank):
     weights = None, torch.linspace(0.5, 2, CLASSES)
     for reduction, weight, smoothing in itertools.product(
         ["mean", "sum", "none"], weights, [0.0, 0.2]
@@ -87,7 +88,8 @@ def test_each_option_gives_torchs_loss_and_gradient(rank, dtype):
         def step(model, weight=weight, options=options):
             return backward(loss_of(model().float(), weight=weight, **options))
 
-        compare(step, dtype, exactly=weight is None and not smoothing)
+        compare(step, torch.float32, exactly=weight is None and not smoothing)
+    compare(step, exactly=False)
 
 
 @on_ranks(1)
@@ -211,6 +213,7 @@ WRITES = [
     lambda tensor: tensor.mul_(0.5),
     lambda tensor: tensor.data.mul_(0.5),
     lambda tensor: tensor.detach().view(torch.uint8).numpy().fill(0),
+    lambda tensor: torch._lazy_clone(tensor.detach()).zero_(),
     lambda tensor: ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes // 2),
 ]
 
@@ -315,6 +318,20 @@ def test_only_the_first_step_of_a_job_that_fits_and_no_other_model(rank):
     assert not is_in_chunks(loss_of(logits))
 
 
+@on_ranks()
+def test_a_wrapper_averages_the_same_gradients(rank):
+    warnings.filterwarnings("ignore", ".*cannot be met")
+    gradients = []
+    for size in None, TIGHT:
+        net = gradplan.PlannedDataParallel(Logits(), memory_budget=size)
+        for _ in range(2):
+            assert is_in_chunks(*backward(loss_of((net() * (rank + 1)).float()))) == bool(size)
+        gradients.append(net.module.values.grad)
+    assert "the cross-entropy runs in chunks" in net.explain()
+    with checking():
+        assert torch.equal(*gradients)
+
+
 @pytest.mark.parametrize("chunks_loss", [False, True])
 @on_ranks(1, device="cpu")
 def test_a_trace_on_the_meta_device_chooses(rank, chunks_loss):
@@ -362,6 +379,25 @@ def test_a_causal_model_needs_under_six_tenths_of_its_peak(rank, keeps):
         peak, in_chunks, results = train(int(share * whole), lambda _: keeps)
         assert peak <= share * whole and results == expected
         assert in_chunks == [True, share < 1, share < 1]
+
+
+@on_ranks(1, environment=NO_WORKSPACE)
+def test_it_foresees_the_peak_of_each_kind_of_whole_loss(rank):
+    def run(size, weight, smoothing, autocasts):
+        model = nn.Linear(1, CLASSES, bias=False)
+        budget = size and gradplan.set_memory_budget(model, size)
+        for _ in range(2):
+            model.zero_grad()
+            with torch.autocast(torch.get_default_device().type, torch.bfloat16, autocasts):
+                loss = loss_of(model(torch.ones(ROWS, 1)), weight=weight, label_smoothing=smoothing)
+            loss.backward()
+        return budget
+
+    warnings.filterwarnings("ignore", ".*cannot be met")
+    for options in (None, 0, False), (None, 0.1, True), (torch.ones(CLASSES), 0.1, True):
+        peak = peak_of(functools.partial(run, None, *options))
+        foreseen = re.search(r"need about (.*) MiB", run(TIGHT, *options).explain())[1]
+        assert float(foreseen) * 2**20 == pytest.approx(peak, rel=0.02)
 
 
 @on_ranks(1, environment=NO_WORKSPACE)

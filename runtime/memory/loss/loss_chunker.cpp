@@ -98,13 +98,18 @@ void replaceComposition(const c10::OperatorName& name, c10::BackendComponent bac
       .impl(c10::toString(name).c_str(), Kernel);
 }
 
-/// torch's backward holds the log-softmax, its gradient and the input's.
-int64_t copiesInWholeLoss(const CrossEntropy& call) {
-  // A GPU's autocast casts the log-softmax and not the input. Two of the three are then float32.
-  const bool isCastLate = call.input.itemsize() == 2 &&
-                          at::autocast::is_autocast_enabled(
-                              call.input.is_meta() ? at::kCPU : call.input.device().type());
-  return (isCastLate ? 5 : 3) + (call.smoothing > 0 && call.weight.defined() ? 1 : 0);
+/// torch makes the log-softmax, and for smoothing its product with the weights.
+int64_t copiesInForward(const CrossEntropy& call) {
+  return call.smoothing > 0 && call.weight.defined() ? 2 : 1;
+}
+
+/// torch holds the log-softmax, its gradient and the input's.
+int64_t copiesInBackward(const CrossEntropy& call) {
+  // A GPU's autocast casts the log-softmax and not the input, so two of the three are float32.
+  if (call.input.itemsize() == 2 && !call.input.is_meta() &&
+      at::autocast::is_autocast_enabled(call.input.device().type()))
+    return call.smoothing > 0 ? 6 : 5;
+  return 3;
 }
 
 int64_t bytesIn(const WeakStorage& storage) {
@@ -137,8 +142,12 @@ void LossChunker::remove() {
 }
 
 at::Tensor LossChunker::run(const CrossEntropy& call, const at::Tensor& logits) {
-  Call found{tracker_->level(), static_cast<int64_t>(call.input.nbytes()), copiesInWholeLoss(call),
-             call.input.storage().getWeakStorageImpl(), logits.storage().getWeakStorageImpl()};
+  Call found{tracker_->level(),
+             static_cast<int64_t>(call.input.nbytes()),
+             copiesInForward(call),
+             copiesInBackward(call),
+             call.input.storage().getWeakStorageImpl(),
+             logits.storage().getWeakStorageImpl()};
   const engine::Node* node = call.input.grad_fn().get();
   std::unique_lock lock(mutex_);
   const bool usesChunks =
@@ -187,9 +196,10 @@ bool LossChunker::choosesChunks(const Call& call) {
   if (const auto whole = std::exchange(latestWhole_, std::nullopt); whole && least > whole->second)
     overshoot_ += least - whole->first;
 
-  const double copies = std::max(static_cast<double>(call.copies) - freedShare_.value_or(0), 1.0);
+  const int64_t freed = std::llround(freedShare_.value_or(0) * static_cast<double>(call.bytes));
+  const int64_t inBackward = growth_ - freed + (call.copiesInBackward * call.bytes);
   const int64_t peak =
-      call.level + growth_ + overshoot_ + std::llround(copies * static_cast<double>(call.bytes));
+      call.level + std::max(call.copiesInForward * call.bytes, inBackward) + overshoot_;
   if (peak > tracker_->limit()) {
     reason_ = compose("as the step would otherwise need about {0}", sizeInWords(peak));
     return true;
@@ -204,7 +214,7 @@ void LossChunker::noteBackward(const Call& call) {
   const int64_t onlySaved = call.saved.use_count() <= 1 ? bytesIn(call.saved) : 0;
   const int64_t freed = call.input != call.saved && call.input.expired() ? bytesIn(call.input) : 0;
   const double share = static_cast<double>(onlySaved + freed) / static_cast<double>(call.bytes);
-  const int64_t wholePeak = level - onlySaved + (call.copies * call.bytes);
+  const int64_t wholePeak = level - onlySaved + (call.copiesInBackward * call.bytes);
 
   const std::scoped_lock lock(mutex_);
   if (std::exchange(isFirstStep_, false) && wholePeak <= tracker_->limit())

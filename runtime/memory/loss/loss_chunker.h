@@ -27,13 +27,14 @@ public:
   std::string explain();
 
 private:
-  /// What a loss in chunks found when it was called. Levels are the tracker's.
+  /// What a loss found when it was called. Levels are the tracker's.
   struct Call {
     int64_t level;
     /// Of its input.
     int64_t bytes;
-    /// How many times as many a whole loss holds at its peak.
-    int64_t copies;
+    /// A whole loss adds these multiples of `bytes`.
+    int64_t copiesInForward;
+    int64_t copiesInBackward;
     WeakStorage input;
     WeakStorage saved;
   };

@@ -285,7 +285,7 @@ bool WriteWatch::stop() {
   if (!std::exchange(isOn_, false))
     return false;
   Readers::get().entries[weak_._unsafe_get_target()].watch = nullptr;
-  return !pointers_.stop(*weak_._unsafe_get_target());
+  return !weak_.expired() && !pointers_.stop(*weak_._unsafe_get_target());
 }
 
 } // namespace gradplan
