@@ -111,8 +111,8 @@ std::optional<MemoryReading> Budget::read() {
   MemoryReading reading = context_.tracker->read();
   if (context_.device.is_cuda() && at::globalContext().benchmarkCuDNN() &&
       reading.unavoidable > reading.budget)
-    reading.unavoidable = std::min(reading.unavoidable,
-                                   std::exchange(lastUnavoidable_, int64_t{reading.unavoidable}));
+    reading.unavoidable =
+        std::min(reading.unavoidable, std::exchange(lastUnavoidable_, reading.unavoidable));
   return reading;
 }
 
