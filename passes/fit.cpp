@@ -53,9 +53,9 @@ private:
       graph = trace_(setup, batch);
     Target target = target_;
     target.gradientViews = setup.gradientViews;
+    // A budget of one byte takes every saving that is allowed.
     if (setup.lastSaving >= Saving::OneCopy)
-      target.memoryBudget.emplace(
-          "1"); // One byte, for which it takes every saving that is allowed.
+      target.memoryBudget.emplace("1");
     if (setup.lastSaving != Saving::ShardedOptimizer)
       target.shardOptimizer = target.shardOptimizer.value_or(false);
     auto schedule = planText(graph, target);
