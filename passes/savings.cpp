@@ -4,6 +4,7 @@
 #include "passes/model_state.h"
 #include "passes/passes.h"
 #include "planner/cost/cost_model.h"
+#include "planner/cost/eviction_sweep.h"
 #include "planner/cost/memory_model.h"
 
 namespace gradplan {
@@ -37,10 +38,10 @@ bool needsChunkedLoss(const Findings& findings, const PlanOptions& options) {
   formBuckets(findings, options, program);
   if (options.shardOptimizer == true)
     shard(findings, ShardReason::Asked, program);
-  const int64_t budget = *options.memoryBudget;
+  const int64_t limit = usablePartOf(*options.memoryBudget);
   return llvm::any_of(withAllEvicted(findings, *findings.memory, program).curve,
                       [&](const MemoryPoint& point) {
-                        return point.site.isInLoss() && point.parts.total() > budget;
+                        return point.site.isInLoss() && point.parts.total() > limit;
                       });
 }
 

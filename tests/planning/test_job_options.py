@@ -54,6 +54,38 @@ def test_a_memory_budget_trades_memory_for_speed(answer, gradplan, llama):
     assert code == 2 and "'lots'" in errors
 
 
+def savings_of(report):
+    return [saving["kind"] for saving in report["savings"]]
+
+
+def test_a_tight_budget_takes_one_saving_after_another(answer, gradplan, llama, tmp_path):
+    trace, plan = tmp_path / "trace", tmp_path / "plan"
+    job = "plan", llama, "--optimizer=adamw-fused", "--batch-size=8", "--seq-len=2048"
+    report = answer(*job, "--memory-budget=auto")
+    assert savings_of(report) == []
+    least = report["budget"]["least_bytes"]
+    chunked = answer(*job, f"--memory-budget={least - 1}", "--save-trace", trace)
+    assert savings_of(chunked) == ["chunked-loss"] and chunked["budget"]["met"]
+
+    whole = answer("plan", trace, "--memory-budget=1", "--no-shard-optimizer")
+    sharded = answer("plan", trace, "--memory-budget=1", "-o", plan)
+    assert savings_of(whole) == ["chunked-loss", "one-copy"]
+    assert savings_of(sharded) == [*savings_of(whole), "sharded-optimizer"]
+    leasts = [r["budget"]["least_bytes"] for r in (report, chunked, whole, sharded)]
+    assert leasts == sorted(set(leasts), reverse=True)
+    assert answer(*job, f"--memory-budget={leasts[-1]}")["budget"]["met"]
+    assert sharded["speed"]["step_us"] > whole["speed"]["step_us"]
+    assert "That peak holds weights 1.2 GiB" in gradplan("explain", plan)[1]
+    assert answer("plan", plan, "--shard-optimizer")["savings"][-1]["reason"] == "asked"
+
+
+def test_a_job_that_a_budget_would_fit_is_told_so_first(answer, llama):
+    job = "plan", llama, "--device=6GiB", "--batch-size=1"
+    advice = answer(*job)["advice"]
+    assert advice[0]["kind"] == "budget-to-fit" and "shard" not in [a["kind"] for a in advice]
+    assert answer(*job, "--memory-budget=auto")["memory"]["fits"]
+
+
 def test_the_parts_follow_the_training_loop(answer, llama, tmp_path):
     trace = tmp_path / "trace"
     usual = answer("plan", llama, "--save-trace", trace)
@@ -200,8 +232,15 @@ def test_fit_gives_the_largest_batch_of_each_way(answer, gradplan, llama):
     job = llama, "--device=t4", "--lora-rank=8", "--seq-len=1024"
     table = answer("fit", *job)
     ways = [(r["checkpoint_every"], r["gradient_views"], r["quantized"]) for r in table["rows"]]
-    assert ways == [(0, 0, 0), (2, 0, 0), (1, 0, 0), (1, 1, 0), (1, 1, 1)]
-    for row in table["rows"][0], table["rows"][-1]:
+    assert ways == [(0, 0, 0), (2, 0, 0), (1, 0, 0), (1, 1, 0), (1, 1, 1), *[(1, 0, 0)] * 3]
+    savings = [row["last_saving"] for row in table["rows"]]
+    assert savings == [*[None] * 5, "chunked-loss", "one-copy", "sharded-optimizer"]
+    frugal = table["rows"][-1]
+    assert frugal["batch_size"] > table["rows"][2]["batch_size"]
+    for more in 0, 1:
+        batch = f"--batch-size={frugal['batch_size'] + more}"
+        assert answer("plan", *job, "--memory-budget=auto", batch)["memory"]["fits"] == (more == 0)
+    for row in table["rows"][0], table["rows"][4]:
         way = ["--checkpointing=non-reentrant", "--gradient-views", "--quantize=nf4"]
         way = way if row["quantized"] else []
         largest, beyond = (
@@ -215,7 +254,7 @@ def test_fit_gives_the_largest_batch_of_each_way(answer, gradplan, llama):
 
 def test_fit_says_by_how_much_to_shard(answer, llama):
     table = answer("fit", llama, "--device=cpu,2GiB", "--seq-len=64")
-    assert not table["fits"] and [row["batch_size"] for row in table["rows"]] == [0] * 4
+    assert not table["fits"] and [row["batch_size"] for row in table["rows"]] == [0] * 7
     shard = table["advice"][0]
     assert (shard["kind"], shard["count"]) == ("shard", 3) and 4.9 < shard["bytes"] / GIB < 5
 

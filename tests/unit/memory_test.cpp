@@ -184,8 +184,9 @@ TEST(Savings, NeedASecondTraceOnlyIfTheLossItselfDoesNotFit) {
     }));
     return hasTraced;
   };
-  EXPECT_FALSE(tracesAgain("19000"));
-  EXPECT_TRUE(tracesAgain("18999"));
+  // The loss peaks at 19,000 bytes, and 1/256 of a budget is not used.
+  EXPECT_FALSE(tracesAgain("19074"));
+  EXPECT_TRUE(tracesAgain("19073"));
 }
 
 TEST(Pricing, MovesEveryTimeAndCanBeDoneAgain) {

@@ -74,7 +74,8 @@ def _tracing(model: nn.Module, recipe: Recipe) -> Iterator[_native.StepTrace]:
         for hook in _hooks(model, tracer):
             stack.enter_context(hook)
         if recipe.memory_budget:  # The plan starts from the most frugal step, as a live run does.
-            frugal = MemoryBudget(None, recipe.device_and_rate[0].lower().startswith("cpu"))
+            stands_for_cpu = recipe.device_and_rate[0].lower().startswith("cpu")
+            frugal = MemoryBudget(None, stands_for_cpu, chunks_loss=recipe.chunks_loss)
             frugal._attach(model)
             stack.callback(frugal.remove)
         yield tracer
