@@ -116,14 +116,19 @@ llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target,
     return link.takeError();
   findings->link = *link;
   PlanOptions options = optionsFor(target, *findings, *link);
-  if (target.memoryBudget) {
-    auto bytes = budgetFor(*target.memoryBudget, *findings);
-    if (!bytes)
-      return bytes.takeError();
-    options.memoryBudget = *bytes;
+  auto unbounded = Pipeline::standard().decide(*findings, options);
+  if (!unbounded || !target.memoryBudget)
+    return unbounded;
+  auto budget = budgetFor(*target.memoryBudget, *findings);
+  if (!budget)
+    return budget.takeError();
+  if (traceInChunks && !lossFits(*findings, unbounded->program, *budget)) {
+    auto chunked = planText(traceInChunks(), target);
+    // The other savings may leave room for the whole loss after all.
+    if (!chunked || !lossFits(*findings, chunked->program, *budget))
+      return chunked;
   }
-  if (traceInChunks && needsChunkedLoss(*findings, options))
-    return planText(traceInChunks(), target);
+  options.memoryBudget = *budget;
   return Pipeline::standard().decide(*findings, options);
 }
 

@@ -86,8 +86,9 @@ void formBuckets(const Findings& findings, const PlanOptions& options, Program& 
 /// is in chunks if it was traced so.
 void chooseSavings(const Findings& findings, const PlanOptions& options, Program& program);
 
-/// Whether the whole loss exceeds the memory budget, so that the step must be traced in chunks.
-bool needsChunkedLoss(const Findings& findings, const PlanOptions& options);
+/// Whether the traced loss fits in a budget with every saved tensor evicted, beside the buckets and
+/// optimizer state of a program. That may be from another trace of the model.
+bool lossFits(const Findings& findings, Program program, int64_t budget);
 
 /// Chooses the saved tensors that segments keep, for the least time within the memory budget.
 void chooseCheckpoints(const Findings& findings, const PlanOptions& options, Program& program);

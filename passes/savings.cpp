@@ -30,19 +30,14 @@ JobPrediction withAllEvicted(const Findings& findings, const MemoryUse& use,
 
 } // namespace
 
-bool needsChunkedLoss(const Findings& findings, const PlanOptions& options) {
-  if (!options.memoryBudget || !findings.memory || findings.memory->hasChunkedLoss)
+bool lossFits(const Findings& findings, Program program, int64_t budget) {
+  program.budget.reset();
+  if (!findings.memory || llvm::errorToBool(verify(Schedule{findings, program})))
     return false;
-  Program program;
-  splitTables(findings, options, program);
-  formBuckets(findings, options, program);
-  if (options.shardOptimizer == true)
-    shard(findings, ShardReason::Asked, program);
-  const int64_t limit = usablePartOf(*options.memoryBudget);
-  return llvm::any_of(withAllEvicted(findings, *findings.memory, program).curve,
-                      [&](const MemoryPoint& point) {
-                        return point.site.isInLoss() && point.parts.total() > limit;
-                      });
+  return llvm::none_of(withAllEvicted(findings, *findings.memory, program).curve,
+                       [&](const MemoryPoint& point) {
+                         return point.site.isInLoss() && point.parts.total() > usablePartOf(budget);
+                       });
 }
 
 void chooseSavings(const Findings& findings, const PlanOptions& options, Program& program) {

@@ -103,6 +103,7 @@ void bindSchedule(py::module_& module) {
           py::arg("text"), py::arg("target"), py::arg("trace_in_chunks") = py::none())
       .def("text", [](const Schedule& self) { return py::bytes(print(self)); })
       .def("summary", summarize)
+      .def("chunks_loss", [](const Schedule& self) { return self.program.chunksLoss; })
       .def("answer",
            [](const Schedule& self, bool colour) { return answer(self, predict(self), {colour}); })
       .def("words", [](const Schedule& self, bool colour,

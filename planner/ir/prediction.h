@@ -102,7 +102,7 @@ struct Prediction {
   /// For findings that have the step's memory.
   std::optional<JobPrediction> job;
 
-  MemoryParts peakParts() const { return job ? job->peak.parts : MemoryParts(); }
+  MemoryPoint peak() const { return job ? job->peak : MemoryPoint(); }
 };
 
 } // namespace gradplan

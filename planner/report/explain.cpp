@@ -86,7 +86,8 @@ private:
     const BudgetPlan& plan = *program.budget;
     const std::vector<NamedChoice> choices = namedChoices(findings_, plan);
     if (plan.least > plan.bytes)
-      heading(unmetBudgetInWords(plan.bytes, plan.least, !choices.empty(), predicted.peakParts()),
+      heading(unmetBudgetInWords(plan.bytes, plan.least, !choices.empty(), predicted.peak().parts,
+                                 predicted.peak().site.stage),
               Colour::Red);
     else
       heading(budgetInWords(plan.bytes, choices));

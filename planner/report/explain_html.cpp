@@ -94,11 +94,11 @@ std::string memory(const MemoryUse& use, const JobPrediction& predicted) {
          element("figure", drawMemory(use, predicted) + element("figcaption", key));
 }
 
-std::string budget(const Findings& findings, const BudgetPlan& plan, const MemoryParts& parts) {
-  const std::string words =
-      plan.least > plan.bytes
-          ? unmetBudgetInWords(plan.bytes, plan.least, !plan.choices.empty(), parts)
-          : budgetInWords(plan.bytes, namedChoices(findings, plan));
+std::string budget(const Findings& findings, const BudgetPlan& plan, const MemoryPoint& peak) {
+  const std::string words = plan.least > plan.bytes
+                                ? unmetBudgetInWords(plan.bytes, plan.least, !plan.choices.empty(),
+                                                     peak.parts, peak.site.stage)
+                                : budgetInWords(plan.bytes, namedChoices(findings, plan));
   return element("p", escapeHtml(words + " The charts' time axes still have every recompute."));
 }
 
@@ -168,9 +168,8 @@ std::string explainAsHtml(const Schedule& schedule, const Prediction& prediction
   const Findings& findings = schedule.findings;
   return kHead + element("title", escapeHtml(title)) + element("h1", escapeHtml(title)) +
          (findings.memory && prediction.job ? memory(*findings.memory, *prediction.job) : "") +
-         (schedule.program.budget
-              ? budget(findings, *schedule.program.budget, prediction.peakParts())
-              : "") +
+         (schedule.program.budget ? budget(findings, *schedule.program.budget, prediction.peak())
+                                  : "") +
          savings(schedule) + warnings(findings) + timeline(schedule, prediction) +
          element("h2", "Segments and shared parameters") +
          element("figure", drawMap(schedule) +

@@ -82,11 +82,15 @@ std::string summarize(const Schedule& schedule) {
   for (const Bucket& bucket : program.buckets)
     bytes += bucket.bytes(findings.parameters);
   const int64_t late = bytesOfAll(findings.parameters, program.withoutRoom());
-  return compose("{0} of {1} get a gradient: {2} in {3}{4}, over a backward of {5}.",
+  std::vector<std::string> places;
+  if (bytes > 0 || late == 0)
+    places.push_back(
+        compose("{0} in {1}", sizeInWords(bytes), counted(program.buckets.size(), "bucket")));
+  if (late > 0)
+    places.push_back(sizeInWords(late) + " without a bucket");
+  return compose("{0} of {1} get a gradient: {2}, over a backward of {3}.",
                  findings.completions.size(), counted(findings.parameters.size(), "parameter"),
-                 sizeInWords(bytes), counted(program.buckets.size(), "bucket"),
-                 late > 0 ? compose(" and {0} in none", sizeInWords(late)) : "",
-                 timeInWords(findings.duration));
+                 llvm::join(places, " and "), timeInWords(findings.duration));
 }
 
 } // namespace gradplan

@@ -74,7 +74,8 @@ def test_a_tight_budget_takes_one_saving_after_another(answer, gradplan, llama, 
     leasts = [r["budget"]["least_bytes"] for r in (report, chunked, whole, sharded)]
     assert leasts == sorted(set(leasts), reverse=True)
     assert answer(*job, f"--memory-budget={leasts[-1]}")["budget"]["met"]
-    assert sharded["speed"]["step_us"] > whole["speed"]["step_us"]
+    exposed = [r["predicted"]["gradplan"]["exposed_us"] for r in (chunked, whole, sharded)]
+    assert exposed == sorted(set(exposed))
     assert "That peak holds weights 1.2 GiB" in gradplan("explain", plan)[1]
     assert answer("plan", plan, "--shard-optimizer")["savings"][-1]["reason"] == "asked"
 

@@ -54,12 +54,20 @@ def batch_for(family, dtype):
     return {"input_ids": tokens, "labels": tokens}
 
 
-def check_peak(folder, family, options, optimizer="adamw", micro_batches=1, views=False):
+def check_peak(
+    folder, family, options, optimizer="adamw", micro_batches=1, views=False, config=None
+):
     warnings.simplefilter("ignore")
-    config, task = FAMILIES[family]
-    config.to_json_file(folder / "config.json")
+    usual, task = FAMILIES[family]
+    (config or usual).to_json_file(folder / "config.json")
     graph = trace(str(folder), options | {"device": "cpu", "batch_size": ROWS, "seq_len": LENGTH})
-    target = Target(ranks=1, optimizer=optimizer, micro_batches=micro_batches, gradient_views=views)
+    target = Target(
+        ranks=1,
+        optimizer=optimizer,
+        micro_batches=micro_batches,
+        gradient_views=views,
+        memory_budget=options.get("memory_budget"),
+    )
     memory = json.loads(Schedule.plan(graph, target).json())["memory"]
     model = live_model(folder, task, options)
     batch = batch_for(family, model.dtype)
@@ -84,6 +92,14 @@ def test_under_other_training_loops(rank, family, tmp_path):
     check_peak(tmp_path, family, {"checkpointing": "non-reentrant", "checkpoint_every": 2}, "sgd")
     check_peak(tmp_path, family, {"autocast": "bfloat16"})
     check_peak(tmp_path, family, {"dtype": "bfloat16", "lora_rank": 8})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@on_ranks(1, device="cpu")
+def test_with_the_loss_in_chunks(rank, dtype, tmp_path):
+    config = hf.LlamaConfig(**DECODER | {"vocab_size": 16_000})
+    options = {"dtype": dtype, "lora_rank": 8, "memory_budget": "1", "chunks_loss": True}
+    check_peak(tmp_path, "llama", options, config=config)
 
 
 def test_the_docs_have_the_present_comparison_with_published_runs():

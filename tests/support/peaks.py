@@ -40,7 +40,9 @@ def measure_peak(model, batch, options, optimizer="adamw", micro_batches=1, view
     autocast = getattr(torch, options.get("autocast", "bfloat16"))
 
     def train():
-        net = PlannedDataParallel(model, gradient_as_bucket_view=views)
+        net = PlannedDataParallel(
+            model, gradient_as_bucket_view=views, memory_budget=options.get("memory_budget")
+        )
         stepper = OPTIMIZERS[optimizer]([p for p in model.parameters() if p.requires_grad])
 
         def backward():

@@ -114,7 +114,7 @@ Schedule underBudget(int64_t bytes, Target target = {}) {
 }
 
 int64_t peakOf(const Schedule& plan) {
-  return predict(plan).peakParts().total();
+  return predict(plan).peak().parts.total();
 }
 
 TEST(Savings, AreTakenOnlyAsFarAsTheBudgetNeeds) {
@@ -189,6 +189,18 @@ TEST(Savings, NeedASecondTraceOnlyIfTheLossItselfDoesNotFit) {
   EXPECT_TRUE(tracesAgain("19073"));
 }
 
+TEST(Savings, KeepTheLossWholeWhereShardingLeavesRoomForIt) {
+  const auto temporaryUnder = [](const char* budget) {
+    const Target target{.ranks = 2, .optimizer = Optimizer::FusedAdamW, .memoryBudget = budget};
+    const Schedule plan =
+        valueOf(planText(twoLayers(0, 12'000), target, [] { return twoLayers(0, 1); }));
+    EXPECT_TRUE(plan.program.sharding);
+    return predict(plan).job.value_or(JobPrediction()).curve.at(2).parts.temporaries;
+  };
+  EXPECT_EQ(temporaryUnder("28200"), 12'000);
+  EXPECT_EQ(temporaryUnder("27000"), 1);
+}
+
 TEST(Pricing, MovesEveryTimeAndCanBeDoneAgain) {
   Graph graph = valueOf(parseGraph(twoLayers(1, 1)));
   const Graph traced = graph;
@@ -234,7 +246,8 @@ TEST(Fit, FindsWhatTryingEveryBatchWouldInFewTraces) {
     EXPECT_EQ(table.rows.front().batch, largest) << trial;
     EXPECT_EQ(table.fastest.has_value(), largest > 0) << trial;
   }
-  EXPECT_THAT(traces, testing::Each(testing::Le(30 * 5)));
+  EXPECT_LE(traces[0], 30 * 5);
+  EXPECT_LE(traces[1], 30 * 6); // Its three rows share most of theirs.
 }
 
 } // namespace

@@ -26,11 +26,13 @@ TEST(Words, CannotDriveATerminal) {
 
 TEST(Words, OnAnUnmetBudgetSayWhatHoldsTheMemoryAndWhatToChange) {
   EXPECT_THAT(unmetBudgetInWords(500, 900, true), testing::EndsWith("(900 bytes)."));
-  EXPECT_THAT(unmetBudgetInWords(800, 900, true, {.weights = 500, .activations = 400}),
-              testing::EndsWith("holds weights 500 B, activations 400 B. Raise the budget, or use "
+  const MemoryParts parts{.weights = 500, .temporaries = 400};
+  EXPECT_THAT(unmetBudgetInWords(800, 900, true, parts),
+              testing::EndsWith("holds weights 500 B, temporaries 400 B. Raise the budget, or try "
                                 "a smaller batch or shorter samples."));
-  EXPECT_THAT(unmetBudgetInWords(100, 900, true, {.weights = 890, .activations = 10}),
-              testing::EndsWith("Raise the budget, or quantize or shard the weights."));
+  EXPECT_THAT(unmetBudgetInWords(100, 900, true, parts, Stage::Update),
+              testing::EndsWith("try an 8-bit optimizer, or more ranks to shard its state; "
+                                "quantized or sharded weights."));
 }
 
 TEST(Page, KeepsEveryNameAsText) {

@@ -44,17 +44,20 @@ std::string reasonInWords(const NamedChoice& choice) {
 
 /// From the mildest. A change frees only about half of its part, so more are named than would just
 /// do.
-std::string changesInWords(const MemoryParts& parts, int64_t excess) {
+std::string changesInWords(const MemoryParts& parts, Stage stage, int64_t excess) {
+  const int64_t ofUpdate = stage == Stage::Update ? parts.temporaries : 0;
   const std::array changes{
-      std::pair("use a smaller batch or shorter samples", parts.activations + parts.temporaries),
-      std::pair("use an 8-bit optimizer or shard its state over more ranks", parts.optimizer),
-      std::pair("train fewer parameters, as LoRA does", parts.gradients + parts.buckets),
-      std::pair("quantize or shard the weights", parts.weights)};
+      std::pair("a smaller batch or shorter samples",
+                parts.activations + parts.temporaries - ofUpdate),
+      std::pair("an 8-bit optimizer, or more ranks to shard its state", parts.optimizer + ofUpdate),
+      std::pair("fewer trained parameters, as with LoRA", parts.gradients + parts.buckets),
+      std::pair("quantized or sharded weights", parts.weights)};
   std::string words = "Raise the budget";
+  llvm::StringRef separator = ", or try ";
   int64_t left = excess;
   for (const auto& [change, bytes] : changes) {
     if (left > 0 && bytes > excess / 10) {
-      words += compose(", or {0}", change);
+      words += std::exchange(separator, "; ").str() + change;
       left -= bytes / 2;
     }
   }
@@ -124,14 +127,14 @@ std::string budgetInWords(int64_t bytes, llvm::ArrayRef<NamedChoice> choices) {
 }
 
 std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments,
-                               const MemoryParts& parts) {
+                               const MemoryParts& parts, Stage stage) {
   std::string words = compose(
       "The memory budget of {0} cannot be met. With {1}, the least budget is {2} ({3} bytes).",
       sizeInWords(bytes), hasSegments ? "every segment recomputed" : "no checkpoints to recompute",
       sizeInWords(least), least);
   if (parts.total() > 0)
     words += compose(" That peak holds {0}. {1}.", partsInWords(parts),
-                     changesInWords(parts, least - bytes));
+                     changesInWords(parts, stage, least - bytes));
   return words;
 }
 

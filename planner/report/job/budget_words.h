@@ -30,7 +30,7 @@ std::string describe(const NamedChoice& choice);
 std::string budgetInWords(int64_t bytes, llvm::ArrayRef<NamedChoice> choices);
 /// Given what holds the memory at the least peak, it also says that, and what to change.
 std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments,
-                               const MemoryParts& parts = {});
+                               const MemoryParts& parts = {}, Stage stage = Stage::Backward);
 
 struct NamedSaving {
   Saving kind = Saving::ChunkedLoss;

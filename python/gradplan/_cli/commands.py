@@ -1,5 +1,6 @@
 """Each command takes its arguments and returns its exit code."""
 
+import functools
 import os
 import sys
 from argparse import Namespace
@@ -31,17 +32,16 @@ def _make(arguments: Namespace) -> tuple[Schedule, bytes]:
     with progress("Tracing the model"):
         graph = trace(arguments.model, given)
 
+    @functools.cache
     def trace_in_chunks() -> bytes:
-        nonlocal graph
         with progress("Tracing it with the loss in chunks"):
-            graph = trace(arguments.model, given | {"chunks_loss": True})
-        return graph
+            return trace(arguments.model, given | {"chunks_loss": True})
 
     try:
         schedule = Schedule.plan(graph, target, trace_in_chunks)
     except ValueError as error:
         raise BadInput(f"{arguments.model}: {error}") from None
-    return schedule, graph
+    return schedule, trace_in_chunks() if schedule.chunks_loss() else graph
 
 
 def _check_output(output: str, source: str) -> None:
