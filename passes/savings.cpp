@@ -4,6 +4,7 @@
 #include "passes/model_state.h"
 #include "passes/passes.h"
 #include "planner/cost/cost_model.h"
+#include "planner/cost/eviction_sweep.h"
 #include "planner/cost/memory_model.h"
 
 namespace gradplan {
@@ -29,19 +30,14 @@ JobPrediction withAllEvicted(const Findings& findings, const MemoryUse& use,
 
 } // namespace
 
-bool needsChunkedLoss(const Findings& findings, const PlanOptions& options) {
-  if (!options.memoryBudget || !findings.memory || findings.memory->hasChunkedLoss)
+bool lossFits(const Findings& findings, Program program, int64_t budget) {
+  program.budget.reset();
+  if (!findings.memory || llvm::errorToBool(verify(Schedule{findings, program})))
     return false;
-  Program program;
-  splitTables(findings, options, program);
-  formBuckets(findings, options, program);
-  if (options.shardOptimizer == true)
-    shard(findings, ShardReason::Asked, program);
-  const int64_t budget = *options.memoryBudget;
-  return llvm::any_of(withAllEvicted(findings, *findings.memory, program).curve,
-                      [&](const MemoryPoint& point) {
-                        return point.site.isInLoss() && point.parts.total() > budget;
-                      });
+  return llvm::none_of(withAllEvicted(findings, *findings.memory, program).curve,
+                       [&](const MemoryPoint& point) {
+                         return point.site.isInLoss() && point.parts.total() > usablePartOf(budget);
+                       });
 }
 
 void chooseSavings(const Findings& findings, const PlanOptions& options, Program& program) {
