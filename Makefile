@@ -22,7 +22,7 @@ ON_OLDEST_TORCH := audit comm_hooks ddp_interface determinism gradient_memory gr
   tracing views wrapper
 ALSO_ON_DEVICES := audit comm_hooks gradients join order remedies state tables views
 # These have tests that need CUDA or an accelerator, or that are about memory.
-ON_MOCK := allocator cpp cuda_trainer ddp_interface device_costs full_fine_tunes gpu_check peaks stock_fallback \
+ON_MOCK := allocator cpp cuda_trainer ddp_interface device_costs full_fine_tunes gpu_check loss peaks stock_fallback \
   streams
 test_files = $(wildcard $(patsubst %,tests/*/test_%.py,$1))
 WHEEL_PYTHON ?= 3.12

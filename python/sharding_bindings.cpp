@@ -42,6 +42,7 @@ void bindSharding(pybind11::module_& module) {
       .def_readwrite("answer", &Shards::answer)
       .def_readonly("warning", &Shards::warning)
       .def("covers", &Shards::covers)
+      .def("is_asked_for", &Shards::isAskedFor)
       .def("rank", &Shards::rank)
       .def("is_needed", [](const Shards& self, int64_t newState,
                            int64_t temporaries) { return self.isNeeded({newState, temporaries}); })

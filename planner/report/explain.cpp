@@ -23,10 +23,13 @@ public:
   std::string everything(const Schedule& schedule, const Prediction& predicted) {
     fit(predicted);
     budget(schedule.program, predicted);
-    savings(schedule.program);
+    if (predicted.job)
+      savings(schedule.program);
     remedies(predicted);
     heading(summarize(schedule), Colour::Plain);
     prediction(predicted);
+    if (!predicted.job) // A live run opens with the summary.
+      savings(schedule.program);
     warnings();
     verdicts();
     segments();

@@ -21,6 +21,7 @@ from gradplan._module.inventory import Inventory
 from gradplan._sharding import watch as sharding
 
 atexit.register(_native.say_goodbye)
+atexit.register(sharding.before_exit)  # The later one runs first.
 
 
 @dataclass(frozen=True)
@@ -114,11 +115,11 @@ class Runtime:
         if not self.native or not self._inventory or budget is None or budget is self._budget:
             return
         self._budget = budget
-        _native.use_budget(self.native, budget)
         trained = {p: p.nbytes for _, p in self._inventory.parameters if p.requires_grad}
         may_shard = self.settings.shard_optimizer is not False and self.group.size() > 1
         if may_shard and _native.is_crowded(budget, sum(trained.values())):
             sharding.park_loaded_state(list(trained))
+        _native.use_budget(self.native, budget)
 
     def report_on(self, wrapper: DistributedDataParallel) -> None:
         """Call it once connected. It does nothing unless a launcher has started this process."""

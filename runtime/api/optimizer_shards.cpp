@@ -10,6 +10,7 @@ namespace gradplan {
 namespace {
 
 constexpr int kQuestionBits = 32;
+constexpr std::chrono::seconds kQuietTime(3);
 
 /// The optimizers that other ranks may ask about, by their serial numbers.
 struct Served {
@@ -26,6 +27,7 @@ struct Served {
   std::map<int64_t, Entry> entries;
   int64_t nextSerial = 1;
   bool isClosed = false;
+  std::atomic<int64_t> requests = 0;
 
   /// Never destroyed: the answers need Python.
   static Served& get() {
@@ -36,6 +38,7 @@ struct Served {
   static PeerRequests::Parts answer(int64_t question) {
     const std::shared_lock lock(get().mutex);
     TORCH_CHECK(!get().isClosed);
+    get().requests += 1;
     return get().entries.at(question >> kQuestionBits).answer(static_cast<uint32_t>(question));
   }
 };
@@ -67,7 +70,7 @@ std::optional<int64_t> OptimizerShards::occasion() {
   for (const auto& wrapper : Coordinator::get().connectedModels()) {
     if (mayShard(*wrapper))
       sum = sum.value_or(0) + static_cast<int64_t>(wrapper->watcher.serial() << kQuestionBits) +
-            wrapper->replica.memory.reviews();
+            wrapper->replica.memory.reviews() + (wrapper->replica.counts().rounds > 0 ? 1 : 0);
   }
   return sum;
 }
@@ -78,7 +81,8 @@ OptimizerShards::consider(const std::vector<at::Tensor>& parameters, std::string
   std::shared_ptr<WrappedModel> best;
   int64_t most = 0;
   for (auto& wrapper : Coordinator::get().connectedModels()) {
-    if (!mayShard(*wrapper) ||
+    // A step before any round only makes the state, as for a checkpoint to be loaded into.
+    if (!mayShard(*wrapper) || wrapper->replica.counts().rounds == 0 ||
         !(wrapper->shardsOptimizer || wrapper->replica.memory.scarceHeadroom()))
       continue;
     int64_t elements = 0;
@@ -226,10 +230,6 @@ void OptimizerShards::endStep() const {
     for (const ParameterId id : ids)
       weights.push_back(model_.tensor(id));
     copyFromRank(transport_->group(), weights, static_cast<int>(owner));
-    for (const at::Tensor& weight : weights) {
-      if (std::cmp_not_equal(owner, rank()))
-        weight.unsafeGetTensorImpl()->bump_version();
-    }
   }
 }
 
@@ -248,7 +248,7 @@ PeerRequests::Parts OptimizerShards::ask(int owner, uint32_t question) const {
 
 // The meeting is missed as soon as another rank begins a collective, which this one would never
 // join. So a rank that has ended too early does not leave the others waiting for it.
-void OptimizerShards::beforeExit(bool waits) {
+void OptimizerShards::beforeExit(bool hasFailed) {
   Served& served = Served::get();
   if (served.isClosed || served.entries.empty() ||
       served.entries.begin()->second.process != getpid())
@@ -256,13 +256,16 @@ void OptimizerShards::beforeExit(bool waits) {
   llvm::SetVector<Session*> sessions;
   for (const Served::Entry& entry : llvm::make_second_range(served.entries))
     sessions.insert(entry.session.get());
+  bool haveAllEnded = !hasFailed;
   try {
-    for (Session* session : sessions) {
-      if (waits)
-        session->meetFor(Meeting::Exit);
-    }
-  } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): a reader gets the error.
+    for (Session* session : sessions)
+      haveAllEnded &= !hasFailed && session->meetFor(Meeting::Exit);
+  } catch (const std::exception&) {
+    haveAllEnded = false;
   }
+  // Ranks that fail together may save on their way out.
+  for (int64_t seen = -1; !haveAllEnded && std::exchange(seen, served.requests) != served.requests;)
+    std::this_thread::sleep_for(kQuietTime);
   const std::unique_lock lock(served.mutex);
   served.isClosed = true;
 }

@@ -24,14 +24,16 @@ public:
   /// Null unless one of their wrappers may want to. `name` is the optimizer's type.
   static std::shared_ptr<OptimizerShards> consider(const std::vector<at::Tensor>& parameters,
                                                    std::string name);
-  /// Waits while other ranks may still ask for state, if `waits`. Then it answers no more.
-  static void beforeExit(bool waits);
+  /// Waits while other ranks may still ask for state: after a failure, only for as long as they do.
+  /// Then it answers no more.
+  static void beforeExit(bool hasFailed);
 
   OptimizerShards(const WrappedModel& wrapper, std::string name);
 
   /// Whether the parameter is the wrapper's, and so can have an owner.
   bool covers(const at::Tensor& parameter) const;
   bool isNeeded(OptimizerNeeds needs) const { return !headroom_ || leftAfter(needs) < 0; }
+  bool isAskedFor() const { return !headroom_; }
   int rank() const { return transport_->rank(); }
 
   /// From the first step that is sharded, `answer` gives other ranks this one's state, on a thread

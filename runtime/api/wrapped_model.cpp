@@ -77,8 +77,10 @@ WrappedModel::WrappedModel(const NamedTensors& parameters, Group group, const Op
     shardsOptimizer = true;
 }
 
-void WrappedModel::useBudget(const std::weak_ptr<Budget>& budget) {
-  replica.memory.gauge = [budget] {
+void WrappedModel::useBudget(const std::shared_ptr<Budget>& used) {
+  if (group->getSize() > 1)
+    used->context().tracker->awaitReading();
+  replica.memory.gauge = [budget = std::weak_ptr(used)] {
     const std::shared_ptr<Budget> held = budget.lock();
     return held ? held->read() : std::nullopt;
   };

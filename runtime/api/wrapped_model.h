@@ -48,7 +48,7 @@ public:
   std::set<std::string> wholeOptimizers;
 
   /// The buckets then take only what the budget leaves.
-  void useBudget(const std::weak_ptr<Budget>& budget);
+  void useBudget(const std::shared_ptr<Budget>& used);
   /// Puts one optimizer's broadcasts into the plan.
   void showSharding(int64_t optimizer, Sharding sharding);
 

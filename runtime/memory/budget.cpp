@@ -70,6 +70,16 @@ Budget::Budget(const std::optional<std::string>& size, const NamedWeights& param
 void Budget::setWeights(const NamedWeights& parameters, const NamedWeights& buffers) {
   context_.weights = std::make_shared<WeightIndex>(WeightIndex().with(parameters, false));
   addBuffers(buffers);
+  trainable_.clear();
+  weightBytes_ = trainableBytes_ = 0;
+  for (const at::Tensor& parameter : llvm::make_second_range(parameters)) {
+    const int64_t bytes = parameter.numel() * parameter.element_size();
+    weightBytes_ += bytes;
+    if (parameter.requires_grad()) {
+      trainableBytes_ += bytes;
+      trainable_.emplace_back(parameter.getIntrusivePtr());
+    }
+  }
 }
 
 void Budget::addBuffers(const NamedWeights& buffers) {
@@ -93,6 +103,7 @@ std::optional<std::string> Budget::beginForward() {
   if (SegmentScope::isInSegment() || engine::currentTask())
     return std::nullopt;
   std::optional<std::string> warning = nextWarning();
+  atForward_ = partsNow();
   updateLimits();
   if (loss_)
     loss_->beginForward(context_.weights);
@@ -123,12 +134,39 @@ std::optional<std::string> Budget::nextWarning() {
   const std::optional<int64_t> least = context_.tracker->leastBudget();
   if (!least || *least <= leastReported_ + (leastReported_ / kNotableGrowth))
     return std::nullopt;
+  atLeast_ = partsOfPeak(*least);
   leastReported_ = *least;
   return unmetInWords(*least);
 }
 
+// Whatever else outlives a step counts as the optimizer's.
+MemoryParts Budget::partsNow() const {
+  MemoryParts parts{.weights = weightBytes_};
+  for (const auto& weak : trainable_) {
+    const at::Tensor parameter(weak.lock());
+    if (parameter.defined() && parameter.mutable_grad().defined())
+      parts.gradients += parameter.numel() * parameter.element_size();
+  }
+  parts.optimizer = std::max<int64_t>(context_.tracker->level() - parts.total(), 0);
+  return parts;
+}
+
+MemoryParts Budget::partsOfPeak(int64_t peak) const {
+  MemoryParts parts = atForward_;
+  if (peak > context_.tracker->lossLevel() || context_.tracker->latestStep().empty()) {
+    parts.gradients = 0;
+    parts.gradients = std::clamp<int64_t>(peak - parts.total(), 0, trainableBytes_);
+    parts.temporaries = peak - parts.total();
+  } else {
+    parts.activations = peak - parts.total();
+  }
+  return parts.weights > 0 && std::min(parts.temporaries, parts.activations) >= 0 ? parts
+                                                                                  : MemoryParts();
+}
+
 std::string Budget::unmetInWords(int64_t least) const {
-  return unmetBudgetInWords(bytes(), least, !context_.tracker->latestStep().empty());
+  return unmetBudgetInWords(bytes(), least, !context_.tracker->latestStep().empty(),
+                            least == leastReported_ ? atLeast_ : partsOfPeak(least));
 }
 
 std::vector<NamedChoice> Budget::choices() const {

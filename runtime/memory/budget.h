@@ -1,5 +1,6 @@
 #pragma once
 
+#include "planner/ir/prediction.h"
 #include "runtime/memory/device_room.h"
 #include "runtime/memory/loss/loss_chunker.h"
 #include "runtime/memory/record/segment_scope.h"
@@ -55,6 +56,8 @@ public:
 private:
   void updateLimits();
   std::optional<std::string> nextWarning();
+  MemoryParts partsNow() const;
+  MemoryParts partsOfPeak(int64_t peak) const;
   std::string unmetInWords(int64_t least) const;
 
   RecordingContext context_;
@@ -69,6 +72,13 @@ private:
   std::shared_ptr<LossChunker> loss_;
   std::map<std::string, CheckpointReason> leftAlone_;
   int64_t leastReported_ = 0;
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> trainable_;
+  int64_t weightBytes_ = 0;
+  int64_t trainableBytes_ = 0;
+  /// What was in use as the latest forward began.
+  MemoryParts atForward_;
+  /// What the step that needed the least budget held then.
+  MemoryParts atLeast_;
   int64_t lastUnavoidable_ = 0;
 };
 

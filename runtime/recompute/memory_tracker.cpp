@@ -162,6 +162,16 @@ bool MemoryTracker::isInFirstStep() {
   return isFirstStep_ && !hasReachedBackward_;
 }
 
+bool MemoryTracker::repeatsFirstStep() {
+  const std::scoped_lock lock(mutex_);
+  return isFirstStep_ && !hasReachedBackward_ && !lossRises_.empty();
+}
+
+int64_t MemoryTracker::lossLevel() {
+  const std::scoped_lock lock(mutex_);
+  return lossLevel_;
+}
+
 int64_t MemoryTracker::level() {
   const std::scoped_lock lock(mutex_);
   return inUse() - heldBytes_;
@@ -197,6 +207,7 @@ std::optional<int64_t> MemoryTracker::leastBudget() {
 MemoryReading MemoryTracker::read() {
   const std::scoped_lock lock(mutex_);
   notePeak();
+  awaitsReading_ = false;
   reading_.budget = budget_;
   reading_.level = inUse() - heldBytes_;
   return std::exchange(reading_, {});
@@ -276,8 +287,9 @@ void MemoryTracker::beginStep(int64_t inputBytes) {
       highestOverBudget_ = 0;
     previousStep_ = settledChoices();
     step_.clear();
-    if (std::exchange(isFirstStep_, false))
+    if (isFirstStep_)
       leastLossRise_ = lossLevel_ - startLevel_;
+    isFirstStep_ &= awaitsReading_.exchange(false);
   }
   if (meter_)
     meter_->beginStep();

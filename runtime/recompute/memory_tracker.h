@@ -48,6 +48,12 @@ public:
   bool isBetweenSteps();
   /// Whether backward has yet to reach any segment.
   bool isInFirstStep();
+  /// Makes a second micro-batch a first step too, unless `read` comes before it. Its peak is
+  /// higher, as it holds the gradients of the first.
+  void awaitReading() { awaitsReading_ = true; }
+  bool repeatsFirstStep();
+  /// The highest level of the latest step before backward reached a segment.
+  int64_t lossLevel();
   /// What is in use now, without the saved tensors that could be evicted.
   int64_t level();
   /// Evictions begin above this.
@@ -101,6 +107,7 @@ private:
   std::map<SegmentId, std::optional<NamedChoice>> step_;
   std::vector<NamedChoice> previousStep_;
   bool isFirstStep_ = true;
+  std::atomic<bool> awaitsReading_ = false;
   bool hasReachedBackward_ = false;
 
   /// Levels leave out what could be evicted. These are of this step's first segment and its loss.

@@ -43,6 +43,8 @@ def train(rank, folder, ending):
             torch.save(optimizer.state_dict(), Path(folder, "state.pt"))
         except RuntimeError as error:
             print(error, flush=True)
+    if ending == "fail":
+        raise KeyboardInterrupt
 
 
 if __name__ == "__main__":

@@ -109,6 +109,8 @@ def test_a_grad_scaler_that_skips_steps(rank, fused):
             scaler.update()
     assert_sharded(runs[0])
     assert_alike(*runs)
+    assert_equal(*([p.grad for p in run.model.parameters()] for run in runs))
+    assert_equal(*([p._version > 1 for p in run.model.parameters()] for run in runs))
 
 
 @on_ranks()
@@ -162,15 +164,53 @@ class Noisy(optim.AdamW):
         return super().step(closure)
 
 
+class Careful(optim.AdamW):
+    def step(self, closure=None):
+        gradients = [p.grad for p in self.param_groups[0]["params"] if p.grad is not None]
+        return super().step(closure) if all(g.isfinite().all() for g in gradients) else None
+
+
+class Tidy(optim.AdamW):
+    def step(self, closure=None):
+        super().step(closure)
+        self.zero_grad()
+
+
+class Talkative(optim.AdamW):
+    def step(self, closure=None):
+        dist.all_reduce(torch.ones(1))
+        return super().step(closure)
+
+
+def with_schedule_inside(model):
+    optimizer = Counting(model.parameters())
+    optimizer.schedule = iter(range(10))
+    return optimizer
+
+
+def with_a_wrapper(model):
+    optimizer = adamw(model)
+    model.lookahead = {"state": optimizer.state}
+    return optimizer
+
+
 @on_ranks(device="cpu")
 def test_what_couples_parameters_stays_whole(rank):
     for name, make_optimizer, why in [
         ("LBFGS", lambda m: optim.LBFGS(m.parameters(), max_iter=3), "may couple"),
         ("GlobalNorm", lambda m: GlobalNorm(m.parameters()), "depends on the others"),
         ("Noisy", lambda m: Noisy(m.parameters()), "or on chance"),
+        ("Careful", lambda m: Careful(m.parameters()), "depends on the others"),
+        ("Tidy", lambda m: Tidy(m.parameters()), "changes the gradients"),
+        ("Talkative", lambda m: Talkative(m.parameters()), "collectives of its own"),
+        ("Counting", with_schedule_inside, "a trial might change"),
+        ("AdamW", with_a_wrapper, "holds its dictionary"),
+        ("Counting", subclass, "is not known to treat"),
         ("SGD", lambda m: optim.SGD(m.parameters()), "it has none"),
     ]:
-        runs = pair(make_optimizer, memory_budget=1)
+        warnings.filterwarnings("ignore", ".*stays whole")
+        is_asked_for = None if name == "LBFGS" or "known" in why else True
+        runs = pair(make_optimizer, memory_budget=1, shard_optimizer=is_asked_for)
         for run in runs:
             for _ in range(3):
 

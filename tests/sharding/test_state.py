@@ -1,9 +1,11 @@
 """Any one rank may read, save or load the whole of a sharded state."""
 
+import collections
 import copy
 import gc
 import io
 import time
+import warnings
 import weakref
 from pathlib import Path
 
@@ -60,8 +62,9 @@ def test_the_state_acts_as_a_whole_dictionary(rank):
         assert len(state) == 10 and list(state) == parameters and parameters[3] in state
         assert all(state[p]["exp_avg"].device == p.device for p in parameters)
         notes += [entry["exp_avg_sq"].clone() for entry in state.values()]
-        for entry in state.values():
-            entry["exp_avg"].mul_(0.5)
+        torch._foreach_mul_([entry["exp_avg"] for entry in state.values()], 0.5)
+        for entry in list(state.values()):
+            entry["exp_avg"] = entry["exp_avg"] + 1
         del state[parameters[0]], state[parameters[2]]
         assert state.get(parameters[0]) is None and state.pop(parameters[2], 7) == 7
         notes += [entry["exp_avg"].clone() for entry in state.values()]
@@ -118,6 +121,34 @@ def test_loading_keeps_only_a_share(rank):
 
 
 @on_ranks(device="cpu")
+def test_a_state_that_the_script_sets_aside_stays_whole(rank):
+    runs = trained()
+    warnings.filterwarnings("ignore", ".*stays whole")
+    for run in runs:
+        earlier, run.optimizer.state = run.optimizer.state, collections.defaultdict(dict)
+        run.train()
+        run.optimizer.state = earlier
+        run.train()
+    assert_alike(*runs)
+
+
+@on_ranks(device="cpu")
+def test_a_step_before_any_round_and_a_layer_without_state(rank):
+    runs = pair()
+    for run in runs:
+        for parameter in run.model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        run.optimizer.step()
+        run.train(2)
+        run.optimizer.state.clear()
+        run.model[:4].requires_grad_(False)
+        run.train()
+        assert [int(entry["step"]) for entry in run.optimizer.state.values()] == [1] * 6
+    assert_sharded(runs[0])
+    assert_alike(*runs)
+
+
+@on_ranks(device="cpu")
 def test_a_saved_plan_shards_too(rank, tmp_path):
     ours, _ = trained()
     ours.net.save_plan(path := tmp_path / f"{rank}.plan")
@@ -142,6 +173,11 @@ def test_a_rank_that_is_killed_during_a_save_leaves_an_error_and_no_file(tmp_pat
     output = run_until_saved(tmp_path, "kill")
     assert "cannot read the state of AdamW that rank 2 owns" in output
     assert not (tmp_path / "state.pt").exists()
+
+
+def test_ranks_that_fail_together_can_save_on_their_way_out(tmp_path):
+    assert "exit codes [1, 1, 1]" in run_until_saved(tmp_path, "fail")
+    assert len(torch.load(tmp_path / "state.pt")["state"]) == 10
 
 
 def test_a_rank_that_ends_too_early_keeps_nobody_waiting(tmp_path):

@@ -1,7 +1,8 @@
 """One parameter's optimizer state: in host memory, and as bytes for another rank."""
 
 import json
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,12 @@ def park(entry: Entry, copies: bool = False) -> Parked:
     tensors = {key: value for key, value in entry.items() if isinstance(value, torch.Tensor)}
     on_host = {key: tensor.to("cpu", copy=copies) for key, tensor in tensors.items()}
     return Parked(entry | on_host, frozenset(key for key, t in tensors.items() if not t.is_cpu))
+
+
+def is_aliased(holder: Mapping[Any, Any], key: Any) -> bool:
+    """Whether anything but `holder` refers to this value of its."""
+    alone: dict[Any, Any] = {key: []}
+    return sys.getrefcount(holder[key]) > sys.getrefcount(alone[key])
 
 
 def is_plain(value: object) -> bool:

@@ -3,16 +3,19 @@
 import contextlib
 import copy
 import inspect
+import math
+import random
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradplan._sharding.entries import Parked, can_travel
+from gradplan._sharding.entries import Parked, can_travel, is_plain
 
 # An 8-bit optimizer keeps a tensor of under 64 x 64 elements in float32.
 _SIDE = 64
@@ -21,13 +24,42 @@ _SCALES = 1.0, 1e3, 1e-3
 # A schedule may begin at 0, which would hide any effect.
 _LEAST_RATE = 1e-2
 # Set on an instance by a scheduler and a GradScaler.
-_PASSING = {"step", "grad_scale", "found_inf"}
+_PASSING = {"step", "grad_scale", "found_inf", "state", "param_groups"}
+# A few steps cannot show what code does later, such as clipping after a warm-up. Theirs does not.
+_KNOWN_MODULES = "builtins", "torch.optim.", "bitsandbytes.", "transformers.optimization"
 
 Peek = Callable[[torch.Tensor], Parked | None]
 
 
 class UnshardableError(Exception):
     """Its text completes "The state stays whole, since"."""
+
+
+class Behaviour(NamedTuple):
+    state_bytes: list[int | None]
+    """For each group, those for one element, or None if it has no state."""
+    counts_versions: bool
+    """Whether autograd notices that a step has changed a weight, as a fused one hides that."""
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in operator.namespace:
+            raise UnshardableError("its step has collectives of its own")
+        return operator(*args, **kwargs or {})
+
+
+def _is_known(optimizer: Optimizer) -> bool:
+    return all(
+        cls.__module__.startswith(_KNOWN_MODULES)
+        or not any(
+            # torch gives each class a hooked `step` of its own.
+            inspect.isfunction(member) and not member.__module__.startswith(_KNOWN_MODULES)
+            for name, member in vars(cls).items()
+            if name != "__init__"
+        )
+        for cls in type(optimizer).__mro__
+    )
 
 
 @contextlib.contextmanager
@@ -52,7 +84,12 @@ def _own_copy(value: Any) -> Any:
         twin = copy.copy(value)
         twin.update({key: _own_copy(item) for key, item in value.items()})
         return twin
-    return value.clone() if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    is_constant = is_plain(value) or isinstance(value, float | torch.dtype | torch.device)
+    if not is_constant and not type(value).__module__.startswith(_KNOWN_MODULES[1:]):
+        raise UnshardableError(f"it holds a {type(value).__name__}, which a trial might change")
+    return value
 
 
 def _samples(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -72,7 +109,7 @@ class _Trial:
         for name, value in vars(optimizer).items():
             if name.startswith("_optimizer_") and name.endswith("_hooks"):
                 vars(twin)[name] = OrderedDict()
-            elif name not in {"state", "param_groups", *_PASSING}:
+            elif name not in _PASSING:
                 vars(twin)[name] = _own_copy(value)
         self._random = torch.Generator().manual_seed(0)
         pairs = []
@@ -95,9 +132,12 @@ class _Trial:
                     twin.state[small] = seed.restored(real.device)
         for scale in _SCALES:
             gradients = [self._draw(small, scale) for small in self.weights]
+            if scale == _SCALES[-1]:  # It may skip a whole step for one such value.
+                gradients[0].view(-1)[:1] = math.inf
             for small, gradient in zip(self.weights[places], gradients[places], strict=True):
-                small.grad = gradient
+                small.grad = gradient.clone()
             self._step(has_closure)
+        self.keeps_gradients = _are_same([w.grad for w in self.weights[places]], gradients[places])
 
     def _draw(self, like: torch.Tensor, scale: float) -> torch.Tensor:
         values = torch.randn(like.shape, generator=self._random, device="cpu")
@@ -123,6 +163,9 @@ class _Trial:
     def settings(self) -> list[dict[str, Any]]:
         return [{k: v for k, v in g.items() if k != "params"} for g in self.twin.param_groups]
 
+    def attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self.twin).items() if name not in _PASSING}
+
     def outcome(self, places: slice) -> list[Any]:
         return [(small.detach(), self.twin.state.get(small)) for small in self.weights[places]]
 
@@ -134,16 +177,18 @@ def _are_same(first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(_are_same, first, second))
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
         return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
-    return bool(first == second)
+    return type(first) is type(second) and repr(first) == repr(second)
 
 
 def _compare_trials(optimizer: Optimizer, peek: Peek, has_closure: bool) -> _Trial:
-    whole = _Trial(optimizer, peek, has_closure, slice(None))
+    whole, is_known = _Trial(optimizer, peek, has_closure, slice(None)), _is_known(optimizer)
+    if not is_known and not whole.keeps_gradients:
+        raise UnshardableError("its step changes the gradients")
     for places in slice(0, None, 2), slice(1, None, 2), slice(0):
         part = _Trial(optimizer, peek, has_closure, places)
         if not _are_same(
             (part.outcome(places), part.settings()), (whole.outcome(places), whole.settings())
-        ):
+        ) or not (is_known or _are_same(part.attributes(), whole.attributes())):
             raise UnshardableError("its step for one parameter depends on the others, or on chance")
     if not _are_same(part.weights, part.initial):
         raise UnshardableError("it changes parameters that have no gradient")
@@ -152,32 +197,41 @@ def _compare_trials(optimizer: Optimizer, peek: Peek, has_closure: bool) -> _Tri
     return whole
 
 
-def probe(optimizer: Optimizer, peek: Peek, has_closure: bool) -> list[float | None]:
-    """For each group, the bytes of state for one element, or None if it has no state.
-
-    Raises an `UnshardableError` unless the optimizer treats each parameter alone.
-    """
+def probe(optimizer: Optimizer, peek: Peek, has_closure: bool, is_asked_for: bool) -> Behaviour:
+    """Raises an `UnshardableError` unless the optimizer treats each parameter alone."""
+    is_known = _is_known(optimizer)
+    if not is_known and not is_asked_for:
+        raise UnshardableError(
+            "its code is not known to treat each parameter alone. If it does, pass "
+            "shard_optimizer=True"
+        )
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     device = parameters[0].device
     devices = {} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
     with (
         torch.random.fork_rng(**{"devices": []} | devices),
         warnings.catch_warnings(),
+        contextlib.nullcontext() if is_known else _NoCollectives(),
         _without_gradients([parameter for parameter in parameters if parameter.is_leaf]),
     ):
         warnings.simplefilter("ignore")
+        chance = random.getstate()
         try:
-            twin = _compare_trials(optimizer, peek, has_closure).twin
+            whole = _compare_trials(optimizer, peek, has_closure)
         except (UnshardableError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise UnshardableError(f"a trial step on small tensors raised {error!r}") from error
+        finally:
+            random.setstate(chance)
+    twin = whole.twin
 
-    def bytes_per_element(stand_ins: list[torch.Tensor]) -> float | None:
+    def bytes_per_element(stand_ins: list[torch.Tensor]) -> int | None:
         if not stand_ins or not all(twin.state.get(small) for small in stand_ins):
             return None
         largest = max(stand_ins, key=torch.numel)
         values = twin.state[largest].values()
         return sum(v.element_size() for v in values if getattr(v, "shape", None) == largest.shape)
 
-    return [bytes_per_element(group["params"]) for group in twin.param_groups]
+    state_bytes = [bytes_per_element(group["params"]) for group in twin.param_groups]
+    return Behaviour(state_bytes, counts_versions=any(w._version for w in whole.weights))

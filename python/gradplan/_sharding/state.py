@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradplan import _native
-from gradplan._sharding.entries import Entry, Parked, decode, park
+from gradplan._sharding.entries import Entry, Parked, decode, is_aliased, park
 from gradplan._sharding.share import Share
 
 
@@ -21,7 +21,7 @@ class ShardedState(MutableMapping[Any, Entry]):
     """Acts as the whole state. It fetches another rank's entry when that is first read.
 
     What it has fetched or loaded stays in host memory until the next step, so that a change to it
-    can be read back. At most one such entry is on the device.
+    can be read back. It is on the device only while the script holds it, up to the next forward.
     """
 
     def __init__(self, entries: MutableMapping[Any, Entry]) -> None:
@@ -34,7 +34,7 @@ class ShardedState(MutableMapping[Any, Entry]):
         self.share = Share()
         self.is_for_saving = False
         """Makes the next `items` give copies in host memory."""
-        self._visitor: Any = None
+        self._fetched: dict[Any, None] = {}
         weakref.finalize(self, self.share.keep).atexit = False
 
     def is_foreign(self, key: Any) -> bool:
@@ -54,14 +54,22 @@ class ShardedState(MutableMapping[Any, Entry]):
         """Call before the script gets at an entry."""
         if owned := self.owners.get(key):
             self.share.keep([owned.number])
-        if self.is_foreign(key) and key is not self._visitor:
-            self.send_visitor_back()
-            self._visitor = key
+        if self.is_foreign(key):
+            self._fetched.pop(key, None)
+            self.park_fetched(unless_held=True)
+            self._fetched[key] = None
 
-    def send_visitor_back(self) -> None:
-        key, self._visitor = self._visitor, None
-        if key is not None and key in self.entries:
-            self.parked[key] = park(self.entries.pop(key))
+    def _is_held(self, key: Any) -> bool:
+        if is_aliased(self.entries, key):
+            return True
+        entry = self.entries[key]
+        return any(torch.is_tensor(entry[name]) and is_aliased(entry, name) for name in entry)
+
+    def park_fetched(self, unless_held: bool = False) -> None:
+        for key in list(self._fetched):
+            if key not in self.entries or not (unless_held and self._is_held(key)):
+                del self._fetched[key]
+                self.park_all([key] if key in self.entries else [])
 
     def get(self, key: Any, default: Any = None) -> Any:
         self._touch(key)
@@ -125,7 +133,7 @@ class ShardedState(MutableMapping[Any, Entry]):
     def _on_host(self, key: Any) -> Any:
         if not isinstance(key, torch.Tensor):
             return self.entries[key]
-        parked = park(self.entries[key]) if key in self.entries else self._fetch(key)
+        parked = park(self.entries[key], copies=True) if key in self.entries else self._fetch(key)
         return parked and dict(parked.values)
 
     def copy(self) -> defaultdict[Any, Entry]:
@@ -145,16 +153,18 @@ class ShardedState(MutableMapping[Any, Entry]):
         """Takes a state that was loaded. `aside` is the part that was kept off the device."""
         self.share.keep()
         self.entries.clear()
-        self.entries, self._visitor = entries, None
+        self.entries, self._fetched = entries, {}
         self.parked = {key: aside.get(key) for key in self.owners if self.is_foreign(key)}
         self.park_all([key for key in entries if self.is_foreign(key)])
 
     def begin_step(self, owners: dict[torch.Tensor, Owned]) -> None:
         """Leaves it with this rank's entries, all on the device."""
-        self.owners, self._visitor = owners, None
+        absent = [key for key in owners if key.grad is None and key not in self]
+        self.owners, self._fetched = owners, {}
         self.parked = {key: v for key, v in self.parked.items() if not self.is_foreign(key)}
         self._drop_foreign()
         self._restore_parked()
+        self.parked = dict.fromkeys(filter(self.is_foreign, absent))
         self.publish()  # In case the step raises.
 
     def _drop_foreign(self) -> None:

@@ -5,6 +5,7 @@ import sys
 import threading
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -14,17 +15,15 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from gradplan._native import OptimizerShards
-from gradplan._sharding.entries import Parked, is_plain, park
-from gradplan._sharding.probe import UnshardableError, probe
-from gradplan._sharding.state import Owned, ShardedState
+from gradplan._sharding.entries import Parked, is_aliased, is_plain
+from gradplan._sharding.probe import Behaviour, UnshardableError, probe
+from gradplan._sharding.stand_in import StandIn, parameters_of
+from gradplan._sharding.state import Owned
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_ALIASED = "the script or another optimizer holds its dictionary of state"
 _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
-
-
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _frames(thread: int) -> list[FrameType]:
@@ -51,22 +50,20 @@ def _setting(value: Any) -> Any:
 
 
 class Stepper:
-    """It does not keep the optimizer alive."""
+    """It does not keep the optimizer alive, whose hooks another may share."""
 
-    def __init__(self) -> None:
-        self.state: ShardedState | None = None
+    def __init__(self, optimizer: Optimizer) -> None:
         self.stays_whole = False
+        self._optimizer = weakref.ref(optimizer)
+        self._stand_in: StandIn | None = None
         self._shards: OptimizerShards | None = None
         self._occasion: int | None = None
-        self._state_bytes: list[float | None] = []
-        self._has_loaded = False
-        self._aside: dict[Any, Parked] = {}
+        self._behaviour = Behaviour([], counts_versions=True)
         self._step_hooks: list[RemovableHandle] = []
-        self._state_hooks: list[RemovableHandle] = []
         # torch runs the hooks again for `super().step()`, and none after a step that has raised.
         self._depth = self._thread = 0
         self._frame: FrameType | None = None
-        self._hidden: dict[torch.Tensor, torch.Tensor] | None = None
+        self._hidden: dict[torch.Tensor, torch.Tensor] = {}
 
     def hook(self, optimizer: Any) -> None:
         """Ours come closest to the step, so the script's see all gradients and the new weights."""
@@ -80,7 +77,7 @@ class Stepper:
         optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)
 
     def unhook_if_idle(self) -> None:
-        while self._step_hooks and self.state is None and not self._is_stepping():
+        while self._step_hooks and self._stand_in is None and not self._is_stepping():
             self._step_hooks.pop().remove()
 
     def _is_stepping(self) -> bool:
@@ -88,10 +85,12 @@ class Stepper:
 
     @torch._disable_dynamo
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+        if optimizer is not self._optimizer():
+            return None
         if self._is_stepping():
             self._depth += 1
             return None
-        self._end(optimizer)
+        self._end()
         self._depth, self._thread = 1, threading.get_ident()
         self._frame = next((f for f in _frames(self._thread) if f.f_code is _HOOKED_STEP), None)
         given = [value for value in (*args[1:], *kwargs.values()) if value is not None]
@@ -116,55 +115,67 @@ class Stepper:
     def _begin(self, optimizer: Optimizer, has_closure: bool, has_others: bool) -> None:
         if self.stays_whole:
             return
-        self.adopt_loaded_state(optimizer)
+        if self._stand_in:
+            self._stand_in.notice_new_state()
         shards = self._shards or self._consider(optimizer)
         try:
             if shards and has_others:
                 raise UnshardableError("its step takes arguments")
-            if shards and len(self._state_bytes) != len(optimizer.param_groups):
-                self._state_bytes = probe(optimizer, self._peek(optimizer), has_closure)
+            if shards and len(self._behaviour.state_bytes) != len(optimizer.param_groups):
+                self._behaviour = probe(optimizer, self._peek, has_closure, shards.is_asked_for())
             if shards and (self._shards or shards.is_needed(*self._needs(optimizer))):
                 self._begin_sharded(optimizer, shards)
         except UnshardableError as error:
             assert shards
             shards.keep_whole(str(error))
             self.stays_whole = True
+        if self._stand_in and not self._stand_in.is_aside:
+            self._stand_in.remove()
+            self._stand_in = None
         if self.stays_whole and shards and shards.warning:
             warnings.warn(shards.warning, stacklevel=2)
-        if self._hidden is None and self.state is not None:
-            optimizer.state, self.state = self.state.made_whole(), None  # type: ignore[assignment]
-            while self._state_hooks:
-                self._state_hooks.pop().remove()
 
     def _consider(self, optimizer: Optimizer) -> OptimizerShards | None:
         occasion, self._occasion = self._occasion, OptimizerShards.occasion()
         if occasion == self._occasion:
             return None
-        return OptimizerShards.consider(_parameters(optimizer), type(optimizer).__name__)
+        return OptimizerShards.consider(parameters_of(optimizer), type(optimizer).__name__)
 
-    def _peek(self, optimizer: Optimizer) -> Callable[[torch.Tensor], Parked | None]:
-        state = self.state
-        entries = optimizer.state if state is None else state.entries
-        parked = {} if state is None else state.parked
-        return lambda key: Parked(entries[key], frozenset()) if key in entries else parked.get(key)
+    def _entries(self) -> Any:
+        """Those that are on the device."""
+        return self._stand_in.state.entries if self._stand_in else vars(self._optimizer())["state"]
+
+    def _peek(self, key: torch.Tensor) -> Parked | None:
+        if key in self._entries():
+            return Parked(self._entries()[key], frozenset())
+        return self._stand_in.state.parked.get(key) if self._stand_in else None
 
     def _needs(self, optimizer: Optimizer) -> tuple[int, int]:
         """The state that a whole step would add on the device, and its temporaries."""
-        present = optimizer.state if self.state is None else self.state.entries
         new_state = temporaries = 0
-        for group, each in zip(optimizer.param_groups, self._state_bytes, strict=True):
+        for group, each in zip(optimizer.param_groups, self._behaviour.state_bytes, strict=True):
             stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
-            new_state += int((each or 0) * sum(p.numel() for p in stepped if not present.get(p)))
+            new_state += (each or 0) * sum(p.numel() for p in stepped if not self._entries().get(p))
             temporaries = max(temporaries, _temporaries(group, [p.nbytes for p in stepped]))
         return new_state, temporaries
 
+    def stand_in(self, optimizer: Optimizer) -> StandIn | None:
+        """None if something else holds the optimizer's state, and would see only a part of it."""
+        if self._stand_in is None and not is_aliased(vars(optimizer), "state"):
+            self._stand_in = StandIn(optimizer)
+            self.hook(optimizer)
+        return None if self._stand_in and self._stand_in.is_removed else self._stand_in
+
     def _begin_sharded(self, optimizer: Optimizer, shards: OptimizerShards) -> None:
-        groups = zip(optimizer.param_groups, self._state_bytes, strict=True)
-        state = self.stand_in_for_state(optimizer)
-        stateful = [
-            p for g, each in groups for p in g["params"] if each is not None or p in state.owners
+        if (stand_in := self.stand_in(optimizer)) is None:
+            raise UnshardableError(_ALIASED)
+        state = stand_in.state
+        members = [
+            p
+            for group, each in zip(optimizer.param_groups, self._behaviour.state_bytes, strict=True)
+            for p in group["params"]
+            if shards.covers(p) and (each is not None or p in state.owners)
         ]
-        members = [parameter for parameter in stateful if shards.covers(parameter)]
         if not members:
             raise UnshardableError("it has none")
         settings = [
@@ -172,89 +183,51 @@ class Stepper:
             for group in optimizer.param_groups
         ]
         shards.answer = state.share.answer
-        ranks = shards.begin_step(members, repr(settings), self._has_loaded)
+        ranks = shards.begin_step(members, repr(settings), stand_in.has_loaded)
         if ranks is None:
             self.stays_whole = True
             return
         self._shards = state.shards = shards
-        self._has_loaded = False
         owners = enumerate(zip(members, ranks, strict=True))
         state.begin_step({p: Owned(index, rank) for index, (p, rank) in owners if rank is not None})
-        optimizer.state = state.entries  # type: ignore[assignment]
+        stand_in.has_loaded = False
+        stand_in.step_aside()
         self._hidden = {p: p.grad for p in members if state.is_foreign(p) and p.grad is not None}
         for parameter in self._hidden:
             parameter.grad = None
 
     @torch._disable_dynamo
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+    def _after_step(self, optimizer: Any, *_: object) -> None:
+        if optimizer is not self._optimizer():
+            return
         self._depth -= 1
         if self._depth > 0:
             return
-        was_sharded = self._hidden is not None
-        self._end(optimizer)
-        if was_sharded and self._shards:
-            self._shards.end_step()
+        hidden, was_sharded = self._hidden, self._stand_in and self._stand_in.is_aside
+        self._end()
+        if not was_sharded or not self._shards:
+            return
+        self._shards.end_step()
+        if self._behaviour.counts_versions:
+            torch.autograd.graph.increment_version(list(hidden))
+        # A fused step takes a GradScaler's factor out of the gradients, unless it is skipped.
+        if (scale := vars(optimizer).get("grad_scale")) is not None:
+            divisor = torch.where(vars(optimizer)["found_inf"] > 0, 1, scale).reshape(())
+            for gradient in hidden.values():
+                gradient.div_(divisor.to(gradient.device))
 
-    def _show_state(self, optimizer: Optimizer) -> None:
-        if self.state is not None and optimizer.state is self.state.entries:
-            optimizer.state = self.state  # type: ignore[assignment]
-            self.state.publish()
-
-    def _end(self, optimizer: Optimizer) -> None:
-        self._show_state(optimizer)
-        for parameter, gradient in (self._hidden or {}).items():
+    def _end(self) -> None:
+        if self._stand_in:
+            self._stand_in.step_back()
+        for parameter, gradient in self._hidden.items():
             if parameter.grad is None:
                 parameter.grad = gradient
-        self._depth, self._frame, self._hidden = 0, None, None
+        self._depth, self._frame, self._hidden = 0, None, {}
 
-    def before_forward(self, optimizer: Optimizer) -> None:
+    def before_forward(self) -> None:
         if self._depth > 0 and not self._is_stepping():
-            self._hidden = None  # The step raised, and a `zero_grad` since has not seen these.
-            self._end(optimizer)
-        self.adopt_loaded_state(optimizer)
-        if self.state is not None:
-            self.state.send_visitor_back()
-
-    def stand_in_for_state(self, optimizer: Optimizer) -> ShardedState:
-        if self.state is None:
-            optimizer.state = self.state = ShardedState(optimizer.state)  # type: ignore[assignment]
-            self._state_hooks = [
-                optimizer.register_state_dict_pre_hook(self._before_saving),
-                optimizer.register_load_state_dict_pre_hook(self._before_loading),
-                optimizer.register_load_state_dict_post_hook(self.adopt_loaded_state, prepend=True),
-            ]
-            self.hook(optimizer)
-        return self.state
-
-    def _before_saving(self, optimizer: Optimizer) -> None:
-        if self._hidden is not None and self._is_stepping():
-            raise RuntimeError("gradplan: a sharded state cannot be saved in the middle of a step")
-        self.adopt_loaded_state(optimizer)
-        if self.state is not None:
-            self.state.is_for_saving = True
-
-    def _before_loading(self, optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-        """Other ranks' entries are cast as torch would, one at a time, and set aside."""
-        assert self.state is not None
-        groups, kept = saved["param_groups"], dict(saved["state"])
-        numbers = [number for group in groups for number in group["params"]]
-        cast = Optimizer._process_value_according_to_param_policy
-        self._aside = {}
-        for number, parameter in zip(numbers, _parameters(optimizer), strict=False):
-            if number in kept and self.state.is_foreign(parameter):
-                entry = {
-                    key: cast(parameter, v, number, groups, key) if torch.is_tensor(v) else v
-                    for key, v in kept.pop(number).items()
-                }
-                self._aside[parameter] = park(entry)
-        return saved | {"state": kept}
-
-    def adopt_loaded_state(self, optimizer: Optimizer) -> None:
-        """Not every optimizer runs the hooks when it loads, so other events call this too."""
-        if self._hidden is not None and self._is_stepping():
-            return
-        self._show_state(optimizer)
-        if self.state is not None and optimizer.state is not self.state:
-            self.state.replace(optimizer.state, self._aside)
-            optimizer.state = self.state  # type: ignore[assignment]
-            self._aside, self._has_loaded = {}, self._shards is not None
+            self._hidden = {}  # The step raised, and a `zero_grad` since has not seen these.
+            self._end()
+        if self._stand_in:
+            self._stand_in.notice_new_state()
+            self._stand_in.state.park_fetched()

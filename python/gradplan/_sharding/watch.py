@@ -1,6 +1,5 @@
 """Gives a `Stepper` to each optimizer whose state may have to be sharded."""
 
-import atexit
 import functools
 import gc
 import multiprocessing.util
@@ -20,7 +19,7 @@ _steppers = cast("dict[Optimizer, Stepper]", WeakIdKeyDictionary())
 def _stepper_of(optimizer: Optimizer) -> Stepper:
     _stay_at_exit()
     if optimizer not in _steppers:
-        _steppers[optimizer] = Stepper()
+        _steppers[optimizer] = Stepper(optimizer)
     return _steppers[optimizer]
 
 
@@ -38,8 +37,8 @@ def after_step(optimizer: Optimizer) -> None:
 
 
 def before_forward() -> None:
-    for optimizer, stepper in list(_steppers.items()):
-        stepper.before_forward(optimizer)
+    for stepper in list(_steppers.values()):
+        stepper.before_forward()
 
 
 def park_loaded_state(parameters: list[torch.Tensor]) -> None:
@@ -51,15 +50,16 @@ def park_loaded_state(parameters: list[torch.Tensor]) -> None:
             keys = [key for key, entry in each.state.items() if key in trained and entry]
             if keys and all(type(each.state[key]) is dict for key in keys):
                 stepper = _stepper_of(each)
-                if not stepper.stays_whole:
-                    stepper.stand_in_for_state(each).park_all(keys)
+                if not stepper.stays_whole and (stand_in := stepper.stand_in(each)):
+                    stand_in.state.park_all(keys)
 
 
-def _before_exit() -> None:
-    OptimizerShards.before_exit(not hasattr(sys, "last_value"))  # Not after an uncaught exception.
+def before_exit() -> None:
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    OptimizerShards.before_exit(error is not None and getattr(error, "code", 1) not in (0, None))
 
 
 @functools.cache
 def _stay_at_exit() -> None:
-    atexit.register(_before_exit)
-    multiprocessing.util.Finalize(None, _before_exit, exitpriority=0)  # A fork skips `atexit`.
+    """In a process of multiprocessing's, which may skip `atexit`."""
+    multiprocessing.util.Finalize(None, before_exit, exitpriority=0)

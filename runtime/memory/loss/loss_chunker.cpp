@@ -187,7 +187,7 @@ bool LossChunker::choosesChunks(const Call& call) {
     reason_ = "as the memory in use is not counted";
     return true;
   }
-  if (isFirstStep_ && tracker_->isInFirstStep()) {
+  if ((isFirstStep_ && tracker_->isInFirstStep()) || tracker_->repeatsFirstStep()) {
     reason_ = "as in every first step";
     return true;
   }
