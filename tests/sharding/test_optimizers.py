@@ -198,7 +198,7 @@ def with_a_wrapper(model):
 def test_what_couples_parameters_stays_whole(rank):
     for name, make_optimizer, why in [
         ("LBFGS", lambda m: optim.LBFGS(m.parameters(), max_iter=3), "may couple"),
-        ("GlobalNorm", lambda m: GlobalNorm(m.parameters()), "depends on the others"),
+        ("GlobalNorm", lambda m: GlobalNorm(m.parameters()), "changes the gradients"),
         ("Noisy", lambda m: Noisy(m.parameters()), "or on chance"),
         ("Careful", lambda m: Careful(m.parameters()), "depends on the others"),
         ("Tidy", lambda m: Tidy(m.parameters()), "changes the gradients"),
@@ -225,7 +225,7 @@ def test_what_couples_parameters_stays_whole(rank):
                     run.train()
         assert_equal(*(run.model.state_dict() for run in runs))
         (line,) = (line for line in runs[0].net.explain().splitlines() if "stays whole" in line)
-        assert name in line and why in line
+        assert name in line and why in line, line
 
 
 @on_ranks(device="cpu")

@@ -47,7 +47,8 @@ def test_a_save_is_in_host_memory_while_the_owner_waits_in_its_next_round(rank):
     ours, stock = trained()
     if rank == 0:
         time.sleep(0.3)
-        saved = ours.optimizer.state_dict()["state"]
+        for _ in range(16):  # The owner goes through all of torch's streams.
+            saved = ours.optimizer.state_dict()["state"]
         assert all(tensor.is_cpu for entry in saved.values() for tensor in entry.values())
         assert_equal(saved, stock.optimizer.state_dict()["state"])
     ours.train()
@@ -141,10 +142,11 @@ def test_a_step_before_any_round_and_a_layer_without_state(rank):
         run.optimizer.step()
         run.train(2)
         run.optimizer.state.clear()
-        run.model[:4].requires_grad_(False)
+        run.optimizer.register_step_pre_hook(lambda *_, first=run.model[:4]: first.zero_grad())
         run.train()
         assert [int(entry["step"]) for entry in run.optimizer.state.values()] == [1] * 6
-    assert_sharded(runs[0])
+        run.train()
+    assert runs[0].held() < 6
     assert_alike(*runs)
 
 

@@ -9,6 +9,16 @@ import torch
 from gradplan._sharding.entries import Entry, Parked, encode, park
 
 
+def _idle_stream(device: torch.device) -> torch.Stream:
+    """A busy one may be behind a collective that waits for the reader.
+
+    torch hands out the same few streams in turn, to NCCL too, which takes other priorities.
+    """
+    while not (stream := torch.Stream(device, priority=-1)).query():
+        pass
+    return stream
+
+
 class Share:
     """Readers get the state as the latest sharded step left it.
 
@@ -38,6 +48,5 @@ class Share:
             if index not in self._live:
                 return encode(self._kept.get(index))
             device, entry = self._live[index]
-            # The trainer's stream may be behind a collective that waits for the reader.
-            with nullcontext() if device.type == "cpu" else torch.Stream(device):
+            with nullcontext() if device.type == "cpu" else _idle_stream(device):
                 return encode(park(entry, copies=True))

@@ -27,8 +27,8 @@ _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 
 
 def _frames(thread: int) -> list[FrameType]:
-    top = sys._current_frames().get(thread)
-    return [frame for frame, _ in traceback.walk_stack(top)] if top else []
+    """A variable that held them would form a cycle, and keep their gradients alive."""
+    return [frame for frame, _ in traceback.walk_stack(sys._current_frames().get(thread))]
 
 
 def _temporaries(group: dict[str, Any], sizes: list[int]) -> int:

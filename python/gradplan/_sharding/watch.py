@@ -45,8 +45,9 @@ def park_loaded_state(parameters: list[torch.Tensor]) -> None:
     """A job that resumes has the whole state. It waits on the host until the first step."""
     trained = {parameter for parameter in parameters if not parameter.is_cpu}
     # torch keeps no list of optimizers, and calls no global hook before their first step.
-    for each in gc.get_objects() if trained else ():
-        if issubclass(type(each), Optimizer) and isinstance(vars(each).get("state"), dict):
+    optimizers = [x for x in gc.get_objects() if issubclass(type(x), Optimizer)] if trained else []
+    for each in optimizers:
+        if isinstance(vars(each).get("state"), dict):
             keys = [key for key, entry in each.state.items() if key in trained and entry]
             if keys and all(type(each.state[key]) is dict for key in keys):
                 stepper = _stepper_of(each)
