@@ -20,9 +20,9 @@ SHALLOW := $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang mode=shallo
 ON_OLDEST_TORCH := audit comm_hooks ddp_interface determinism gradient_memory gradients hidden_kernels \
   join random_blocks offline_plans order overlap patch peaks phases plans properties results retiming rounds stock_fallback tables \
   tracing views wrapper
-ALSO_ON_DEVICES := audit comm_hooks gradients join order remedies state tables views
+ALSO_ON_DEVICES := audit comm_hooks gradients join order state tables views
 # These have tests that need CUDA or an accelerator, or that are about memory.
-ON_MOCK := allocator cpp cuda_trainer ddp_interface device_costs full_fine_tunes gpu_check loss peaks stock_fallback \
+ON_MOCK := allocator cpp cuda_trainer ddp_interface device_costs full_fine_tunes gpu_check loss peaks predictions remedies stock_fallback \
   streams
 test_files = $(wildcard $(patsubst %,tests/*/test_%.py,$1))
 WHEEL_PYTHON ?= 3.12

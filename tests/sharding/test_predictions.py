@@ -1,14 +1,12 @@
 """`gradplan plan` predicts the remedies that a live run takes, and its peak."""
 
-import json
-
 import pytest
 import torch
 import transformers
 
 from gradplan import PlannedDataParallel
 from support.budgets import peak_of
-from support.programs import output_of
+from support.devices import IS_MOCK
 from support.ranks import on_ranks
 
 SIZES = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6, "vocab_size": 2048}
@@ -19,7 +17,8 @@ MIB = 2**20
 @on_ranks(device="cuda")
 def train(rank, budget, views, peak, savings):
     model = transformers.LlamaForCausalLM(CONFIG)
-    net = PlannedDataParallel(model, memory_budget=budget, gradient_as_bucket_view=views)
+    options = {"bucket_cap_mb": 2, "gradient_as_bucket_view": views}
+    net = PlannedDataParallel(model, memory_budget=budget, **options)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     ids = torch.randint(2048, (1, 32))
 
@@ -39,22 +38,22 @@ def train(rank, budget, views, peak, savings):
     assert ("state is sharded" in net.explain()) == ("sharded-optimizer" in savings)
 
 
+@pytest.mark.skipif(not IS_MOCK, reason="the plan is for the card that the mock stands for")
 @pytest.mark.on_ranks("cuda")
 @pytest.mark.parametrize(
     ("mib", "views", "savings"),
     [
         (300, False, []),
-        (180, False, ["one-copy"]),
+        (160, False, ["one-copy"]),
         (1, False, ["one-copy", "sharded-optimizer"]),
         (1, True, ["one-copy", "sharded-optimizer"]),
     ],
 )
-def test_the_peak_of_each_remedy(mib, views, savings, tmp_path):
+def test_the_peak_of_each_remedy(mib, views, savings, tmp_path, answer):
     CONFIG.to_json_file(tmp_path / "config.json")
     job = "--ranks=2", "--batch-size=1", "--seq-len=32", "--grad-accum=2", "--dtype=float32"
-    options = ["--optimizer=adamw-fused", f"--memory-budget={mib}MiB", "--json"]
-    options += ["--gradient-views"] * views
-    plan = json.loads(output_of("gradplan", "plan", tmp_path, *job, *options))
-    print(plan.keys(), plan["savings"], {k: v for k, v in plan["memory"].items() if k != "curve"})
+    options = ["--optimizer=adamw-fused", f"--memory-budget={mib}MiB"]
+    options += ["--device=h100", "--bucket-cap-mb=2", *["--gradient-views"] * views]
+    plan = answer("plan", tmp_path, *job, *options)
     assert [saving["kind"] for saving in plan["savings"]] == savings
     train(budget=mib * MIB, views=views, peak=plan["memory"]["peak_bytes"], savings=savings)
