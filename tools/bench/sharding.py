@@ -31,6 +31,7 @@ from tools.bench.workloads import WORKLOADS
 _WORKLOAD = WORKLOADS["tied-lm-non-reentrant"]
 _SHARE_OF_BACKWARD = 0.7
 _PLANNING_ROUNDS = 9
+_WEIGHED_ROUNDS = 3
 
 _adamw = partial(torch.optim.AdamW, fused=True)
 _zero = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW, fused=True)
@@ -64,13 +65,13 @@ _CONTENDERS = {
 
 
 def _measure(arguments: argparse.Namespace) -> dict[str, float]:
-    """Peaks in bytes, or the median ratio of each step's time to DDP's."""
-    if arguments.measure == "peak":
+    """A contender's peak in MiB, or the median ratio of each one's step time to DDP's."""
+    if weighed := _CONTENDERS.get(arguments.measure):
         return_freed_memory()
     track = Track(_WORKLOAD, torch.device("cpu"))
-    if arguments.measure == "peak":
-        track.warm_up(*map(track.enter, _CONTENDERS.values()))  # Pages in the code of a step.
-        return {name: track.weigh(wrap, _PLANNING_ROUNDS) for name, wrap in _CONTENDERS.items()}
+    if weighed:
+        track.warm_up(track.enter(_CONTENDERS["gradplan"]))  # Pages in the code of a step.
+        return {arguments.measure: track.weigh(weighed, _WEIGHED_ROUNDS) / 2**20}
     if arguments.measure == "shaped":
         link.unshape()
         track.set_link(_SHARE_OF_BACKWARD, track.enter(lambda model: model))
@@ -110,17 +111,17 @@ def main() -> None:
         _run_rank(arguments, output)
         return
 
-    columns: dict[str, list[str]] = {}
+    def measure(what: str, namespaces: list[str] | None = None) -> list[float]:
+        options = [f"--measure={what}", f"--rounds={arguments.rounds}"]
+        launch("tools.bench.sharding", [*options, f"--folder={arguments.folder}"], namespaces)
+        return list(json.loads(output.read_text()).values())
+
+    # Each is weighed in a process of its own, where no other's memory can be freed meanwhile.
+    columns = {"Peak, MiB": [f"{measure(name)[0]:.0f}" for name in _CONTENDERS]}
+    columns["Time on loopback"] = [f"{ratio:.2f}" for ratio in measure("loopback")]
     with link.namespaces() as namespaces:
-        runs = [("Peak, MiB", "peak", None), ("Time on loopback", "loopback", None)]
-        shaped = [("Time on a slow link", "shaped", namespaces)] if namespaces else []
-        for title, measure, where in [*runs, *shaped]:
-            options = [f"--measure={measure}", f"--rounds={arguments.rounds}"]
-            launch("tools.bench.sharding", [*options, f"--folder={arguments.folder}"], where)
-            figures = json.loads(output.read_text()).values()
-            columns[title] = [
-                f"{x / 2**20:.0f}" if measure == "peak" else f"{x:.2f}" for x in figures
-            ]
+        if namespaces:
+            columns["Time on a slow link"] = [f"{x:.2f}" for x in measure("shaped", namespaces)]
     report = table(["", *columns], zip(_CONTENDERS, *columns.values(), strict=True))
     output.with_suffix(".md").write_text(report)
     print(report)
