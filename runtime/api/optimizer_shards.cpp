@@ -209,7 +209,7 @@ void OptimizerShards::show(const Sharding& sharding) const {
         leaves.push_back(model_.tensor(id).unsafeGetTensorImpl());
       broadcast.parameters = wrapper->model.findAll(leaves);
     }
-    wrapper->showSharding(shards_.serial, std::move(own));
+    wrapper->showSharding(shards_.serial, own);
   }
 }
 

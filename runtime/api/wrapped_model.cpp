@@ -87,7 +87,7 @@ void WrappedModel::useBudget(const std::shared_ptr<Budget>& used) {
 }
 
 // A later optimizer takes over the parameters of an earlier one.
-void WrappedModel::showSharding(int64_t optimizer, Sharding sharding) {
+void WrappedModel::showSharding(int64_t optimizer, const Sharding& sharding) {
   if (std::exchange(shardings_[optimizer], sharding) == sharding)
     return;
   replica.memory.noteSharding();

@@ -50,7 +50,7 @@ public:
   /// The buckets then take only what the budget leaves.
   void useBudget(const std::shared_ptr<Budget>& used);
   /// Puts one optimizer's broadcasts into the plan.
-  void showSharding(int64_t optimizer, Sharding sharding);
+  void showSharding(int64_t optimizer, const Sharding& sharding);
 
   /// What must be the same on all ranks, a line each.
   std::string describe(const NamedTensors& moduleBuffers) const;

@@ -178,7 +178,9 @@ std::string simulateSharding(uint64_t seed, Coverage& coverage) {
     job.hasExited[rank] = true;
     network.leave(rank, !hasLived);
   });
-  return !haveEnded ? "deadlock" : wrong.empty() ? network.fault() : wrong;
+  if (!haveEnded)
+    return "deadlock";
+  return wrong.empty() ? network.fault() : wrong;
 }
 
 TEST(Sharding, GivesEachRankWhatItWouldHaveHadAloneAndNeverDeadlocks) {
