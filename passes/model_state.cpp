@@ -1,14 +1,14 @@
 #include "passes/model_state.h"
 
+#include "planner/cost/memory_model.h"
+
 #include <llvm/ADT/BitVector.h>
 
 namespace gradplan {
 
 void fitBuckets(const Findings& findings, int64_t room, bool gradientViews, Program& program) {
   const auto firstLate = llvm::find_if(program.buckets, [&](const Bucket& bucket) {
-    // A tied table that is split keeps a copy of what it has sent.
-    for (const ParameterId id : bucket.parameters())
-      room -= findings.parameters[id].bytes() * (program.splits(id) ? 2 : 1);
+    room -= bucketMemory(findings, program, bucket);
     return room < 0;
   });
   if (firstLate == program.buckets.end())

@@ -17,13 +17,11 @@ public:
       : isLazy_(schedule.program.hasLazyBuckets), transfers_(step.buckets) {
     const auto& [findings, program] = schedule;
     for (const Bucket& bucket : program.buckets) {
-      taken_.push_back(taken_.back());
+      taken_.push_back(taken_.back() + bucketMemory(findings, program, bucket));
       moved_.push_back(moved_.back());
-      // A tied table that is split stays the trainer's, and keeps a copy of what it has sent.
-      for (const ParameterId id : bucket.parameters()) {
-        taken_.back() += findings.parameters[id].bytes() * (program.splits(id) ? 2 : 1);
+      // A tied table that is split stays the trainer's.
+      for (const ParameterId id : bucket.parameters())
         moved_.back() += program.splits(id) ? 0 : findings.parameters[id].bytes();
-      }
     }
   }
 
@@ -81,6 +79,13 @@ double perSecond(int64_t count, uint32_t microBatches, Microseconds duration) {
 }
 
 } // namespace
+
+int64_t bucketMemory(const Findings& findings, const Program& program, const Bucket& bucket) {
+  int64_t bytes = 0;
+  for (const ParameterId id : bucket.parameters())
+    bytes += findings.parameters[id].bytes() * (program.splits(id) ? 2 : 1);
+  return bytes;
+}
 
 int64_t marginFor(const Device& device, int64_t peak) {
   return device.isCpu ? 0 : kFixedMargin + (peak / 100 * kMarginPercent);

@@ -17,6 +17,10 @@ int64_t largestPeak(const Device& device);
 /// reach.
 int64_t automaticBudget(int64_t size, int64_t available);
 
+/// What one of the program's buckets takes. A tied table that is split keeps a copy of what it has
+/// sent, and so counts twice.
+int64_t bucketMemory(const Findings& findings, const Program& program, const Bucket& bucket);
+
 /// A steady step's memory and speed. `use` adds to the schedule's findings, and `step` is what
 /// `predictStep` says of it.
 JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,

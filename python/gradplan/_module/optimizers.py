@@ -12,6 +12,7 @@ from torch.optim.optimizer import (
 
 from gradplan import _native
 from gradplan._sharding import watch as sharding
+from gradplan._sharding.stand_in import parameters_of
 
 # torch runs the hooks again for `super().step()`, which is still the same step.
 _stepping: set[int] = set()
@@ -30,10 +31,7 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
     if id(optimizer) not in _stepping:
         return
     _stepping.remove(id(optimizer))
-
-    def parameters() -> list[torch.Tensor]:
-        return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
+    parameters = functools.partial(parameters_of, optimizer)
     if complaint := _native.after_optimizer_step(id(optimizer), parameters):
         warnings.warn(complaint, stacklevel=3)
 

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradplan._sharding.entries import Parked, can_travel, is_plain
+from gradplan._sharding.stand_in import parameters_of
 
 # An 8-bit optimizer keeps a tensor of under 64 x 64 elements in float32.
 _SIDE = 64
@@ -205,7 +206,7 @@ def probe(optimizer: Optimizer, peek: Peek, has_closure: bool, is_asked_for: boo
             "its code is not known to treat each parameter alone. If it does, pass "
             "shard_optimizer=True"
         )
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     device = parameters[0].device
     devices = {} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
     with (

@@ -3,6 +3,7 @@
 #include "passes/model_state.h"
 #include "passes/pipeline.h"
 #include "planner/cost/links.h"
+#include "planner/cost/memory_model.h"
 #include "planner/ir/text/schedule_text.h"
 #include "runtime/protocol/agreement.h"
 #include "runtime/protocol/errors.h"
@@ -13,14 +14,6 @@ namespace {
 
 /// Their median leaves out any that is still slow.
 constexpr size_t kTimedSteps = 5;
-
-int64_t bucketMemory(const Schedule& schedule) {
-  int64_t bytes = 0;
-  for (const Bucket& bucket : schedule.program.buckets)
-    for (const ParameterId id : bucket.parameters())
-      bytes += schedule.findings.parameters[id].bytes() * (schedule.program.splits(id) ? 2 : 1);
-  return bytes;
-}
 
 } // namespace
 
@@ -104,7 +97,8 @@ bool PlanKeeper::wouldMisfit() const {
 void PlanKeeper::follow(const Schedule& schedule) {
   bucketBytes_ = 0;
   if (!reducer_.gradients().hasCommHook()) {
-    bucketBytes_ = hasViews_ ? 0 : bucketMemory(schedule);
+    for (const Bucket& bucket : schedule.program.buckets)
+      bucketBytes_ += hasViews_ ? 0 : bucketMemory(schedule.findings, schedule.program, bucket);
     reducer_.follow(schedule.program);
     return;
   }
