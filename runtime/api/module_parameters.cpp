@@ -92,7 +92,14 @@ void ModuleParameters::adopt(llvm::ArrayRef<size_t> chosen) {
   std::erase_if(unknown_, [&](const Unknown& unknown) {
     return model_.find(unknown.tensor._unsafe_get_target()).has_value();
   });
-  afterAdopting_(ids);
+  afterChange_(ids);
+}
+
+// An empty tensor keeps the place and the name, for a later parameter of that name to replace.
+void ModuleParameters::release(const ParameterIds& ids) {
+  for (const ParameterId id : ids)
+    model_.put(id, model_.name(id), at::empty({0}, model_.tensor(id).options()));
+  afterChange_(ids);
 }
 
 } // namespace gradplan

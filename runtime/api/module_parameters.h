@@ -11,10 +11,10 @@ namespace gradplan {
 class ModuleParameters final : public LateParameters {
 public:
   /// Takes the ids that stand for new tensors.
-  using AfterAdopting = std::function<void(const ParameterIds&)>;
+  using AfterChange = std::function<void(const ParameterIds&)>;
 
-  ModuleParameters(Model& model, const Replica& replica, AfterAdopting afterAdopting)
-      : model_(model), replica_(replica), afterAdopting_(std::move(afterAdopting)) {}
+  ModuleParameters(Model& model, const Replica& replica, AfterChange afterChange)
+      : model_(model), replica_(replica), afterChange_(std::move(afterChange)) {}
 
   /// May be empty.
   ParameterLister lister;
@@ -39,13 +39,19 @@ private:
 
   std::vector<LateParameter> list() const override;
   void adopt(llvm::ArrayRef<size_t> chosen) override;
+  bool isDeleted(ParameterId id) const override {
+    return id >= wrapped_ && presentNames_[id].empty() && model_.tensor(id).numel() > 0;
+  }
+  void release(const ParameterIds& ids) override;
 
   std::vector<Trainable> trainable() const;
   std::optional<uint64_t> keyOf(const Trainable& late, uint64_t namesDigest) const;
 
   Model& model_;
   const Replica& replica_;
-  AfterAdopting afterAdopting_;
+  AfterChange afterChange_;
+  /// As under DDP, the parameters that were wrapped are kept.
+  size_t wrapped_ = model_.size();
   std::vector<Unknown> unknown_;
   /// What the module now calls each of the model's parameters. Empty if it has dropped it.
   std::vector<std::string> presentNames_;

@@ -175,6 +175,7 @@ OptimizerShards::beginStep(const std::vector<at::Tensor>& parameters, const std:
   }
   if (isFirst)
     startServing();
+  releaseDeleted();
   show(shards_.sharding());
   std::vector<std::optional<int>> owners(ids.size());
   llvm::transform(ids, owners.begin(), [&](ParameterId id) { return shards_.ownerOf(id); });
@@ -197,6 +198,16 @@ void OptimizerShards::startServing() {
     if (found != served.entries.end() && isAlive[serial] == 0 &&
         found->second.group == transport_->group().get())
       dropped.push_back(std::move(served.entries.extract(found).mapped()));
+  }
+}
+
+void OptimizerShards::releaseDeleted() {
+  const BackwardPass::Models all = wrappers();
+  for (ParameterId id = 0; id < model_.size() && !all.empty(); ++id) {
+    const at::Tensor& tensor = model_.tensor(id);
+    const auto has = [&](const auto& each) { return each->model.find(tensor.unsafeGetTensorImpl()); };
+    if (tensor.numel() > 0 && !shards_.ownerOf(id) && llvm::none_of(all, has))
+      model_.put(id, model_.name(id), at::empty({0}, tensor.options()));
   }
 }
 

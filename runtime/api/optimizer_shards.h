@@ -61,6 +61,8 @@ private:
   BackwardPass::Models wrappers() const;
   std::optional<std::string> obstacleIn(const std::vector<at::Tensor>& parameters, StepVote& vote);
   void startServing();
+  /// Lets go of the parameters that have no owner, and that the wrappers have let go of.
+  void releaseDeleted();
   void show(const Sharding& sharding) const;
 
   std::string name_;

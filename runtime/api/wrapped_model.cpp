@@ -136,13 +136,15 @@ void WrappedModel::adoptLateParameters() {
   session->adoptLateParameters(replica);
 }
 
-void WrappedModel::takeIn(const ParameterIds& adopted) {
+void WrappedModel::takeIn(ParameterIds changed) {
   std::vector<at::Tensor> tensors;
-  for (const ParameterId id : adopted) {
+  for (const ParameterId id : changed) {
     buffers.adopt(id);
     tensors.push_back(model.tensor(id));
   }
-  replica.noteNewParameters(adopted);
+  watcher.refreshHooks();
+  std::erase_if(changed, [&](ParameterId id) { return !model.tensor(id).requires_grad(); });
+  replica.noteNewParameters(changed);
   const OwnCollectives own;
   const at::NoGradGuard noGrad;
   if (transport->size() > 1)

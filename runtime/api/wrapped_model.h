@@ -77,8 +77,8 @@ public:
   std::shared_ptr<Timeline> takeTimeline();
 
 private:
-  /// A collective.
-  void takeIn(const ParameterIds& adopted);
+  /// A collective, for the ids that stand for other tensors now.
+  void takeIn(ParameterIds changed);
   /// Ends a span of the timeline, and begins the next.
   void lap(const char* name);
 

@@ -96,8 +96,11 @@ void AccumulatorHooks::hookDenseUses(const engine::GraphTask& task, ParameterId 
 void AccumulatorHooks::refresh() {
   accumulators_.resize(model_.size());
   for (ParameterId id = 0; id < model_.size(); ++id) {
-    if (!model_.tensor(id).requires_grad())
+    if (!model_.tensor(id).requires_grad()) {
+      if (accumulators_[id] && !engine::leafOf(*accumulators_[id]).is_same(model_.tensor(id)))
+        accumulators_[id].reset(); // It would keep a deleted parameter alive.
       continue;
+    }
     engine::NodePtr accumulator = torch::autograd::impl::grad_accumulator(model_.tensor(id));
     if (accumulator == accumulators_[id])
       continue;

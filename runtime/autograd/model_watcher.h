@@ -22,6 +22,7 @@ public:
   void connect(uint64_t serial);
   uint64_t serial() const { return serial_; }
   bool isConnected() const { return serial_ != 0; }
+  void refreshHooks() { hooks_.refresh(); }
 
   /// Null once the plan has its times.
   std::shared_ptr<DeviceStopwatch> startTiming() const;

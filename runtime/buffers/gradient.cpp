@@ -10,6 +10,8 @@
 #include <torch/csrc/autograd/utils/grad_layout_contract.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <bit>
+
 namespace gradplan {
 namespace {
 
@@ -90,9 +92,25 @@ at::Tensor Gradient::takeForPacking() {
 
 // A split table's rows are compared by value.
 void Gradient::watchForWrites() {
-  if (!table && isDense() && value().has_storage() &&
-      !value().unsafeGetTensorImpl()->is_python_dispatch())
-    writes_.emplace(value());
+  // A job that writes through old addresses shows it early. On a device, each sample costs a wait.
+  const bool isSample = ++launches_ == 1 || (parameter_.is_cpu() && std::has_single_bit(launches_));
+  if (table || !isDense() || !value().has_storage() ||
+      value().unsafeGetTensorImpl()->is_python_dispatch())
+    return;
+  const auto wasInSight = [&] {
+    return !isOurs() || settled_.isOf(value()) ||
+           torch::autograd::impl::post_acc_grad_hooks(parameter_);
+  };
+  writes_.emplace(value(), hasOldAddressWriter_ || (isSample && wasInSight()));
+}
+
+bool Gradient::mayBeWrittenUnseen() const {
+  if (!writes_)
+    return false;
+  const bool isExplained = writes_->hasSeenAddressTaken(value());
+  const bool isWritten = writes_->mayBeWritten(value());
+  hasOldAddressWriter_ |= isWritten && !isExplained && !hasChangedSincePacked();
+  return isWritten;
 }
 
 bool Gradient::isOurs() const {

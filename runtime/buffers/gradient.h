@@ -57,7 +57,7 @@ public:
   void beforeLaunch() const { GradientWatch::beforeKnownAccess(value()); }
   void afterLaunch() const { GradientWatch::afterKnownAccess(value()); }
   void watchForWrites();
-  bool mayBeWrittenUnseen() const { return writes_ && writes_->mayBeWritten(value()); }
+  bool mayBeWrittenUnseen() const;
   void stopWatching() { writes_.reset(); }
 
   /// Whether nobody could tell if it were taken away for the rest of backward.
@@ -117,6 +117,9 @@ private:
   Stamp settled_;
   Stamp packed_;
   std::optional<GradientWatch> writes_;
+  uint64_t launches_ = 0;
+  /// Once a write through an address from before the launch is found, values are always compared.
+  mutable bool hasOldAddressWriter_ = false;
   /// The latest `.grad` that autograd or we allocated.
   Stamp allocated_;
   /// The tensor that `moveInto` took away, and its values if they are still those of the last

@@ -93,13 +93,20 @@ private:
   uint64_t writes_ = 0;
 };
 
-GradientWatch::GradientWatch(const at::Tensor& tensor) : offset_(tensor.storage_offset()) {
+GradientWatch::GradientWatch(const at::Tensor& tensor, bool byValue)
+    : offset_(tensor.storage_offset()) {
   Storage* const known = Storage::of(tensor);
   storage_ = known ? known->shared_from_this() : std::make_shared<Storage>(tensor.storage());
   writes_ = storage_->writes();
   // numpy keeps the address of memory that it shares, and such memory cannot be resized.
-  if (!storage_->restart() || (tensor.is_cpu() && !tensor.storage().resizable()))
+  if (!storage_->restart() || byValue || (tensor.is_cpu() && !tensor.storage().resizable())) {
     checksum_ = checksumOnHost(tensor);
+    storage_->restart();
+  }
+}
+
+bool GradientWatch::hasSeenAddressTaken(const at::Tensor& tensor) const {
+  return Storage::of(tensor) != storage_.get() || storage_->writes() != writes_;
 }
 
 bool GradientWatch::mayBeWritten(const at::Tensor& tensor) const {

@@ -13,10 +13,13 @@ namespace gradplan {
 /// So it reads no values, and never waits for a device. The coordinator's lock guards all watches.
 class GradientWatch {
 public:
-  explicit GradientWatch(const at::Tensor& tensor);
+  /// `byValue`, it compares checksums instead, for which the host waits. That also shows a write
+  /// through an address that was taken earlier.
+  GradientWatch(const at::Tensor& tensor, bool byValue);
 
   /// Also true after a write elsewhere in its storage, or a read through a writable address.
   bool mayBeWritten(const at::Tensor& tensor) const;
+  bool hasSeenAddressTaken(const at::Tensor& tensor) const;
 
   /// Call these around an access that leaves the rest of the tensor's storage alone. Gradients can
   /// be views of one buffer, and their watches then take no notice of it.
@@ -32,7 +35,7 @@ private:
   std::shared_ptr<Storage> storage_;
   int64_t offset_;
   uint64_t writes_ = 0;
-  /// Set instead for memory that cannot be watched.
+  /// Also set for memory that cannot be watched.
   std::optional<int64_t> checksum_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "planner/ir/parameter.h"
 #include "runtime/protocol/transport.h"
 
 #include <set>
@@ -38,6 +39,11 @@ public:
 
   /// Names those that have a gradient and stay local. It names each only once.
   std::optional<std::string> takeComplaint();
+
+  /// Whether the wrapper still holds an adopted parameter that the module has deleted.
+  virtual bool isDeleted(ParameterId id) const = 0;
+  /// Lets go of these, whose ids stay. Call between rounds, on all ranks alike.
+  virtual void release(const ParameterIds& ids) = 0;
 
 private:
   virtual std::vector<LateParameter> list() const = 0;

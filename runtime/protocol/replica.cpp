@@ -97,10 +97,11 @@ Report Replica::report() {
     report.wrapper |= kReviewsMemory;
   for (const ParameterId id : pass.reached)
     report.contributions += digest(id);
-  // A kernel may have written to it. Ranks that are out of inputs have nothing to compare it with.
-  for (ParameterId id = 0; joinPolicy_ && id < weights_.size(); ++id)
-    report.gradients[id] |= reducer.progress().contributions(id) > 0 ? kChanged : 0;
-  for (uint8_t& facts : report.gradients) {
+  for (ParameterId id = 0; id < weights_.size(); ++id) {
+    uint8_t& facts = report.gradients[id];
+    // A kernel may have written to it. Ranks that are out of inputs have nothing to compare with.
+    facts |= joinPolicy_ && reducer.progress().contributions(id) > 0 ? kChanged : 0;
+    facts |= joinPolicy_ || !late || !late->isDeleted(id) ? kKept : 0;
     facts |= pass.sawOtherCallback ? kNeedsCopy : 0;
     facts &= pass.role == Role::Shadow ? ~kOffPlan : ~0;
   }
@@ -158,6 +159,17 @@ std::optional<std::string> Replica::conclude(const Transport& transport, const R
     return complaint;
   host_.warn(*complaint);
   return std::nullopt;
+}
+
+// One that still gets gradients is in use outside the module.
+void Replica::releaseDeleted(const Report& merged) const {
+  ParameterIds ids;
+  for (ParameterId id = 0; id < merged.gradients.size(); ++id) {
+    if (const uint8_t facts = merged.gradients[id]; !(facts & kKept) && !needsMean(facts))
+      ids.push_back(id);
+  }
+  if (!ids.empty())
+    late->release(ids);
 }
 
 // What a callback itself wrote, such as a clipped mean, stays as under DDP.

@@ -72,6 +72,8 @@ public:
   /// would be a warning of drift.
   std::optional<std::string> conclude(const Transport& transport, const Report& merged,
                                       bool allHaveInputs);
+  /// Lets go of the late parameters that all ranks have deleted.
+  void releaseDeleted(const Report& merged) const;
   /// These average what backward passes in final callbacks have added since the round.
   void beginFollowUp();
   void followUp(const Transport& transport, const Report& merged);

@@ -304,6 +304,7 @@ std::optional<std::string> Session::reduce(const Status& status) {
       stage_ = Stage::AwaitsFollowUp;
     if (join_)
       join_->conclude(replica->joinPolicy());
+    replica->releaseDeleted(report);
   }
   if (drift || !violation)
     return drift;

@@ -179,6 +179,64 @@ def test_a_frozen_part_that_is_attached_and_deleted_is_freed(rank):
     assert weight() is None
 
 
+def delete_the_module(model):
+    del model.extra
+
+
+def delete_from_within(model):
+    del model.extra.layers[0].weight
+
+
+def set_to_none(model):
+    model.extra.layers[0].weight = None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"gradient_as_bucket_view": True}, {"memory_budget": "64GiB"}, {"shard_optimizer": True}],
+)
+@on_ranks()
+def test_an_adopted_part_is_freed_once_all_ranks_have_deleted_it(rank, options):
+    for delete in (delete_the_module, delete_from_within, set_to_none):
+        net, solo = PlannedDataParallel(headless(), **options), Solo(headless())
+        optimizer = torch.optim.AdamW(net.parameters(), lr=0.0)
+        net.module.extra, solo.module.extra = drawn(rank, Chain), drawn(0, Chain)
+        weight = weakref.ref(net.module.extra.layers[0].weight.untyped_storage())
+        for index in range(6):
+            if index == 2 + rank:
+                delete(net.module), delete(solo.module)
+            assert (weight() is None) == (index > 3), (delete, index)
+            check_step(net, solo, plain_step, index)
+            optimizer.step()
+
+
+@on_ranks()
+def test_a_trained_adapter_may_be_deleted_and_built_again(rank):
+    net, solo = PlannedDataParallel(headless()), Solo(headless())
+    for lap in range(3):
+        attach(net.module, seed=lap + 10 * rank), attach(solo.module, seed=lap)
+        weight = weakref.ref(net.module.head.weight.untyped_storage())
+        for index in range(2):
+            check_step(net, solo, plain_step, index)
+        net.zero_grad()
+        net.module.head, solo.module.head = nn.Identity(), nn.Identity()
+        for index in range(2):
+            check_step(net, solo, plain_step, index)
+        assert weight() is None
+
+
+@on_ranks()
+def test_an_adopted_part_that_trains_on_outside_the_module_is_still_averaged(rank):
+    net = PlannedDataParallel(headless())
+    attach(net.module, seed=rank)
+    run_step(plain_step, net, rank, 0)
+    head, net.module.head = net.module.head, nn.Identity()
+    for index in range(3):
+        head.zero_grad()
+        run_step(lambda net, *_: cost(head(net(data()))).backward(), net, rank, index)
+        assert_same_on_all_ranks([head.weight.grad])
+
+
 @on_ranks()
 def test_a_peft_adapter_trains_as_one_that_was_there_at_wrapping(rank):
     def adapt(model):

@@ -97,18 +97,19 @@ def test_rounds_in_which_a_rank_is_out_of_inputs_do_not_count(rank, tmp_path):
 
 @on_ranks(device="cpu")
 def test_a_wrong_mean_fails_on_all_ranks(rank, tmp_path):
-    """A late write to an address that was taken before the bucket went is lost, as under DDP."""
+    """A late write to an address that was taken before the bucket went is lost, as under DDP, in
+    a round whose values are not sampled."""
     act_as_if_launched_with(tmp_path, check=9)
     net = PlannedDataParallel(Chain(), bucket_cap_mb=TINY_MB)
 
     def plant():
         ctypes.c_float.from_address(address).value += 1e-3 * rank
 
-    for index in range(2):
+    for index in range(3):
         run_step(plain_step, net, rank, index)
     address = net.module.layers[5].bias.grad.data_ptr()
     with pytest.raises(
-        RuntimeError, match=r"round 3 at 'layers\.5\.bias'.* by up to [45]\.\d+e-0?4"
+        RuntimeError, match=r"round 4 at 'layers\.5\.bias'.* by up to [45]\.\d+e-0?4"
     ):
         cost(net(data(), after_layer=in_backward(plant, at=[0]))).backward()
 

@@ -1,5 +1,7 @@
 """`.grad` and its memory belong to the trainer, unless it has asked for views."""
 
+import ctypes
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -210,6 +212,31 @@ def test_a_write_through_a_numpy_array_from_before_backward_is_repaired(rank):
         cost(net(data(), after_layer=late)).backward()
 
     assert check_training(Chain(), step).counts().repairs == 1
+
+
+@pytest.mark.parametrize("kept", ["flat", "between_steps", "by_a_hook"])
+@on_ranks(device="cpu")
+def test_a_job_that_writes_through_old_addresses_is_repaired(rank, kept):
+    def step(net, rank, index):
+        def note(parameter):
+            addresses[:] = [parameter.grad.data_ptr()]
+
+        def write():
+            if addresses and rank == 1:
+                ctypes.c_float.from_address(addresses[0]).value += 1
+
+        addresses, last = [], net.module.layers[5].bias
+        if kept == "flat":
+            flatten_gradients(net)
+        if kept != "by_a_hook" and last.grad is not None:
+            note(last)
+        with last.register_post_accumulate_grad_hook(note) if kept == "by_a_hook" else ExitStack():
+            cost(net(data(), after_layer=in_backward(write, at=[0]))).backward()
+
+    net, solo = wrap_with_twin(Chain())
+    for index in range(8):
+        check_step(net, solo, step, index, set_to_none=kept != "between_steps")
+    assert net.counts().repairs == 7
 
 
 @on_ranks()

@@ -45,6 +45,7 @@ class Inventory:
         self._module, self._ignored = module, ignored
         # These stay ignored under any name that they get later.
         self._left_out = {p for name, p in all_parameters(module) if _is_ignored(name, ignored)}
+        self._first_names = {name for name, _ in all_parameters(module)}
         self._choose_witnesses()
 
     def parameters(self) -> NamedTensors:
@@ -76,7 +77,7 @@ class Inventory:
         """Notices the changes that call no registration hook."""
         if (
             module is not self._module
-            or any(getattr(owner, name, None) is not p for owner, name, p in self._witnesses)
+            or any(id(getattr(owner(), name, None)) != was for owner, name, was in self._witnesses)
             or any(len(inner() or ()) != length for inner, length in self._lengths)
         ):
             self._module = module
@@ -84,13 +85,22 @@ class Inventory:
             _native.note_module_change()
 
     def _choose_witnesses(self) -> None:
-        modules = list(self._module.modules())
+        parameters = self.parameters()
         # `Module.to` can replace all parameters, so one is enough to watch.
-        held = ((m, *named) for m in modules for named in m.named_parameters(recurse=False))
-        self._witnesses = next(([each] for each in held if each[2].requires_grad), [])
+        names = [name for name, parameter in parameters if parameter.requires_grad][:1]
+        # `del` can take a late one away, at any step of the path to it.
+        names += [name for name, _ in parameters if name not in self._first_names]
+        self._witnesses = set()
+        for name in names:
+            owner: object = self._module
+            for part in name.split("."):
+                member = getattr(owner, part, None)
+                if isinstance(owner, nn.Module):
+                    self._witnesses.add((weakref.ref(owner), part, id(member)))
+                owner = member
         self._lengths = [  # These have `insert`.
             (weakref.ref(inner), len(inner))
-            for inner in modules
+            for inner in self._module.modules()
             if isinstance(inner, nn.ModuleList | nn.Sequential)
         ]
 

@@ -50,7 +50,7 @@ ParameterIds Report::trainable() const {
 }
 
 Route chooseRoute(uint8_t facts, bool launchedInBucket) {
-  if (!(facts & (kDense | kSparse)) || !(facts & kChanged))
+  if (!needsMean(facts))
     return Route::Untouched;
   if (!(facts & kDense))
     return Route::Gather;

@@ -22,6 +22,8 @@ enum GradientFact : uint8_t {
   kTrainable = 1 << 5,
   /// It cannot move into its bucket, so all ranks must keep sending copies.
   kNeedsCopy = 1 << 6,
+  /// Clear only for a late parameter that the module has deleted.
+  kKept = 1 << 7,
 };
 
 /// The same for a wrapper.
@@ -54,7 +56,10 @@ enum class RankFact : uint8_t {
 /// How a gradient becomes the mean.
 enum class Route : uint8_t { Untouched, Bucket, Repair, Gather };
 
-/// Takes the merged facts, so that all ranks choose alike.
+/// These take the merged facts, so that all ranks choose alike.
+inline bool needsMean(uint8_t facts) {
+  return (facts & (kDense | kSparse)) && (facts & kChanged);
+}
 Route chooseRoute(uint8_t facts, bool launchedInBucket);
 
 /// Scatters a number's bits, in the same way in every process, which `llvm::hash_value` may not.

@@ -7,7 +7,7 @@ namespace gradplan {
 Phase phaseOf(llvm::ArrayRef<uint8_t> facts, uint64_t contributions) {
   Phase phase = digest(contributions);
   for (size_t id = 0; id < facts.size(); ++id) {
-    if (chooseRoute(facts[id], /*launchedInBucket=*/false) != Route::Untouched)
+    if (needsMean(facts[id]))
       phase = digest(phase + id);
   }
   return phase;

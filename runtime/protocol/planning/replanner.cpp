@@ -14,7 +14,7 @@ bool Replanner::observe(llvm::ArrayRef<uint8_t> facts, bool fellShort) {
   bool leftPlan = fellShort;
   for (size_t id = 0; id < facts.size(); ++id) {
     leftPlan |= (facts[id] & kOffPlan) != 0;
-    if (chooseRoute(facts[id], /*launchedInBucket=*/false) != Route::Untouched)
+    if (needsMean(facts[id]))
       lastSeen_[id] = round_;
   }
   departures_ = std::min(departures_ + (leftPlan ? 1 : 0), kLongestPatience);
