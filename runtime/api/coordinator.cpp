@@ -4,7 +4,6 @@
 
 #include "runtime/api/coordinator.h"
 
-#include "runtime/api/torch_host.h"
 #include "runtime/protocol/agreement.h"
 
 #include <llvm/Support/BuryPointer.h>
@@ -40,20 +39,48 @@ public:
       llvm::BuryPointer(std::move(model));
   }
 
-  void beforeContribution(ParameterId id) override { relay(&Coordinator::beforeContribution, id); }
-  void afterContribution(ParameterId id, bool isDefined) override {
-    relay(&Coordinator::afterContribution, id, isDefined);
-  }
-  void afterDenseUse(ParameterId table, const at::Tensor& part) override {
-    relay(&Coordinator::afterDenseUse, table, part);
-  }
-
-private:
-  void relay(auto event, const auto&... arguments) const {
+  void beforeContribution(ParameterId id) override {
     if (isInherited(*model))
       return;
     const auto held = get().lock();
-    (get().*event)(*model, arguments...);
+    const std::unique_ptr<BackwardPass>& pass = get().pass_;
+    engine::GraphTask* task = engine::currentTask();
+    if (model->session && task && engine::isOutermost(*task) && !engine::isOver(*task)) {
+      get().notice(*task);
+      TORCH_CHECK(pass && pass->id() == engine::idOf(*task),
+                  "gradplan: two threads ran backward passes through wrapped models at once, so "
+                  "the ranks cannot agree on an order. Run them one after the other.");
+    }
+    TORCH_CHECK(pass || !model->session,
+                "gradplan: cannot find the outermost backward pass. Leave "
+                "torch's RecordFunction callbacks enabled, and run one backward pass at a time.");
+    model->buffers.gradient(id).beforeContribution();
+    model->watcher.beforeContribution(id);
+  }
+
+  void afterContribution(ParameterId id, bool isDefined) override {
+    if (isInherited(*model))
+      return;
+    const auto held = get().lock();
+    const bool adds = isDefined && model->model.tensor(id).requires_grad();
+    model->watcher.afterContribution(id, adds, model->buffers.gradient(id).afterContribution(adds));
+    if (!get().pass_)
+      return;
+    // DDP averages after the callbacks that were queued before its last gradient, and before
+    // others.
+    if (!get().pass_->hasBackwardEnded())
+      get().queueLast(kCallbackGenerations);
+    get().pass_->advance();
+  }
+
+  void afterDenseUse(ParameterId table, const at::Tensor& part) override {
+    const auto held = get().lock();
+    if (isInherited(*model) || !get().pass_)
+      return;
+    if (auto& split = model->buffers.gradient(table).table)
+      split->addDensePart(part);
+    model->replica.reducer.progress().contribute(table);
+    get().pass_->advance();
   }
 };
 
@@ -106,24 +133,23 @@ void Coordinator::admit(const std::shared_ptr<WrappedModel>& model, const Connec
   abandonIfFailed();
   passCollectiveOn(*model->group);
 
-  auto owned = std::make_unique<GroupTransport>(model->group, connection.makeSideBackend,
-                                                model->model.device());
-  GroupTransport* transport = owned.get();
   const auto session = std::make_shared<Session>(
-      std::move(owned), torchHost(), [this, transport] { passCollectiveOn(*transport->group()); });
-  withPublicErrors([&] { requireSameOnAllRanks(*transport, model->describe(connection.buffers)); });
+      std::make_unique<Channel>(model->group, connection.makeSideBackend, model->model.device()),
+      torchHost(), [this, group = model->group.get()] { passCollectiveOn(*group); });
+  withPublicErrors(
+      [&] { requireSameOnAllRanks(session->transport(), model->describe(connection.buffers)); });
 
   BackwardPass::Models candidates = connectedModels();
   std::erase_if(candidates, [&](const auto& other) { return other->group != model->group; });
   const std::shared_ptr<Session> previous = candidates.empty() ? nullptr : candidates[0]->session;
   // The previous one goes on counting collectives for as long as a sharded optimizer holds it.
-  std::erase_if(sessions_, [](const GroupSession& entry) { return entry.session.expired(); });
+  std::erase_if(sessions_, std::mem_fn(&std::weak_ptr<Session>::expired));
   session->succeed(previous.get(), {model, &model->replica});
-  sessions_.push_back({session, transport});
+  sessions_.push_back(session);
 
   candidates.push_back(model);
   for (const auto& candidate : candidates)
-    candidate->join(session->has(candidate->replica) ? session : nullptr, *transport);
+    candidate->join(session->has(candidate->replica) ? session : nullptr);
   std::erase_if(models_,
                 [&](const auto& entry) { return entry.expired() || entry.lock() == model; });
   models_.push_back(model);
@@ -143,8 +169,8 @@ void Coordinator::admitLater(const std::shared_ptr<WrappedModel>& model, Connect
 
 BackwardPass::Models Coordinator::connectedModels() const {
   BackwardPass::Models connected;
-  for (const GroupSession& entry : sessions_) {
-    const std::shared_ptr<Session> session = entry.session.lock();
+  for (const std::weak_ptr<Session>& entry : sessions_) {
+    const std::shared_ptr<Session> session = entry.lock();
     for (const std::weak_ptr<WrappedModel>& known : models_) {
       if (auto model = known.lock(); session && model && model->session == session)
         connected.push_back(std::move(model));
@@ -154,8 +180,8 @@ BackwardPass::Models Coordinator::connectedModels() const {
 }
 
 void Coordinator::passCollectiveOn(const c10d::ProcessGroup& group) {
-  for (const GroupSession& entry : sessions_) {
-    if (const auto session = entry.session.lock(); session && entry.transport->isWithin(group))
+  for (const std::weak_ptr<Session>& entry : sessions_) {
+    if (const auto session = entry.lock(); session && channelOf(*session).isWithin(group))
       session->passCollective();
   }
 }
@@ -164,9 +190,9 @@ void Coordinator::sayGoodbye() {
   const std::unique_lock held(mutex_, std::try_to_lock);
   if (!held)
     return;
-  for (const GroupSession& entry : sessions_) {
-    if (const auto session = entry.session.lock())
-      entry.transport->sayGoodbye();
+  for (const std::weak_ptr<Session>& entry : sessions_) {
+    if (const auto session = entry.lock(); session && channelOf(*session).side())
+      channelOf(*session).side()->sayGoodbye();
   }
 }
 
@@ -247,37 +273,6 @@ void Coordinator::begin(engine::GraphTask& task) {
   if (pass_) // The task may have failed on another thread by now.
     pass_->begin(task);
   watchForPasses(!pass_ || pass_->awaitsForward());
-}
-
-void Coordinator::beforeContribution(WrappedModel& model, ParameterId id) {
-  engine::GraphTask* task = engine::currentTask();
-  if (model.session && task && engine::isOutermost(*task) && !engine::isOver(*task)) {
-    notice(*task);
-    TORCH_CHECK(pass_ && pass_->id() == engine::idOf(*task),
-                "gradplan: two threads ran backward passes through wrapped models at once, so the "
-                "ranks cannot agree on an order. Run them one after the other.");
-  }
-  TORCH_CHECK(pass_ || !model.session,
-              "gradplan: cannot find the outermost backward pass. Leave "
-              "torch's RecordFunction callbacks enabled, and run one backward pass at a time.");
-  model.beforeContribution(id);
-}
-
-void Coordinator::afterContribution(WrappedModel& model, ParameterId id, bool isDefined) {
-  model.afterContribution(id, isDefined);
-  if (!pass_)
-    return;
-  // DDP averages after the callbacks that were queued before its last gradient, and before others.
-  if (!pass_->hasBackwardEnded())
-    queueLast(kCallbackGenerations);
-  pass_->advance();
-}
-
-void Coordinator::afterDenseUse(WrappedModel& model, ParameterId table, const at::Tensor& part) {
-  if (!pass_)
-    return;
-  model.afterDenseUse(table, part);
-  pass_->advance();
 }
 
 void Coordinator::beforeCollective(const TappedCollective& collective) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "runtime/api/backward_pass.h"
-#include "runtime/c10d/group_transport.h"
 
 #include <mutex>
 #include <thread>
@@ -43,13 +42,6 @@ public:
 private:
   class Listener;
 
-  /// A session, which its models and sharded optimizers own.
-  struct GroupSession {
-    std::weak_ptr<Session> session;
-    /// The session's.
-    GroupTransport* transport;
-  };
-
   Coordinator();
 
   static std::unique_ptr<at::ObserverContext> onBackwardNode(const at::RecordFunction& call);
@@ -61,10 +53,6 @@ private:
   /// This rank goes on to a collective, so it is past any rendezvous of those who take part in it.
   void passCollectiveOn(const c10d::ProcessGroup& group);
 
-  void beforeContribution(WrappedModel& model, ParameterId id);
-  void afterContribution(WrappedModel& model, ParameterId id, bool isDefined);
-  void afterDenseUse(WrappedModel& model, ParameterId table, const at::Tensor& part);
-
   void notice(engine::GraphTask& task);
   void begin(engine::GraphTask& task);
   void queueLast(int patience);
@@ -72,7 +60,8 @@ private:
   void release();
 
   std::recursive_mutex mutex_;
-  std::vector<GroupSession> sessions_;
+  /// Their models and sharded optimizers own them.
+  std::vector<std::weak_ptr<Session>> sessions_;
   /// Those that are connected, or wait for their first round to be.
   std::vector<std::weak_ptr<WrappedModel>> models_;
   /// The one that wrapped a model or ran a forward last.

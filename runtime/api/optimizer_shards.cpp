@@ -98,7 +98,7 @@ OptimizerShards::consider(const std::vector<at::Tensor>& parameters, std::string
 
 OptimizerShards::OptimizerShards(const WrappedModel& wrapper, std::string name)
     : name_(std::move(name)), model_(wrapper.model), session_(wrapper.session),
-      transport_(wrapper.transport),
+      channel_(&channelOf(*session_)),
       headroom_(wrapper.shardsOptimizer ? std::nullopt : wrapper.replica.memory.scarceHeadroom()),
       shards_(model_.describe(), headroom_ ? ShardReason::NoRoom : ShardReason::Asked) {}
 
@@ -109,7 +109,7 @@ bool OptimizerShards::covers(const at::Tensor& parameter) const {
 BackwardPass::Models OptimizerShards::wrappers() const {
   BackwardPass::Models found = Coordinator::get().connectedModels();
   std::erase_if(found, [&](const auto& wrapper) {
-    return wrapper->group != transport_->group() ||
+    return wrapper->group != channel_->group() ||
            !wrapper->model.find(model_.tensor(0).unsafeGetTensorImpl());
   });
   return found;
@@ -119,9 +119,9 @@ BackwardPass::Models OptimizerShards::wrappers() const {
 std::optional<std::string> OptimizerShards::obstacleIn(const std::vector<at::Tensor>& parameters,
                                                        StepVote& vote) {
   const auto lock = Coordinator::get().lock();
-  requests_ = transport_->requests(Served::answer);
-  if (!requests_)
+  if (!channel_->side())
     return "the ranks have no side channel, over which one could read another's state";
+  requests_ = &channel_->side()->requests(channel_->timeout(), Served::answer);
   vote.isAveraged = vote.stepped.empty();
   for (const auto& wrapper : wrappers()) {
     if (wrapper->replica.joinPolicy())
@@ -162,7 +162,7 @@ OptimizerShards::beginStep(const std::vector<at::Tensor>& parameters, const std:
     if (const auto reason = obstacle ? std::nullopt : shards_.beginStep(*session_, vote))
       obstacle = inWords(*reason);
   } catch (const Interruption& interruption) {
-    transport_->giveUp();
+    channel_->giveUp();
     interruption.rethrow_nested();
   } catch (const LostContact& error) {
     throw std::runtime_error(compose("gradplan: lost contact with another rank before a step of "
@@ -191,12 +191,12 @@ void OptimizerShards::startServing() {
   Words isAlive(shards_.serial);
   for (const auto& [serial, entry] : served.entries)
     isAlive[serial] = entry.optimizer.expired() ? 0 : 1;
-  served.entries[shards_.serial] = {session_, transport_->group().get(), weak_from_this(), answer};
-  isAlive = transport_->maxOverRanks(std::move(isAlive));
+  served.entries[shards_.serial] = {session_, channel_->group().get(), weak_from_this(), answer};
+  isAlive = channel_->maxOverRanks(std::move(isAlive));
   for (int64_t serial = 0; serial < shards_.serial; ++serial) {
     const auto found = served.entries.find(serial);
     if (found != served.entries.end() && isAlive[serial] == 0 &&
-        found->second.group == transport_->group().get())
+        found->second.group == channel_->group().get())
       dropped.push_back(std::move(served.entries.extract(found).mapped()));
   }
 }
@@ -205,7 +205,9 @@ void OptimizerShards::releaseDeleted() {
   const BackwardPass::Models all = wrappers();
   for (ParameterId id = 0; id < model_.size() && !all.empty(); ++id) {
     const at::Tensor& tensor = model_.tensor(id);
-    const auto has = [&](const auto& each) { return each->model.find(tensor.unsafeGetTensorImpl()); };
+    const auto has = [&](const auto& each) {
+      return each->model.find(tensor.unsafeGetTensorImpl());
+    };
     if (tensor.numel() > 0 && !shards_.ownerOf(id) && llvm::none_of(all, has))
       model_.put(id, model_.name(id), at::empty({0}, tensor.options()));
   }
@@ -240,7 +242,7 @@ void OptimizerShards::endStep() const {
     std::vector<at::Tensor> weights;
     for (const ParameterId id : ids)
       weights.push_back(model_.tensor(id));
-    copyFromRank(transport_->group(), weights, static_cast<int>(owner));
+    copyFromRank(channel_->group(), weights, static_cast<int>(owner));
   }
 }
 

@@ -34,7 +34,7 @@ public:
   bool covers(const at::Tensor& parameter) const;
   bool isNeeded(OptimizerNeeds needs) const { return !headroom_ || leftAfter(needs) < 0; }
   bool isAskedFor() const { return !headroom_; }
-  int rank() const { return transport_->rank(); }
+  int rank() const { return channel_->rank(); }
 
   /// From the first step that is sharded, `answer` gives other ranks this one's state, on a thread
   /// of ours. It is kept until the optimizer is gone on all ranks.
@@ -68,7 +68,7 @@ private:
   std::string name_;
   Model model_;
   std::shared_ptr<Session> session_;
-  GroupTransport* transport_;
+  Channel* channel_;
   PeerRequests* requests_ = nullptr;
   pid_t process_ = getpid();
   /// Empty if the user has asked for sharding.

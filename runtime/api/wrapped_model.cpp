@@ -4,7 +4,6 @@
 #include "planner/ir/error.h"
 #include "planner/ir/text/schedule_text.h"
 #include "planner/report/words.h"
-#include "runtime/api/torch_host.h"
 #include "runtime/c10d/collective_tap.h"
 #include "runtime/memory/budget.h"
 #include "runtime/memory/device_allocator.h"
@@ -115,12 +114,9 @@ std::string WrappedModel::describe(const NamedTensors& moduleBuffers) const {
   return text;
 }
 
-void WrappedModel::join(std::shared_ptr<Session> joined, GroupTransport& channel) {
+void WrappedModel::join(std::shared_ptr<Session> joined) {
   session = std::move(joined);
-  transport = &channel;
-  weights.use(channel);
-  buffers.use(channel);
-  reference.use(channel);
+  weights.channel = buffers.channel = session ? &channelOf(*session) : nullptr;
 }
 
 void WrappedModel::reconfigure(llvm::function_ref<void(BufferSettings&)> change) {
@@ -130,7 +126,7 @@ void WrappedModel::reconfigure(llvm::function_ref<void(BufferSettings&)> change)
 }
 
 void WrappedModel::adoptLateParameters() {
-  if (!session || !transport->canMeet() || engine::currentTask())
+  if (!session || !channelOf(*session).canMeet() || engine::currentTask())
     return;
   late.refresh();
   session->adoptLateParameters(replica);
@@ -147,29 +143,13 @@ void WrappedModel::takeIn(ParameterIds changed) {
   replica.noteNewParameters(changed);
   const OwnCollectives own;
   const at::NoGradGuard noGrad;
-  if (transport->size() > 1)
+  if (session->transport().size() > 1)
     copyFromRank(group, tensors);
 }
 
 void WrappedModel::beginPass(const engine::GraphTask& task, bool createsGraph) {
   lapStart_ = Timeline::now();
   watcher.beginPass(task, createsGraph);
-}
-
-void WrappedModel::beforeContribution(ParameterId id) {
-  buffers.gradient(id).beforeContribution();
-  watcher.beforeContribution(id);
-}
-
-void WrappedModel::afterContribution(ParameterId id, bool isDefined) {
-  const bool adds = isDefined && model.tensor(id).requires_grad();
-  watcher.afterContribution(id, adds, buffers.gradient(id).afterContribution(adds));
-}
-
-void WrappedModel::afterDenseUse(ParameterId table, const at::Tensor& part) {
-  if (auto& split = buffers.gradient(table).table)
-    split->addDensePart(part);
-  replica.reducer.progress().contribute(table);
 }
 
 void WrappedModel::endBackward() {

@@ -7,7 +7,6 @@
 #include "runtime/buffers/gradient_buffers.h"
 #include "runtime/buffers/model_weights.h"
 #include "runtime/buffers/plain_means.h"
-#include "runtime/c10d/group_transport.h"
 #include "runtime/device/round_clock.h"
 #include "runtime/protocol/session.h"
 
@@ -21,6 +20,11 @@ struct Connection {
   NamedTensors buffers;
 };
 
+/// Outside the simulator, each session's transport is one.
+inline Channel& channelOf(const Session& session) {
+  return dynamic_cast<Channel&>(session.transport());
+}
+
 /// The parts of one wrapper, tied together. The coordinator's lock guards it.
 class WrappedModel {
 public:
@@ -31,8 +35,6 @@ public:
   const Group group;
   /// Null before it connects, and once other ranks are known to have dropped it.
   std::shared_ptr<Session> session;
-  /// The session's.
-  GroupTransport* transport = nullptr;
   /// Set while it waits for its first round to connect.
   std::optional<Connection> pendingConnection;
 
@@ -56,15 +58,12 @@ public:
 
   /// What must be the same on all ranks, a line each.
   std::string describe(const NamedTensors& moduleBuffers) const;
-  void join(std::shared_ptr<Session> joined, GroupTransport& channel);
+  void join(std::shared_ptr<Session> joined);
   void reconfigure(llvm::function_ref<void(BufferSettings&)> change);
   /// Call before a forward.
   void adoptLateParameters();
 
   void beginPass(const engine::GraphTask& task, bool createsGraph);
-  void beforeContribution(ParameterId id);
-  void afterContribution(ParameterId id, bool isDefined);
-  void afterDenseUse(ParameterId table, const at::Tensor& part);
   void endBackward();
   void afterAveraging();
   void endPass();

@@ -197,7 +197,8 @@ void Gradient::publish(const at::Tensor& mean, bool mayBorrow) {
     grad.unsafeGetTensorImpl()->set_sizes_and_strides(mean.sizes(), mean.strides());
 }
 
-void Gradient::settle() {
+void Gradient::settle(std::optional<bool> copied) {
+  isCopied = copied.value_or(isCopied);
   settled_ = Stamp(value());
   packed_ = Stamp();
   stopWatching();

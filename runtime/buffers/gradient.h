@@ -81,7 +81,7 @@ public:
   bool takesPlainCopyOf(const at::Tensor& mean) const;
   /// Makes `.grad` equal to `mean`. If it has no memory yet and `mayBorrow`, it shares that.
   void publish(const at::Tensor& mean, bool mayBorrow);
-  void settle();
+  void settle(std::optional<bool> copied = std::nullopt);
 
   /// Whether autograd or we allocated it, and not the trainer.
   bool isOurs() const;

@@ -56,13 +56,14 @@ void GradientBuffers::follow(const Program& program) {
   }
 }
 
+llvm::SmallVector<Gradient*> GradientBuffers::gradientsOf(const ParameterIds& ids) {
+  return llvm::to_vector(llvm::map_range(ids, [&](ParameterId id) { return &gradients_[id]; }));
+}
+
 BucketBuffer GradientBuffers::layOut(const ParameterIds& ids, BufferOptions options) {
-  llvm::SmallVector<Gradient*> members;
-  for (const ParameterId id : ids)
-    members.push_back(&gradients_[id]);
   options.capBytes = settings.capBytes;
   options.wireType = settings.wireType;
-  return {members, options};
+  return {gradientsOf(ids), options};
 }
 
 void GradientBuffers::reserveMemory() {
@@ -114,11 +115,11 @@ void GradientBuffers::launch(size_t bucket, bool blank) {
   std::function<void()> whenDone = watchLaunch ? watchLaunch(bucket) : nullptr;
   auto& [parameters, buffer] = buckets_[bucket];
   if (blank) {
-    buffer.launchBlank(*channel_, spare_);
+    buffer.launchBlank(*channel, spare_);
   } else {
     for (const ParameterId id : parameters)
       gradients_[id].beforeLaunch();
-    buffer.launch(*channel_);
+    buffer.launch(*channel);
     for (const ParameterId id : parameters) {
       gradients_[id].afterLaunch();
       gradients_[id].watchForWrites();
@@ -131,7 +132,7 @@ void GradientBuffers::launch(size_t bucket, bool blank) {
 
 void GradientBuffers::finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) {
   auto& [parameters, buffer] = buckets_[bucket];
-  buffer.wait(*channel_);
+  buffer.wait(*channel);
   llvm::SmallVector<size_t> arrived;
   for (size_t i = 0; i < parameters.size(); ++i) {
     const ParameterId id = parameters[i];
@@ -151,44 +152,30 @@ void GradientBuffers::finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) 
 
 // A repair averages whatever `.grad` holds. That is the whole local gradient, unless the bucket
 // took its first part away.
-BucketBuffer GradientBuffers::beginRepair(const ParameterIds& ids, const BufferOptions& options) {
-  for (const ParameterId id : ids)
-    clearTable(id); // Or the repair would carry parts that `.grad` never got.
-  BucketBuffer buffer = layOut(ids, options);
-  buffer.launch(*channel_);
-  bytesSent_ += buffer.wireBytes();
-  return buffer;
-}
-
-void GradientBuffers::finishRepair(const ParameterIds& ids, BucketBuffer& buffer) {
-  buffer.wait(*channel_);
-  for (size_t i = 0; i < ids.size(); ++i) {
-    if (const auto found = remainders_.find(ids[i]); found != remainders_.end()) {
-      buffer.mean(i).add_(found->second);
-      remainders_.erase(found);
-    }
-  }
-  buffer.publish(llvm::to_vector(llvm::seq<size_t>(0, ids.size())));
-}
-
-void GradientBuffers::repair(const Bucket& bucket) {
-  BucketBuffer buffer = beginRepair(bucket.parameters(), {.pieces = bucket.pieces});
-  finishRepair(bucket.parameters(), buffer);
-}
-
-void GradientBuffers::averageFrugally(llvm::ArrayRef<ParameterIds> packs) {
+void GradientBuffers::repair(llvm::ArrayRef<ParameterIds> packs, bool frugal) {
   std::deque<BucketBuffer> inFlight;
-  for (size_t begun = 0, done = 0; done < packs.size(); ++done) {
-    while (begun < packs.size() && inFlight.size() < kBuffersInFlight)
-      inFlight.push_back(beginRepair(packs[begun++], {.mayWorkInPlace = true}));
-    finishRepair(packs[done], inFlight.front());
+  for (size_t begun = 0; const ParameterIds& ids : packs) {
+    for (; begun < packs.size() && inFlight.size() < kBuffersInFlight; ++begun) {
+      for (const ParameterId id : packs[begun])
+        clearTable(id); // Or the repair would carry parts that `.grad` never got.
+      inFlight.push_back(layOut(packs[begun], {.mayWorkInPlace = frugal}));
+      inFlight.back().launch(*channel);
+    }
+    BucketBuffer& buffer = inFlight.front();
+    buffer.wait(*channel);
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (const at::Tensor remainder = remainders_.lookup(ids[i]); remainders_.erase(ids[i]))
+        buffer.mean(i).add_(remainder);
+    }
+    buffer.publish(llvm::to_vector(llvm::seq<size_t>(0, ids.size())));
+    bytesSent_ += buffer.wireBytes();
     inFlight.pop_front();
   }
 }
 
 void GradientBuffers::runCommHook(const ParameterIds& ids) {
   hooked_.addMissingBuckets(model_, ids, settings.capBytes);
-  bytesSent_ += hooked_.average(*channel_, settings.commHook, ids, gradients_);
+  bytesSent_ += hooked_.average(*channel, settings.commHook, ids, gradients_);
 }
 
 // Rows that no rank sends are zero on all of them, so the mean can take the gradient's own place.
@@ -210,7 +197,7 @@ void GradientBuffers::averageRows(ParameterId table) {
 
 void GradientBuffers::sendRows(ParameterId id, SplitTable& table, const at::Tensor& mean) {
   const int64_t rows =
-      table.sendChangedRows(*channel_, gradients_[id].denseValue(), mean, settings.capBytes);
+      table.sendChangedRows(*channel, gradients_[id].denseValue(), mean, settings.capBytes);
   const int64_t maskBytes = mean.size(0);
   bytesSent_ += maskBytes + (rows * mean.size(1) * mean.element_size());
   if (2 * rows > mean.size(0))
@@ -218,17 +205,14 @@ void GradientBuffers::sendRows(ParameterId id, SplitTable& table, const at::Tens
 }
 
 void GradientBuffers::averageSparse(const ParameterIds& ids) {
-  llvm::SmallVector<Gradient*> sparse;
-  for (const ParameterId id : ids)
-    sparse.push_back(&gradients_[id]);
-  bytesSent_ += gradplan::averageSparse(*channel_, sparse);
+  bytesSent_ += gradplan::averageSparse(*channel, gradientsOf(ids));
 }
 
 ParameterIds GradientBuffers::findDiffering(const ParameterIds& unchanged) const {
   std::vector<at::Tensor> values(unchanged.size());
   llvm::transform(unchanged, values.begin(),
                   [&](ParameterId id) { return gradients_[id].unchangedValue(); });
-  return compareOverRanks(*channel_, unchanged, values, model_.device());
+  return compareOverRanks(*channel, unchanged, values, model_.device());
 }
 
 void GradientBuffers::setAside() {
@@ -236,7 +220,7 @@ void GradientBuffers::setAside() {
     at::Tensor own = std::exchange(model_.tensor(id).mutable_grad(), {});
     if (id == setAside_.size())
       setAside_.push_back(std::move(own));
-    settle(id);
+    gradients_[id].settle();
   }
 }
 

@@ -15,9 +15,8 @@ public:
   BufferSettings settings;
   /// If set, it is called as a bucket is about to go, and what it returns when that is back.
   std::function<std::function<void()>(size_t bucket)> watchLaunch;
-
-  /// Call before the first round, and whenever the group gets another.
-  void use(const Channel& channel) { channel_ = &channel; }
+  /// Set it before the first round, and whenever the group gets another.
+  const Channel* channel = nullptr;
 
   Gradient& gradient(ParameterId id) { return gradients_[id]; }
   llvm::ArrayRef<Gradient> gradients() const { return gradients_; }
@@ -41,16 +40,16 @@ public:
   void launch(size_t bucket, bool blank) override;
   void finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) override;
 
-  void repair(const Bucket& bucket) override;
-  void averageFrugally(llvm::ArrayRef<ParameterIds> packs) override;
+  void repair(llvm::ArrayRef<ParameterIds> packs, bool frugal) override;
   void runCommHook(const ParameterIds& ids) override;
   void averageRows(ParameterId table) override;
   void averageSparse(const ParameterIds& ids) override;
 
   ParameterIds findDiffering(const ParameterIds& unchanged) const override;
 
-  void settle(ParameterId id) override { gradients_[id].settle(); }
-  void setCopied(ParameterId id, bool isCopied) override { gradients_[id].isCopied = isCopied; }
+  void settle(ParameterId id, std::optional<bool> isCopied) override {
+    gradients_[id].settle(isCopied);
+  }
   void setAside() override;
   void restore() override;
   void endPass() override;
@@ -67,16 +66,14 @@ private:
     std::string layout;
   };
 
+  llvm::SmallVector<Gradient*> gradientsOf(const ParameterIds& ids);
   BucketBuffer layOut(const ParameterIds& ids, BufferOptions options);
-  BucketBuffer beginRepair(const ParameterIds& ids, const BufferOptions& options);
-  void finishRepair(const ParameterIds& ids, BucketBuffer& buffer);
   void releaseLazyMemory();
   void clearTable(ParameterId id);
   void sendRows(ParameterId id, SplitTable& table, const at::Tensor& mean);
 
   const Model& model_;
   const Weights& weights_;
-  const Channel* channel_ = nullptr;
   SharedVersions sharedVersions_;
   std::vector<Gradient> gradients_;
   std::vector<PlannedBucket> buckets_;

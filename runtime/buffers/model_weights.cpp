@@ -54,11 +54,11 @@ std::optional<uint64_t> ModelWeights::readChecksum() const {
 }
 
 ParameterIds ModelWeights::findDrifted(const ParameterIds& ids) const {
-  return compareOverRanks(*channel_, ids, tensors(ids), model_.device());
+  return compareOverRanks(*channel, ids, tensors(ids), model_.device());
 }
 
 Link ModelWeights::measureLink(int64_t gradientBytes, std::optional<int64_t> capBytes) const {
-  return gradplan::measureLink(*channel_, model_.device(), gradientBytes, capBytes);
+  return gradplan::measureLink(*channel, model_.device(), gradientBytes, capBytes);
 }
 
 } // namespace gradplan

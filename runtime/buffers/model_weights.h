@@ -12,8 +12,8 @@ class ModelWeights final : public Weights {
 public:
   explicit ModelWeights(const Model& model) : model_(model) {}
 
-  /// Call before the first round, and whenever the group gets another.
-  void use(const Channel& channel) { channel_ = &channel; }
+  /// Set it before the first round, and whenever the group gets another.
+  const Channel* channel = nullptr;
 
   size_t size() const override { return model_.size(); }
   std::string name(ParameterId id) const override { return model_.name(id); }
@@ -38,7 +38,6 @@ private:
   std::vector<at::Tensor> tensors(const ParameterIds& ids) const;
 
   const Model& model_;
-  const Channel* channel_ = nullptr;
   std::optional<Checksum> checksum_;
 };
 

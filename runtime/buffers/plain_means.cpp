@@ -72,7 +72,7 @@ std::optional<ReferenceMeans::WrongMean> PlainMeans::findWrongMean(const Paramet
   Words errors;
   for (const ParameterId id : ids)
     errors.push_back(std::bit_cast<int64_t>(errorOf(id)));
-  errors = channel_->maxOverRanks(std::move(errors));
+  errors = buffers_.channel->maxOverRanks(std::move(errors));
   for (size_t i = 0; i < ids.size(); ++i) {
     if (errors[i] != 0)
       return WrongMean{ids[i], std::bit_cast<double>(errors[i])};
@@ -89,7 +89,7 @@ double PlainMeans::errorOf(ParameterId id) const {
   const at::ScalarType wire = buffers_.settings.wireType.value_or(own);
   const Precision precision = precisionOf(elementSize(wire) < elementSize(own) ? wire : own);
   const auto wide = at::dtype(own == at::kDouble ? at::kDouble : at::kFloat);
-  const double roundings = 2.0 + channel_->size();
+  const double roundings = 2.0 + buffers_.channel->size();
 
   const at::Tensor value = gradient.denseValue();
   const at::Tensor result = value.defined() ? flatOnHost(value) : at::Tensor();
@@ -103,10 +103,10 @@ double PlainMeans::errorOf(ParameterId id) const {
     };
     const at::Tensor sums = at::zeros({2, length}, wide.device(parameter.device()));
     for (const at::Tensor& part : parts) {
-      const at::Tensor term = sliceOf(part) / channel_->nominalSize();
+      const at::Tensor term = sliceOf(part) / buffers_.channel->nominalSize();
       sums.add_(at::stack({term, term.abs()}));
     }
-    channel_->wait(channel_->reduce(sums));
+    buffers_.channel->wait(buffers_.channel->reduce(sums));
 
     const at::Tensor error = (result.defined() ? sums[0] - sliceOf(result) : sums[0]).abs();
     const at::Tensor allowed = ((sums[1] * precision.epsilon) + precision.smallest) * roundings;

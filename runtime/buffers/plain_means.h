@@ -11,9 +11,6 @@ class PlainMeans final : public ReferenceMeans {
 public:
   explicit PlainMeans(GradientBuffers& buffers) : buffers_(buffers) {}
 
-  /// Call before the first round, and whenever the group gets another.
-  void use(const Channel& channel) { channel_ = &channel; }
-
   void beforeLaunch(const ParameterIds& ids) override;
   void afterLaunch(const ParameterIds& ids) override;
   void keepLocalValues() override;
@@ -26,7 +23,6 @@ private:
   double errorOf(ParameterId id) const;
 
   GradientBuffers& buffers_;
-  const Channel* channel_ = nullptr;
   /// Flat, and together the local gradient: what a bucket took away, and what came after.
   llvm::DenseMap<ParameterId, std::vector<at::Tensor>> parts_;
 };

@@ -3,13 +3,10 @@
 #include "planner/ir/error.h"
 #include "planner/ir/program.h"
 #include "runtime/c10d/collective_tap.h"
-#include "runtime/c10d/side/connect.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/Support/MathExtras.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-
-#include <variant>
 
 namespace gradplan {
 namespace {
@@ -63,36 +60,29 @@ at::Tensor asReal(const at::Tensor& tensor) {
 
 class Channel::Pending final : public Transport::Message {
 public:
-  /// A lone rank's is just its words.
-  using Merge = std::variant<Words, std::future<Words>, GroupMessage>;
+  Pending(const Channel& channel, std::future<Words> result)
+      : channel_(channel), result_(std::move(result)) {}
 
-  Pending(const Channel& channel, Merge merge) : channel_(channel), merge_(std::move(merge)) {}
-
-  bool isDue() const override {
-    const auto* result = std::get_if<std::future<Words>>(&merge_);
-    return !result || result->wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  }
+  bool isDue() const override { return !isUnderWayAfter({}); }
 
   Words receive() override {
-    if (const auto* message = std::get_if<GroupMessage>(&merge_)) {
-      channel_.wait(message->work());
-      return message->receive();
-    }
-    auto* result = std::get_if<std::future<Words>>(&merge_);
-    if (!result)
-      return std::get<Words>(std::move(merge_));
     const auto start = std::chrono::steady_clock::now();
-    while (result->wait_for(kSlice) != std::future_status::ready) {
+    while (isUnderWayAfter(kSlice)) {
       channel_.checkWhileWaiting();
       if (std::chrono::steady_clock::now() - start >= channel_.timeout())
         throw LostContact(compose("timed out after {0} ms", channel_.timeout().count()));
     }
-    return result->get();
+    return result_.get();
   }
 
 private:
+  /// False for a deferred one, which does its own waiting.
+  bool isUnderWayAfter(std::chrono::milliseconds limit) const {
+    return result_.wait_for(limit) == std::future_status::timeout;
+  }
+
   const Channel& channel_;
-  Merge merge_;
+  std::future<Words> result_;
 };
 
 // `new_group` would need every rank of the world, so the side channel meets in the group's store.
@@ -107,15 +97,18 @@ Channel::Channel(const Group& group, const SideBackendFactory& makeBackend, c10:
     return;
   }
   const Words own{group->getRank() == 0 ? countWrapInStore(*group) : 0, latestWithoutStore + 1};
-  const Words counts = Pending(*this, GroupMessage(group, device, own, Combine::Max)).receive();
+  const Words counts = merge(own, Combine::Max)->receive();
+  c10::intrusive_ptr<c10d::Store> store;
   if (counts[0] == 0) {
     generation_ = latestWithoutStore = counts[1];
   } else {
     generation_ = counts[0];
-    store_ = c10::make_intrusive<c10d::PrefixStore>(compose("gradplan/{0}", generation_),
-                                                    group->getStore());
+    store = c10::make_intrusive<c10d::PrefixStore>(compose("gradplan/{0}", generation_),
+                                                   group->getStore());
   }
-  side_ = connectSideChannel(group, device, store_, makeBackend);
+  side_ = connectSideChannel(group, device, store, makeBackend);
+  if (store && !side_)
+    inStore_.emplace(store, rank(), size());
 }
 
 bool Channel::isWithin(const c10d::ProcessGroup& other) const {
@@ -192,11 +185,14 @@ void Channel::checkWhileWaiting() const {
 }
 
 std::unique_ptr<Transport::Message> Channel::merge(Words words, Combine combine) const {
+  std::future<Words> result;
   if (isAlone_ || words.empty())
-    return std::make_unique<Pending>(*this, std::move(words));
-  if (side_)
-    return std::make_unique<Pending>(*this, side_->merge(std::move(words), combine));
-  return std::make_unique<Pending>(*this, GroupMessage(group_, device_, words, combine));
+    result = std::async(std::launch::deferred, [words = std::move(words)] { return words; });
+  else if (side_)
+    result = side_->merge(std::move(words), combine);
+  else
+    result = mergeOverGroup(group_, device_, words, combine, std::bind_front(&Channel::wait, this));
+  return std::make_unique<Pending>(*this, std::move(result));
 }
 
 int64_t pieceLength(int64_t elements, int64_t elementBytes, std::optional<int64_t> capBytes,

@@ -1,15 +1,18 @@
 #pragma once
 
-#include "runtime/c10d/group_message.h"
 #include "runtime/c10d/side/side_channel.h"
+#include "runtime/c10d/store_rendezvous.h"
 #include "runtime/protocol/transport.h"
 
 namespace gradplan {
 
 /// The collectives of one process group. Tensors travel over the group itself. The protocol's
 /// messages take the side channel if there is one, and else the group as well.
-class Channel : public SessionTransport {
+class Channel final : public SessionTransport {
 public:
+  /// A collective. `device` is where backward runs, and `makeBackend` may be empty.
+  Channel(const Group& group, const SideBackendFactory& makeBackend, c10::Device device);
+
   const Group& group() const { return group_; }
   /// Whether a collective on `other` takes all of the group's ranks.
   bool isWithin(const c10d::ProcessGroup& other) const;
@@ -35,19 +38,28 @@ public:
   /// Its wait ends at the group's timeout, an interrupt, or the news that a rank has failed.
   std::unique_ptr<Message> merge(Words words, Combine combine) const override;
 
-protected:
-  /// A collective. `device` is where backward runs, and `makeBackend` may be empty.
-  Channel(const Group& group, const SideBackendFactory& makeBackend, c10::Device device);
+  // These are in meetings.cpp.
 
-  /// These are null if there is none.
-  const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
+  void moveTo(Position position) override;
+  /// Warns after 30 s, and throws at the group's timeout.
+  bool meet(Position position) override;
+  /// If not, `meet` takes for granted that all ranks come.
+  bool canMeet() const { return isAlone_ || side_ || inStore_; }
+  bool canAttendAll() const override { return side_ != nullptr; }
+  void attendAll(bool on) override;
+  std::optional<int> findLostRank() override;
+  void giveUp() override;
+
+  /// Null if there is none.
   SideChannel* side() const { return side_.get(); }
-
-  /// Call a few times a second while waiting. Throws on an interrupt, or if a rank has failed.
-  void checkWhileWaiting() const;
 
 private:
   class Pending;
+
+  /// Call a few times a second while waiting. Throws on an interrupt, or if a rank has failed.
+  void checkWhileWaiting() const;
+  /// Returns nothing at the group's timeout.
+  std::optional<Rendezvous::Outcome> attend(auto& rendezvous, Position position) const;
 
   Group group_;
   c10::Device device_;
@@ -55,8 +67,8 @@ private:
   /// Whether waiting for one of the group's collectives holds up the thread, as under Gloo.
   bool waitsOnHost_;
   int64_t generation_ = 0;
-  c10::intrusive_ptr<c10d::Store> store_;
   std::unique_ptr<SideChannel> side_;
+  std::optional<StoreRendezvous> inStore_;
 };
 
 /// The length of the pieces in which a flat tensor is sent: about `pieces` equal ones, within the

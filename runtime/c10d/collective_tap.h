@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/c10d/waiting.h"
+#include "runtime/c10d/torch_host.h"
 
 #include <string_view>
 #include <thread>

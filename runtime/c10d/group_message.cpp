@@ -5,37 +5,28 @@
 #include <span>
 
 namespace gradplan {
-namespace {
-
-constexpr int64_t kBitsInWord = 64;
-
-at::Tensor bitPositions() {
-  return at::arange(kBitsInWord, at::dtype(at::kLong).device(at::kCPU));
-}
-
-} // namespace
 
 // NCCL has no bitwise OR, so for that each bit travels as a byte.
-GroupMessage::GroupMessage(const Group& group, c10::Device device, const Words& words,
-                           Combine combine)
-    : combine_(combine), tensor_(at::tensor(words, at::dtype(at::kLong).device(at::kCPU))) {
+std::future<Words> mergeOverGroup(const Group& group, c10::Device device, const Words& words,
+                                  Combine combine, std::function<void(const Work&)> wait) {
+  const auto onHost = at::dtype(at::kLong).device(at::kCPU);
+  const at::Tensor bits = at::arange(64, onHost);
+  at::Tensor sent = at::tensor(words, onHost);
   if (combine == Combine::Or)
-    tensor_ = tensor_.unsqueeze(1).bitwise_right_shift(bitPositions()).bitwise_and(1).to(at::kByte);
-  tensor_ = tensor_.to(device);
-  std::vector tensors{tensor_};
+    sent = sent.unsqueeze(1).bitwise_right_shift(bits).bitwise_and(1).to(at::kByte);
+  std::vector tensors{sent.to(device)};
   c10d::AllreduceOptions options;
   options.reduceOp = c10d::ReduceOp::MAX;
   const OwnCollectives own;
-  work_ = group->allreduce(tensors, options);
-}
-
-Words GroupMessage::receive() const {
-  await(work_);
-  at::Tensor merged = tensor_.cpu();
-  if (combine_ == Combine::Or)
-    merged = merged.to(at::kLong).bitwise_left_shift(bitPositions()).sum(1);
-  const std::span words(merged.const_data_ptr<int64_t>(), merged.numel());
-  return {words.begin(), words.end()};
+  const Work work = group->allreduce(tensors, options);
+  return std::async(std::launch::deferred, [=, wait = std::move(wait)] {
+    wait(work);
+    at::Tensor merged = tensors.front().cpu();
+    if (combine == Combine::Or)
+      merged = merged.to(at::kLong).bitwise_left_shift(bits).sum(1);
+    const std::span result(merged.const_data_ptr<int64_t>(), merged.numel());
+    return Words(result.begin(), result.end());
+  });
 }
 
 } // namespace gradplan

@@ -17,8 +17,12 @@ public:
   void stop() { end_.emplace(device_); }
 
   bool isReady() const override { return end_ && end_->isReached(); }
-  std::optional<Microseconds> read() const override;
-  std::optional<Microseconds> readLap(ParameterId id) const override;
+  std::optional<Microseconds> read() const override {
+    return end_ ? std::optional(end_->since(start_)) : std::nullopt;
+  }
+  std::optional<Microseconds> readLap(ParameterId id) const override {
+    return laps_.contains(id) ? std::optional(laps_.at(id).since(start_)) : std::nullopt;
+  }
 
 private:
   c10::Device device_;

@@ -22,8 +22,14 @@ std::vector<RankText> distinctTexts(const Transport& transport, llvm::StringRef 
   }
   if (texts.size() < atLeast)
     return {};
-  for (auto& [rank, received] : texts)
-    received = transport.broadcastText(text, ranks[rank][1], rank);
+  for (auto& [rank, received] : texts) {
+    // The sender's words win each maximum.
+    Words words((ranks[rank][1] / 8) + 1, INT64_MIN);
+    if (rank == transport.rank())
+      llvm::copy(text, reinterpret_cast<char*>(words.data()));
+    words = transport.maxOverRanks(std::move(words));
+    received.assign(reinterpret_cast<const char*>(words.data()), ranks[rank][1]);
+  }
   return texts;
 }
 

@@ -51,9 +51,8 @@ public:
   virtual void finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) = 0;
 
   /// Collectives that make gradients their means, whatever the plan's buckets carried.
-  virtual void repair(const Bucket& bucket) = 0;
-  /// With at most `kBuffersInFlight` buffers at a time. A gradient that is alone may need none.
-  virtual void averageFrugally(llvm::ArrayRef<ParameterIds> packs) = 0;
+  /// Each pack gets a buffer. If `frugal`, a gradient that is alone is averaged in its own memory.
+  virtual void repair(llvm::ArrayRef<ParameterIds> packs, bool frugal) = 0;
   virtual void runCommHook(const ParameterIds& ids) = 0;
   virtual void averageRows(ParameterId table) = 0;
   virtual void averageSparse(const ParameterIds& ids) = 0;
@@ -61,9 +60,8 @@ public:
   /// A collective that reads values, and has the same result on all ranks.
   virtual ParameterIds findDiffering(const ParameterIds& unchanged) const = 0;
 
-  /// Takes the gradient, as it is now, for one that all ranks share.
-  virtual void settle(ParameterId id) = 0;
-  virtual void setCopied(ParameterId id, bool isCopied) = 0;
+  /// Takes the gradient, as it is now, for one that all ranks share. `isCopied` changes that state.
+  virtual void settle(ParameterId id, std::optional<bool> isCopied) = 0;
   /// Empties all gradients. `restore` puts back those that the first such call found.
   virtual void setAside() = 0;
   virtual void restore() = 0;

@@ -118,7 +118,7 @@ void Reducer::repair(const Transport& transport, const ParameterIds& ids, const 
   }
   if (!usesSmallBuffers_) {
     for (const Bucket& bucket : bucketsOfReady(parameters, ids, capBytes_))
-      gradients_.repair(bucket);
+      gradients_.repair(bucket.parameters(), /*frugal=*/false);
     return;
   }
   // Only the sizes of those that are being averaged are known to be the same on all ranks.
@@ -127,14 +127,12 @@ void Reducer::repair(const Transport& transport, const ParameterIds& ids, const 
     if (merged.layouts.isUnanimous() ? merged.gradients[id] & kDense : llvm::is_contained(ids, id))
       bytes += parameters[id].bytes();
   }
-  gradients_.averageFrugally(packWithin(parameters, ids, smallBufferBytes(bytes)));
+  gradients_.repair(packWithin(parameters, ids, smallBufferBytes(bytes)), /*frugal=*/true);
 }
 
 void Reducer::settle(const Report& merged) {
-  for (ParameterId id = 0; id < weights_.size(); ++id) {
-    gradients_.settle(id);
-    gradients_.setCopied(id, (merged.gradients[id] & kNeedsCopy) != 0);
-  }
+  for (ParameterId id = 0; id < weights_.size(); ++id)
+    gradients_.settle(id, (merged.gradients[id] & kNeedsCopy) != 0);
 }
 
 } // namespace gradplan

@@ -177,14 +177,14 @@ void Replica::beginFollowUp() {
   reducer.progress().beginRound();
   for (ParameterId id = 0; id < weights_.size(); ++id) {
     if (!reducer.gradients().inspect(id).hasContribution)
-      reducer.gradients().settle(id);
+      reducer.gradients().settle(id, std::nullopt);
   }
 }
 
 void Replica::followUp(const Transport& transport, const Report& merged) {
   reducer.finish(transport, merged);
   for (ParameterId id = 0; id < weights_.size(); ++id)
-    reducer.gradients().settle(id);
+    reducer.gradients().settle(id, std::nullopt);
 }
 
 std::optional<std::string> Replica::violation(llvm::ArrayRef<uint8_t> facts) const {

@@ -53,7 +53,7 @@ void Session::guarded(llvm::function_ref<void()> step) {
       failAlone(interruption.what());
       interruption.rethrow_nested();
     } catch (const LostContact& error) {
-      fail(describeLoss(error) + '\n' + skips_.suspicion());
+      fail(describeLoss(error) + '\n' + suspicion_);
     } catch (const std::exception& error) {
       if (host_.isOutOfMemory(error)) {
         if (!round_)
@@ -162,50 +162,40 @@ void Session::open(Presence presence) {
   if (onRound_)
     onRound_();
   moveTo(positionInRound(rounds_));
-  Opening opening;
   join_ = JoinState::announce(joinPolicies(), presence);
   if (presence != Presence::Unwrapped || join_)
     failedUnwrapped_ = 0;
-  if (join_) {
-    opening.presences.resize(transport_->size());
-    opening.presences[transport_->rank()] = presence;
-  }
-  if (members_.size() > 1) {
-    llvm::SmallVector<WrapperOrder::Entry> entries;
-    for (const Member& member : members_) {
-      const Replica* replica = member.held.get();
-      entries.push_back({!replica, replica && replica->participant.syncs(),
-                         replica ? replica->participant.lastForward() : 0});
-    }
-    opening.wrapperOrder.emplace(entries);
+  std::vector<Presence> presences(join_ ? transport_->size() : 0);
+  if (join_)
+    presences[transport_->rank()] = presence;
+  llvm::SmallVector<Opening::Wrapper> wrappers;
+  for (const Member& member : members_) {
+    const Participant* own = member.held ? &member.held->participant : nullptr;
+    wrappers.push_back({!own, own && own->syncs(), own ? own->lastForward() : 0});
   }
 
-  std::unique_ptr<Transport::Message> merge = transport_->merge(opening.encode(), Combine::Max);
-  OpenRound& round = round_.emplace(OpenRound{std::move(opening), std::move(merge)});
+  const Opening opening(wrappers, presences);
+  OpenRound& round =
+      round_.emplace(OpenRound{opening, transport_->merge(opening.words, Combine::Max)});
   // Only the order of wrappers can come in while backward runs. When it does decides what is late.
-  if (join_ || !round.opening.wrapperOrder || host_.isDeterministic())
+  if (join_ || members_.size() == 1 || host_.isDeterministic())
     awaitLaunchOrder(round);
   if (join_)
-    join_->count(round.opening.presences);
+    join_->count(round.opening.presences());
   transport_->divideBy(join_ ? std::optional(join_->divisor()) : std::nullopt);
 }
 
 LaunchQueue& Session::awaitLaunchOrder(OpenRound& round) {
   if (round.launches)
     return *round.launches;
-  round.opening.decode(round.merge->receive());
-  if (const std::optional<WrapperOrder>& wrapperOrder = round.opening.wrapperOrder) {
-    for (const size_t index : wrapperOrder->launchOrder())
-      round.order.push_back(members_[index].held.get());
-    for (size_t index = members_.size(); index-- > 0;) {
-      if (wrapperOrder->isDroppedEverywhere(index))
-        members_.erase(members_.begin() + static_cast<ptrdiff_t>(index));
-    }
-  } else {
-    round.order.push_back(members_.front().held.get());
+  round.opening.words = round.merge->receive();
+  std::vector<Progress*> progress;
+  for (const size_t index : round.opening.launchOrder())
+    progress.push_back(&round.order.emplace_back(members_[index].held.get())->reducer.progress());
+  for (size_t index = members_.size(); index-- > 0;) {
+    if (round.opening.isDroppedEverywhere(index))
+      members_.erase(members_.begin() + static_cast<ptrdiff_t>(index));
   }
-  std::vector<Progress*> progress(round.order.size());
-  llvm::transform(round.order, progress.begin(), [](Replica* r) { return &r->reducer.progress(); });
   return round.launches.emplace(std::move(progress));
 }
 
@@ -253,20 +243,34 @@ Session::SentStatus Session::close(bool threw, bool callbacksFollow) {
   }
   if (threw)
     status.add(RankFact::Threw, transport_->rank());
-  std::unique_ptr<Transport::Message> merge =
-      transport_->merge(toWords(status.bytes()), Combine::Or);
-  return {std::move(status), std::move(merge)};
+  return {status, transport_->merge(status.words, Combine::Or)};
 }
 
 void Session::receive(SentStatus& sent, bool threw) {
   Status& status = sent.status;
-  copyFromWords(sent.merge->receive(), status.bytes());
+  status.words = sent.merge->receive();
   if (!status.roundsAgree())
     throw std::runtime_error("the ranks have begun different numbers of rounds, because an earlier "
                              "backward pass threw on only some of them");
   const auto failed = status.ranksThat(RankFact::Threw);
   if (std::ssize(failed) != (threw ? transport_->size() : 0))
     throw std::runtime_error(compose("backward threw on {0}, but not on all", nameRanks(failed)));
+}
+
+// A rank that skipped a backward pass has a forward left over. So has one that evaluated with
+// gradients on, or took another batch after a bad one, which is harmless. So this only warns, once.
+void Session::noteLeftForwards(const Status& status) {
+  const llvm::SmallVector<int> suspects = status.ranksThat(RankFact::LeftForward);
+  if (suspects.empty() || std::ssize(suspects) == transport_->size())
+    return;
+  const bool isFirst = suspicion_.empty();
+  suspicion_ = compose("Before round {0}, only {1} ran a forward with gradients on that no "
+                       "backward pass has used, and so may have skipped one.",
+                       rounds_, nameRanks(suspects));
+  if (isFirst) {
+    host_.warn("gradplan: " + suspicion_ +
+               " Skip a backward pass on all ranks or on none, and evaluate under no_grad().");
+  }
 }
 
 llvm::SmallVector<std::pair<Replica*, Report>, 1> Session::readSyncing(const Status& status) const {
@@ -420,7 +424,7 @@ void Session::complete(Presence presence, bool callbacksFollow) {
     SentStatus sent = close(/*threw=*/false, callbacksFollow);
     receive(sent, /*threw=*/false);
     moveTo(positionAfterRound(rounds_));
-    skips_.observe(sent.status, transport_->size(), rounds_, host_);
+    noteLeftForwards(sent.status);
     violation = reduce(sent.status);
     if (auto complaint = reduceLate(sent.status); !violation)
       violation = std::move(complaint);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "runtime/protocol/checks/skip_watch.h"
 #include "runtime/protocol/errors.h"
 #include "runtime/protocol/launch_queue.h"
 #include "runtime/protocol/replica.h"
@@ -29,7 +28,7 @@ public:
   void passCollective() { moveTo(position_ + kPositionsPerCollective); }
   /// Waits until all ranks have come for this, or one has gone past it. Returns whether all came.
   bool meetFor(Meeting meeting);
-  const Transport& transport() const { return *transport_; }
+  SessionTransport& transport() const { return *transport_; }
   /// While on, this rank is out of inputs, and will take part in whatever round the others run.
   void attendAll(bool on);
 
@@ -96,6 +95,7 @@ private:
   SentStatus close(bool threw, bool callbacksFollow = false);
   /// Waits for the status, and throws unless the round ended the same way on all ranks.
   void receive(SentStatus& sent, bool threw);
+  void noteLeftForwards(const Status& status);
   /// The wrappers that any rank syncs, with all ranks' facts.
   llvm::SmallVector<std::pair<Replica*, Report>, 1> readSyncing(const Status& status) const;
   /// Returns the complaint of a strict wrapper, if one has any.
@@ -131,7 +131,8 @@ private:
   std::optional<JoinState> join_;
   std::optional<OpenRound> round_;
   std::optional<SentStatus> abandoned_;
-  SkipWatch skips_;
+  /// The latest suspicion of a skipped backward pass, which may explain a later failure.
+  std::string suspicion_;
   std::string failure_;
 };
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "runtime/protocol/messages/hops.h"
 #include "runtime/protocol/messages/rendezvous.h"
 
 #include <llvm/ADT/ArrayRef.h>
@@ -42,11 +41,11 @@ public:
   /// What turns a sum over the ranks into their mean.
   double share() const { return 1.0 / divisor_.value_or(nominalSize()); }
 
-  Words maxOverRanks(Words numbers) const;
+  Words maxOverRanks(Words numbers) const {
+    return merge(std::move(numbers), Combine::Max)->receive();
+  }
   /// Each rank's numbers, of which all give the same count.
   std::vector<Words> gatherNumbers(llvm::ArrayRef<int64_t> numbers) const;
-  /// The text of `root`, whose size all ranks know.
-  std::string broadcastText(llvm::StringRef text, int64_t size, int root) const;
 
 private:
   std::optional<int> divisor_;
@@ -66,10 +65,6 @@ public:
   /// Tells the other ranks not to wait for this one.
   virtual void giveUp() = 0;
 };
-
-/// Bytes as words, with zeros after them, and back.
-Words toWords(llvm::ArrayRef<uint8_t> bytes);
-void copyFromWords(const Words& words, llvm::MutableArrayRef<uint8_t> bytes);
 
 /// Such as `ranks 1, 3`.
 std::string nameRanks(llvm::ArrayRef<int> ranks);

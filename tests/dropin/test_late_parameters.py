@@ -18,7 +18,7 @@ from gradplan import PlannedDataParallel
 from support.devices import checking
 from support.models import WIDTH, Chain, Parts, cost, data, plain_step
 from support.ranks import assert_same_on_all_ranks, from_all_ranks, on_ranks
-from support.reference import TINY_MB, Solo, check_step, run_step
+from support.reference import TINY_MB, Solo, assert_gradients, check_step, mean_gradients, run_step
 from support.sharding import assert_alike, layers, pair
 from support.warned import warnings_with
 
@@ -200,21 +200,36 @@ def test_an_adopted_part_is_freed_once_all_ranks_have_deleted_it(rank, options):
     for delete in (delete_the_module, delete_from_within, set_to_none):
         net, solo = PlannedDataParallel(headless(), **options), Solo(headless())
         optimizer = torch.optim.AdamW(net.parameters(), lr=0.0)
-        net.module.extra, solo.module.extra = drawn(rank, Chain), drawn(0, Chain)
+        net.module.extra = drawn(rank, Chain)
         weight = weakref.ref(net.module.extra.layers[0].weight.untyped_storage())
         for index in range(6):
             if index == 2 + rank:
-                delete(net.module), delete(solo.module)
+                delete(net.module)
             assert (weight() is None) == (index > 3), (delete, index)
-            check_step(net, solo, plain_step, index)
+            net.zero_grad()
+            run_step(plain_step, net, rank, index)
+            assert_gradients(net.module.body, mean_gradients(solo, plain_step, index))
             optimizer.step()
+
+
+@on_ranks()
+def test_an_ignored_part_is_freed_by_the_forward_after_its_deletion(rank):
+    model = headless()
+    model.extra = nn.Linear(WIDTH, WIDTH, bias=False)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["extra.weight"])
+    net = PlannedDataParallel(model)
+    weight = weakref.ref(model.extra.weight.untyped_storage())
+    del model.extra
+    run_step(plain_step, net, rank, 0)
+    assert weight() is None
 
 
 @on_ranks()
 def test_a_trained_adapter_may_be_deleted_and_built_again(rank):
     net, solo = PlannedDataParallel(headless()), Solo(headless())
     for lap in range(3):
-        attach(net.module, seed=lap + 10 * rank), attach(solo.module, seed=lap)
+        attach(net.module, seed=lap + 10 * rank)
+        attach(solo.module, seed=lap)
         weight = weakref.ref(net.module.head.weight.untyped_storage())
         for index in range(2):
             check_step(net, solo, plain_step, index)

@@ -228,6 +228,8 @@ def test_a_job_that_writes_through_old_addresses_is_repaired(rank, kept):
         addresses, last = [], net.module.layers[5].bias
         if kept == "flat":
             flatten_gradients(net)
+        if kept == "between_steps" and index > 0 and net is solo:
+            last.grad = torch.zeros_like(last)
         if kept != "by_a_hook" and last.grad is not None:
             note(last)
         with last.register_post_accumulate_grad_hook(note) if kept == "by_a_hook" else ExitStack():

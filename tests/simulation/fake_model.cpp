@@ -124,7 +124,7 @@ Link FakeModel::measureLink(int64_t /*gradientBytes*/, std::optional<int64_t> /*
   return slowest;
 }
 
-void FakeModel::settle(ParameterId id) {
+void FakeModel::settle(ParameterId id, std::optional<bool> /*isCopied*/) {
   gradients_[id] = {.value = gradients_[id].value};
 }
 

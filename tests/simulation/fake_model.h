@@ -56,10 +56,7 @@ public:
 
   void launch(size_t bucket, bool blank) override;
   void finishBucket(size_t bucket, llvm::ArrayRef<Route> routes) override;
-  void repair(const Bucket& bucket) override {
-    average(Exchange::Kind::Repair, bucket.parameters());
-  }
-  void averageFrugally(llvm::ArrayRef<ParameterIds> packs) override {
+  void repair(llvm::ArrayRef<ParameterIds> packs, bool /*frugal*/) override {
     for (const ParameterIds& ids : packs)
       average(Exchange::Kind::Repair, ids);
   }
@@ -69,8 +66,7 @@ public:
 
   ParameterIds findDiffering(const ParameterIds& unchanged) const override;
 
-  void settle(ParameterId id) override;
-  void setCopied(ParameterId /*id*/, bool /*isCopied*/) override {}
+  void settle(ParameterId id, std::optional<bool> isCopied) override;
   void setAside() override;
   void restore() override;
   void endPass() override {}

@@ -1,6 +1,5 @@
 #include "runtime/protocol/messages/hops.h"
 #include "runtime/protocol/messages/network_interfaces.h"
-#include "runtime/protocol/messages/opening.h"
 #include "tests/unit/support.h"
 
 #include <bit>
@@ -69,28 +68,6 @@ TEST(Hops, GrowAsTheLogarithm) {
       ASSERT_LE(llvm::count_if(hops, std::mem_fn(&Hop::sends)), std::bit_width(size - 1));
     }
   }
-}
-
-Opening merged(Opening ours, Opening theirs) {
-  Words words = ours.encode();
-  std::ranges::transform(words, theirs.encode(), words.begin(), std::ranges::max);
-  ours.decode(words);
-  return ours;
-}
-
-TEST(Opening, IsEmptyForOneWrapperOutsideJoin) {
-  EXPECT_THAT(Opening().encode(), testing::IsEmpty());
-}
-
-TEST(Opening, CarriesAllItsPartsAtOnce) {
-  const WrapperOrder::Entry idle;
-  const WrapperOrder::Entry syncs{.syncs = true, .lastForward = 1};
-  const Opening all = merged({.wrapperOrder = WrapperOrder({idle, syncs}),
-                              .presences = {Presence::Unwrapped, Presence::Wrapped}},
-                             {.wrapperOrder = WrapperOrder({idle, idle}),
-                              .presences = {Presence::Wrapped, Presence::OutOfInputs}});
-  EXPECT_THAT(all.presences, ElementsAre(Presence::Unwrapped, Presence::OutOfInputs));
-  EXPECT_THAT(all.wrapperOrder.value_or(WrapperOrder({})).launchOrder(), ElementsAre(1));
 }
 
 TEST(Interfaces, FollowNcclsDefault) {

@@ -1,7 +1,7 @@
 #include "runtime/protocol/messages/status.h"
 
 #include "runtime/protocol/checks/idle_watch.h"
-#include "runtime/protocol/messages/wrapper_order.h"
+#include "runtime/protocol/messages/opening.h"
 #include "runtime/protocol/planning/phases.h"
 #include "runtime/protocol/planning/replanner.h"
 #include "tests/unit/support.h"
@@ -11,7 +11,7 @@ namespace {
 
 template <typename Message, typename Combine>
 Message merged(Message a, Message b, Combine combine) {
-  std::ranges::transform(a.bytes(), b.bytes(), a.bytes().begin(), combine);
+  std::ranges::transform(a.words, b.words, a.words.begin(), combine);
   return a;
 }
 
@@ -66,14 +66,29 @@ TEST(Route, FollowsFromTheMergedFacts) {
   EXPECT_EQ(chooseRoute(kDense | kSparse | kChanged, false), Route::Repair);
 }
 
-TEST(WrapperOrder, OrdersWhatAnyRankSyncsByItsLastForward) {
-  const WrapperOrder::Entry idle;
-  const WrapperOrder::Entry dropped{.dropped = true};
-  const auto ranAt = [](uint64_t time) { return WrapperOrder::Entry{false, true, time}; };
-  const WrapperOrder all =
-      merged(WrapperOrder({ranAt(90), ranAt(20), idle, idle, dropped, dropped}),
-             WrapperOrder({ranAt(5), idle, ranAt(4), idle, ranAt(1), dropped}),
-             [](uint8_t a, uint8_t b) { return std::max(a, b); });
+TEST(Opening, IsEmptyForOneWrapperOutsideJoin) {
+  const Opening alone({Opening::Wrapper{.syncs = true}}, {});
+  EXPECT_THAT(alone.words, testing::IsEmpty());
+  EXPECT_THAT(alone.launchOrder(), ElementsAre(0));
+}
+
+TEST(Opening, CarriesAllItsPartsAtOnce) {
+  const Opening::Wrapper idle;
+  const Opening::Wrapper syncs{.syncs = true, .lastForward = 1};
+  const Opening all =
+      merged(Opening({idle, syncs}, {Presence::Unwrapped, Presence::Wrapped}),
+             Opening({idle, idle}, {Presence::Wrapped, Presence::OutOfInputs}), std::ranges::max);
+  EXPECT_THAT(all.presences(), ElementsAre(Presence::Unwrapped, Presence::OutOfInputs));
+  EXPECT_THAT(all.launchOrder(), ElementsAre(1));
+}
+
+TEST(Opening, OrdersWhatAnyRankSyncsByItsLastForward) {
+  const Opening::Wrapper idle;
+  const Opening::Wrapper dropped{.dropped = true};
+  const auto ranAt = [](uint64_t time) { return Opening::Wrapper{false, true, time}; };
+  const Opening all =
+      merged(Opening({ranAt(90), ranAt(20), idle, idle, dropped, dropped}, {}),
+             Opening({ranAt(5), idle, ranAt(4), idle, ranAt(1), dropped}, {}), std::ranges::max);
   EXPECT_THAT(all.launchOrder(), ElementsAre(0, 2, 1));
   EXPECT_FALSE(all.isDroppedEverywhere(4));
   EXPECT_TRUE(all.isDroppedEverywhere(5));

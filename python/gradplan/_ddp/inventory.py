@@ -45,7 +45,7 @@ class Inventory:
         self._module, self._ignored = module, ignored
         # These stay ignored under any name that they get later.
         self._left_out = {p for name, p in all_parameters(module) if _is_ignored(name, ignored)}
-        self._first_names = {name for name, _ in all_parameters(module)}
+        self._wrapped_names = {name for name, _ in self.parameters()}
         self._choose_witnesses()
 
     def parameters(self) -> NamedTensors:
@@ -85,11 +85,12 @@ class Inventory:
             _native.note_module_change()
 
     def _choose_witnesses(self) -> None:
-        parameters = self.parameters()
+        parameters = all_parameters(self._module)
+        self._left_out &= {parameter for _, parameter in parameters}
         # `Module.to` can replace all parameters, so one is enough to watch.
-        names = [name for name, parameter in parameters if parameter.requires_grad][:1]
-        # `del` can take a late one away, at any step of the path to it.
-        names += [name for name, _ in parameters if name not in self._first_names]
+        names = [name for name, parameter in self.parameters() if parameter.requires_grad][:1]
+        # `del` can take a late or ignored one away, at any step of the path to it.
+        names += [name for name, _ in parameters if name not in self._wrapped_names]
         self._witnesses = set()
         for name in names:
             owner: object = self._module

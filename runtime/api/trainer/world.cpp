@@ -1,7 +1,7 @@
 #include "gradplan/world.h"
 
 #include "runtime/api/trainer/nccl_backend.h"
-#include "runtime/c10d/waiting.h"
+#include "runtime/c10d/torch_host.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>

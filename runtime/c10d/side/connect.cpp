@@ -1,10 +1,8 @@
 // The ranks agree on each step over the trainer's group, which is known to work. So none waits long
 // for another that has failed, and a rank that has died shows as soon as it would under DDP.
 
-#include "runtime/c10d/side/connect.h"
-
 #include "planner/ir/error.h"
-#include "runtime/c10d/group_message.h"
+#include "runtime/c10d/side/side_channel.h"
 #include "runtime/c10d/side/sigpipe_guard.h"
 #include "runtime/protocol/messages/network_interfaces.h"
 
@@ -25,52 +23,36 @@ std::string hostOf(c10::intrusive_ptr<c10d::Store> store) {
   return remote ? remote->getHost() : "";
 }
 
-class Connector {
-public:
-  Connector(const Group& group, c10::Device device) : group_(group), device_(device) {}
-
-  /// The last rank on which it holds, if any.
-  std::optional<int> whereAny(bool holds) const {
-    const Words ours{holds ? group_->getRank() : -1};
-    const int64_t rank = GroupMessage(group_, device_, ours, Combine::Max).receive().front();
-    return rank < 0 ? std::nullopt : std::optional(static_cast<int>(rank));
-  }
-
-  bool worksOnAllRanks(llvm::function_ref<void()> step) {
-    std::optional<std::string> own;
-    try {
-      step();
-    } catch (const std::exception& error) {
-      own = llvm::StringRef(messageOf(error)).split('\n').first;
-    }
-    const std::optional<int> failed = whereAny(own.has_value());
-    if (failed && problem_.empty())
-      problem_ = own.value_or(compose("it failed on rank {0}", *failed));
-    return !failed;
-  }
-
-  /// With the first choice of interface.
-  const std::string& problem() const { return problem_; }
-
-private:
-  const Group& group_;
-  c10::Device device_;
-  std::string problem_;
-};
-
 } // namespace
 
 std::unique_ptr<SideChannel> connectSideChannel(const Group& group, c10::Device device,
                                                 const c10::intrusive_ptr<c10d::Store>& store,
                                                 const SideBackendFactory& makeBackend) {
   const SigpipeGuard forGloosThreadsAndOurs;
-  Connector connector(group, device);
+  // Returns -1 if it holds on none.
+  const auto lastRankWhere = [&](bool holds) {
+    return mergeOverGroup(group, device, {holds ? group->getRank() : -1}, Combine::Max).get()[0];
+  };
+  std::string firstProblem;
+  const auto worksOnAllRanks = [&](llvm::function_ref<void()> step) {
+    std::optional<std::string> own;
+    try {
+      step();
+    } catch (const std::exception& error) {
+      own = llvm::StringRef(messageOf(error)).split('\n').first;
+    }
+    const int64_t failed = lastRankWhere(own.has_value());
+    if (failed >= 0 && firstProblem.empty())
+      firstProblem = own.value_or(compose("it failed on rank {0}", failed));
+    return failed < 0;
+  };
+
   llvm::StringSet<> tried;
   std::string interface;
   for (int choice = 0; choice < kInterfaceChoices; ++choice) {
     interface = chooseInterface(choice, hostOf(store)).value_or(interface);
     const bool isNew = tried.insert(interface).second;
-    if (choice > 0 && !connector.whereAny(isNew))
+    if (choice > 0 && lastRankWhere(isNew) < 0)
       continue;
 
     c10::intrusive_ptr<c10d::Backend> backend;
@@ -82,12 +64,12 @@ std::unique_ptr<SideChannel> connectSideChannel(const Group& group, c10::Device 
       backend = makeBackend(c10::make_intrusive<c10d::PrefixStore>(std::to_string(choice), store),
                             group->getRank(), group->getSize(), kConnectTimeout, interface);
     };
-    if (connector.worksOnAllRanks(listen) &&
-        connector.worksOnAllRanks([&] { channel = std::make_unique<SideChannel>(backend); }))
+    if (worksOnAllRanks(listen) &&
+        worksOnAllRanks([&] { channel = std::make_unique<SideChannel>(backend); }))
       return channel;
   }
   if (group->getRank() == 0) {
-    TORCH_WARN("gradplan: the ranks could not open a side channel (", connector.problem(),
+    TORCH_WARN("gradplan: the ranks could not open a side channel (", firstProblem,
                "). Training is correct without one, but on a GPU the host waits for the device "
                "in each step. Set GLOO_SOCKET_IFNAME to an interface that joins the hosts.");
   }

@@ -21,26 +21,6 @@ void PeerRendezvous::hear(int peer, std::optional<Mailbox::Notice> notice) {
   heard_.notify_all();
 }
 
-void PeerRendezvous::moveTo(Position position) {
-  const std::scoped_lock lock(mutex_);
-  rendezvous_.moveTo(position);
-}
-
-void PeerRendezvous::leave() {
-  const std::scoped_lock lock(mutex_);
-  rendezvous_.leave();
-}
-
-void PeerRendezvous::attendAll(bool on) {
-  const std::scoped_lock lock(mutex_);
-  rendezvous_.attendAll(on);
-}
-
-void PeerRendezvous::arrive(Position position) {
-  const std::scoped_lock lock(mutex_);
-  rendezvous_.arrive(position);
-}
-
 std::optional<Rendezvous::Outcome> PeerRendezvous::awaitOutcome(std::chrono::microseconds limit) {
   std::unique_lock lock(mutex_);
   const auto isOver = [&] {

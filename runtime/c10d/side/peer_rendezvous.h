@@ -16,11 +16,13 @@ public:
   PeerRendezvous(const c10::intrusive_ptr<c10d::Backend>& backend, llvm::SmallVector<Hop> hops,
                  llvm::ArrayRef<int> peers, int tag);
 
-  void moveTo(Position position);
-  void leave();
-  void attendAll(bool on);
+  /// Calls one of the `Rendezvous`'s methods.
+  void locked(auto method, auto... arguments) {
+    const std::scoped_lock lock(mutex_);
+    (rendezvous_.*method)(arguments...);
+  }
 
-  void arrive(Position position);
+  void arrive(Position position) { locked(&Rendezvous::arrive, position); }
   /// Nothing if it is still undecided after `limit`. Throws a LostContact if a peer has died.
   std::optional<Rendezvous::Outcome> awaitOutcome(std::chrono::microseconds limit);
 

@@ -54,7 +54,7 @@ PeerRequests& SideChannel::requests(std::chrono::milliseconds timeout,
 
 void SideChannel::sayGoodbye() const {
   if (!peers().hasHeardOfFailure())
-    rendezvous().leave();
+    rendezvous().locked(&Rendezvous::leave);
 }
 
 std::future<Words> SideChannel::merge(Words words, Combine combine) {

@@ -1,11 +1,11 @@
 #pragma once
 
+#include "runtime/c10d/group_message.h"
 #include "runtime/c10d/side/peer_rendezvous.h"
 #include "runtime/c10d/side/peer_requests.h"
 #include "runtime/c10d/side/peer_watch.h"
 
 #include <deque>
-#include <future>
 
 namespace gradplan {
 
@@ -65,5 +65,16 @@ private:
   std::shared_ptr<Shared> shared_;
   std::thread thread_;
 };
+
+/// The public header declares this too, and documents it.
+using SideBackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
+    const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+    std::chrono::milliseconds timeout, const std::string& interface)>;
+
+/// A collective. Tries the host's network interfaces in turn, and returns null on all ranks unless
+/// all have connected. `store` is for this call alone, and `group` reduces tensors on `device`.
+std::unique_ptr<SideChannel> connectSideChannel(const Group& group, c10::Device device,
+                                                const c10::intrusive_ptr<c10d::Store>& store,
+                                                const SideBackendFactory& makeBackend);
 
 } // namespace gradplan

@@ -4,21 +4,36 @@
 
 namespace gradplan {
 
-Words Opening::encode() {
-  Words words;
-  if (wrapperOrder)
-    llvm::append_range(words, wrapperOrder->bytes());
+Opening::Opening(llvm::ArrayRef<Wrapper> wrappers, llvm::ArrayRef<Presence> presences)
+    : listed_(wrappers.size() > 1 ? wrappers.size() : 0) {
+  for (const Wrapper& own : wrappers.take_front(listed_)) {
+    const int64_t earlier = llvm::count_if(wrappers, [&](const Wrapper& other) {
+      return other.syncs && other.lastForward < own.lastForward;
+    });
+    words.insert(words.end(),
+                 {own.dropped ? 0 : 1, own.dropped ? 1 : 0, own.syncs ? earlier + 1 : 0});
+  }
   for (const Presence presence : presences)
     words.push_back(static_cast<int64_t>(presence));
-  return words;
 }
 
-void Opening::decode(llvm::ArrayRef<int64_t> merged) {
-  const int64_t* word = merged.begin();
-  for (uint8_t& byte : wrapperOrder ? wrapperOrder->bytes() : llvm::MutableArrayRef<uint8_t>())
-    byte = *word++;
-  for (Presence& presence : presences)
-    presence = static_cast<Presence>(*word++);
+llvm::SmallVector<size_t> Opening::launchOrder() const {
+  if (listed_ == 0)
+    return {0};
+  llvm::SmallVector<size_t> order;
+  for (size_t wrapper = listed_; wrapper-- > 0;) {
+    if (at(wrapper, kRecency) != 0 && at(wrapper, kGone) == 0)
+      order.push_back(wrapper);
+  }
+  llvm::stable_sort(order, [&](size_t a, size_t b) { return at(a, kRecency) > at(b, kRecency); });
+  return order;
+}
+
+std::vector<Presence> Opening::presences() const {
+  std::vector<Presence> all;
+  for (const int64_t word : llvm::drop_begin(words, listed_ * kColumns))
+    all.push_back(static_cast<Presence>(word));
+  return all;
 }
 
 } // namespace gradplan

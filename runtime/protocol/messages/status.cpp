@@ -1,37 +1,23 @@
 #include "runtime/protocol/messages/status.h"
 
-#include <llvm/Support/Endian.h>
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/Support/MathExtras.h>
 #include <llvm/Support/xxhash.h>
 
+#include <array>
 #include <cassert>
 
 namespace gradplan {
 namespace {
 
-namespace endian = llvm::support::endian;
-
-constexpr size_t kVoteBytes = 2 * sizeof(uint64_t);
-/// A vote on the round's number.
-constexpr size_t kHeaderBytes = kVoteBytes;
+// A status is a vote on the round's number, a bit for each fact of each rank, and the reports.
+// A report is its numbers, then its `WrapperFact`s, then a byte for each gradient.
+constexpr size_t kFirstRankBit = 128;
 constexpr size_t kRankFacts = 4;
-constexpr size_t kLayoutsAt = sizeof(Report::wrapper) + sizeof(Report::contributions);
-constexpr size_t kWeightsAt = kLayoutsAt + kVoteBytes;
-constexpr size_t kReportHeaderBytes = kWeightsAt + kVoteBytes;
+constexpr size_t kReportNumbers = 5;
 
-void writeVote(uint8_t* bytes, Vote vote) {
-  endian::write64le(bytes, vote.ones);
-  endian::write64le(bytes + sizeof(uint64_t), vote.zeros);
-}
-
-Vote readVote(const uint8_t* bytes) {
-  Vote vote;
-  vote.ones = endian::read64le(bytes);
-  vote.zeros = endian::read64le(bytes + sizeof(uint64_t));
-  return vote;
-}
-
-size_t bitmapBytes(int ranks) {
-  return (ranks + 7) / 8;
+size_t bitOf(RankFact fact, int rank) {
+  return kFirstRankBit + (kRankFacts * rank) + static_cast<size_t>(fact);
 }
 
 } // namespace
@@ -58,52 +44,46 @@ Route chooseRoute(uint8_t facts, bool launchedInBucket) {
 }
 
 Status::Status(uint64_t round, int ranks, llvm::ArrayRef<size_t> parametersPerWrapper)
-    : ranks_(ranks), sections_{kHeaderBytes + (kRankFacts * bitmapBytes(ranks))} {
-  for (const size_t parameters : parametersPerWrapper)
-    sections_.push_back(sections_.back() + kReportHeaderBytes + parameters);
-  bytes_.resize(sections_.back());
-  writeVote(bytes_.data(), Vote(round));
-}
-
-bool Status::roundsAgree() const {
-  return readVote(bytes_.data()).isUnanimous();
-}
-
-size_t Status::byteOf(RankFact fact, int rank) const {
-  return kHeaderBytes + (static_cast<size_t>(fact) * bitmapBytes(ranks_)) + (rank / 8);
+    : words{static_cast<int64_t>(round), static_cast<int64_t>(~round)}, ranks_(ranks) {
+  words.resize(llvm::divideCeil(kFirstRankBit + (kRankFacts * ranks), 64));
+  for (const size_t parameters : parametersPerWrapper) {
+    sections_.emplace_back(words.size(), parameters);
+    words.resize(words.size() + kReportNumbers + llvm::divideCeil(1 + parameters, 8));
+  }
 }
 
 void Status::add(RankFact fact, int rank) {
-  bytes_[byteOf(fact, rank)] |= 1 << (rank % 8);
+  words[bitOf(fact, rank) / 64] |= int64_t{1} << (bitOf(fact, rank) % 64);
 }
 
 llvm::SmallVector<int> Status::ranksThat(RankFact fact) const {
   llvm::SmallVector<int> found;
   for (int rank = 0; rank < ranks_; ++rank) {
-    if (bytes_[byteOf(fact, rank)] & (1 << (rank % 8)))
+    if ((words[bitOf(fact, rank) / 64] >> (bitOf(fact, rank) % 64)) & 1)
       found.push_back(rank);
   }
   return found;
 }
 
 void Status::write(size_t wrapper, const Report& report) {
-  uint8_t* section = &bytes_[sections_[wrapper]];
-  assert(sections_[wrapper] + kReportHeaderBytes + report.gradients.size() <=
-         sections_[wrapper + 1]);
-  section[0] = report.wrapper;
-  endian::write64le(section + 1, report.contributions);
-  writeVote(section + kLayoutsAt, report.layouts);
-  writeVote(section + kWeightsAt, report.weights);
-  std::ranges::copy(report.gradients, section + kReportHeaderBytes);
+  assert(report.gradients.size() <= sections_[wrapper].second);
+  const std::array<uint64_t, kReportNumbers> numbers{report.contributions, report.layouts.ones,
+                                                     report.layouts.zeros, report.weights.ones,
+                                                     report.weights.zeros};
+  auto* facts = reinterpret_cast<uint8_t*>(llvm::copy(numbers, &words[sections_[wrapper].first]));
+  facts[0] = report.wrapper;
+  llvm::copy(report.gradients, facts + 1);
 }
 
 Report Status::read(size_t wrapper) const {
-  const uint8_t* section = &bytes_[sections_[wrapper]];
-  return {section[0],
-          endian::read64le(section + 1),
-          {section + kReportHeaderBytes, bytes_.data() + sections_[wrapper + 1]},
-          readVote(section + kLayoutsAt),
-          readVote(section + kWeightsAt)};
+  const auto [start, parameters] = sections_[wrapper];
+  const auto* numbers = reinterpret_cast<const uint64_t*>(&words[start]);
+  const auto* facts = reinterpret_cast<const uint8_t*>(numbers + kReportNumbers);
+  return {facts[0],
+          numbers[0],
+          {facts + 1, facts + 1 + parameters},
+          Vote(numbers[1], numbers[2]),
+          Vote(numbers[3], numbers[4])};
 }
 
 } // namespace gradplan

@@ -1,12 +1,9 @@
 #pragma once
 
 #include "planner/ir/parameter.h"
+#include "runtime/protocol/messages/hops.h"
 
 #include <llvm/ADT/ArrayRef.h>
-#include <llvm/ADT/SmallVector.h>
-
-#include <cstdint>
-#include <vector>
 
 namespace gradplan {
 
@@ -70,6 +67,7 @@ struct Vote {
   /// Abstains.
   Vote() = default;
   explicit Vote(uint64_t number) : ones(number), zeros(~number) {}
+  Vote(uint64_t ones, uint64_t zeros) : ones(ones), zeros(zeros) {}
 
   bool isUnanimous() const { return (ones & zeros) == 0; }
 
@@ -93,15 +91,16 @@ struct Report {
   ParameterIds trainable() const;
 };
 
-/// The one message that ends a round. Ranks merge theirs by a bitwise OR of `bytes()`.
+/// The one message that ends a round.
 class Status {
 public:
   Status(uint64_t round, int ranks, llvm::ArrayRef<size_t> parametersPerWrapper);
 
-  llvm::MutableArrayRef<uint8_t> bytes() { return bytes_; }
+  /// Ranks merge theirs by `Combine::Or`.
+  Words words;
 
   /// False once merged with the status of another round.
-  bool roundsAgree() const;
+  bool roundsAgree() const { return (words[0] & words[1]) == 0; }
 
   void add(RankFact fact, int rank);
   llvm::SmallVector<int> ranksThat(RankFact fact) const;
@@ -110,12 +109,9 @@ public:
   Report read(size_t wrapper) const;
 
 private:
-  size_t byteOf(RankFact fact, int rank) const;
-
   int ranks_;
-  /// Where each wrapper's part starts, and where the last one ends.
-  llvm::SmallVector<size_t> sections_;
-  std::vector<uint8_t> bytes_;
+  /// In words: where each wrapper's part starts, and how many parameters it has.
+  llvm::SmallVector<std::pair<size_t, size_t>> sections_;
 };
 
 } // namespace gradplan

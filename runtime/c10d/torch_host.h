@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/protocol/errors.h"
+#include "runtime/protocol/host.h"
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
@@ -10,6 +11,9 @@ using Work = c10::intrusive_ptr<c10d::Work>;
 
 /// Gloo closes all its connections when a wait times out, so limits are kept by those who call.
 inline constexpr std::chrono::hours kForever(24 * 365 * 10);
+
+/// Gives the protocol torch's warnings, errors and settings.
+const Host& torchHost();
 
 /// Without the backtrace that torch appends.
 const char* messageOf(const std::exception& error);
