@@ -44,8 +44,7 @@ void bindSharding(pybind11::module_& module) {
       .def("covers", &Shards::covers)
       .def("is_asked_for", &Shards::isAskedFor)
       .def("rank", &Shards::rank)
-      .def("is_needed", [](const Shards& self, int64_t newState,
-                           int64_t temporaries) { return self.isNeeded({newState, temporaries}); })
+      .def("is_needed", &Shards::isNeeded)
       .def("begin_step", &Shards::beginStep, WithoutGil())
       .def("end_step", &Shards::endStep, WithoutGil())
       .def("keep_whole", &Shards::keepWhole, WithoutGil())

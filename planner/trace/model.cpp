@@ -85,13 +85,9 @@ std::optional<ParameterId> Model::find(Leaf leaf) const {
   return found == ids_.end() ? std::nullopt : std::optional(found->second);
 }
 
-ParameterIds Model::findAll(llvm::ArrayRef<Leaf> leaves) const {
-  ParameterIds ids;
-  for (const Leaf leaf : leaves) {
-    if (const auto id = find(leaf))
-      ids.push_back(*id);
-  }
-  return ids;
+std::vector<at::Tensor> Model::tensors(const ParameterIds& ids) const {
+  const auto chosen = llvm::map_range(ids, [&](ParameterId id) { return tensors_[id]; });
+  return {chosen.begin(), chosen.end()};
 }
 
 std::string Model::commonOwner(llvm::ArrayRef<ParameterId> ids) const {

@@ -47,8 +47,19 @@ public:
   std::string name(ParameterId id) const;
 
   std::optional<ParameterId> find(Leaf leaf) const;
-  /// Leaves out those of other models.
-  ParameterIds findAll(llvm::ArrayRef<Leaf> leaves) const;
+  std::optional<ParameterId> find(const at::Tensor& tensor) const {
+    return find(tensor.unsafeGetTensorImpl());
+  }
+  /// Takes leaves or tensors, and leaves out those of other models.
+  ParameterIds findAll(const auto& leaves) const {
+    ParameterIds ids;
+    for (const auto& leaf : leaves) {
+      if (const auto id = find(leaf))
+        ids.push_back(*id);
+    }
+    return ids;
+  }
+  std::vector<at::Tensor> tensors(const ParameterIds& ids) const;
 
   /// The innermost module that holds them all.
   std::string commonOwner(llvm::ArrayRef<ParameterId> ids) const;

@@ -5,6 +5,9 @@ from enum import Enum
 from torch import Tensor, dtype
 from torch.distributed import GradBucket, ProcessGroup, Store
 
+_Named = Sequence[tuple[str, Tensor]]
+_SideBackendFactory = Callable[[Store, int, int, timedelta, str], object]
+
 class MismatchError(ValueError, RuntimeError): ...
 
 class Counts:
@@ -49,17 +52,9 @@ class DataParallel:
         audited_rounds: int,
         times_rounds: bool,
     ) -> None: ...
-    def connect(
-        self,
-        make_side_backend: Callable[[Store, int, int, timedelta, str], object] | None,
-        buffers: Sequence[tuple[str, Tensor]],
-        /,
-    ) -> None: ...
+    def connect(self, side: _SideBackendFactory | None, buffers: _Named, /) -> None: ...
     def connect_in_first_round(
-        self,
-        make_side_backend: Callable[[Store, int, int, timedelta, str], object] | None,
-        buffers: Sequence[tuple[str, Tensor]],
-        /,
+        self, side: _SideBackendFactory | None, buffers: _Named, /
     ) -> None: ...
     def is_connected(self) -> bool: ...
     def watch_parameters(self, list: Callable[[], Sequence[tuple[str, Tensor]]], /) -> None: ...

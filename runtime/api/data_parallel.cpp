@@ -34,12 +34,6 @@ JoinPolicy joinPolicyOf(UnevenInputs policy) {
           asPartOfRound(std::move(policy.afterRound))};
 }
 
-ParameterIds idsIn(const Model& model, at::TensorList parameters) {
-  std::vector<Leaf> leaves(parameters.size());
-  llvm::transform(parameters, leaves.begin(), std::mem_fn(&at::Tensor::unsafeGetTensorImpl));
-  return model.findAll(leaves);
-}
-
 std::shared_ptr<Budget> makeBudget(const NamedTensors& parameters, const Options& options) {
   if (!options.memoryBudget)
     return nullptr;
@@ -231,7 +225,7 @@ std::optional<std::string> DataParallel::explain() const {
 
 std::optional<AuditResult> DataParallel::audit() const {
   const auto lock = Coordinator::get().lock();
-  const std::optional<Audit>& audit = model_->replica.audit;
+  const Audit* audit = model_->replica.audit.get();
   if (!audit)
     return std::nullopt;
   return AuditResult{audit->isOver(), audit->hasFailed(), audit->verdict(),
@@ -275,10 +269,10 @@ afterOptimizerStep(int64_t optimizer, const std::function<std::vector<at::Tensor
 
   const std::vector<at::Tensor> stepped = parameters();
   if (llvm::any_of(others,
-                   [&](const auto& other) { return !idsIn(other->model, stepped).empty(); }))
+                   [&](const auto& other) { return !other->model.findAll(stepped).empty(); }))
     return std::nullopt;
   for (const auto& suspect : suspects) {
-    if (auto complaint = suspect->replica.complainOfStep(idsIn(suspect->model, stepped)))
+    if (auto complaint = suspect->replica.complainOfStep(suspect->model.findAll(stepped)))
       return complaint;
   }
   return std::nullopt;

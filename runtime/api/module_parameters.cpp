@@ -21,7 +21,7 @@ void ModuleParameters::refresh() {
   for (const auto& [name, tensor] : *listed) {
     if (!seen.insert(tensor.unsafeGetTensorImpl()).second)
       continue;
-    if (const std::optional<ParameterId> id = model_.find(tensor.unsafeGetTensorImpl()))
+    if (const std::optional<ParameterId> id = model_.find(tensor))
       presentNames_[*id] = name;
     else
       unknown_.push_back({name, decltype(Unknown::tensor)(tensor.getIntrusivePtr())});

@@ -87,7 +87,7 @@ OptimizerShards::consider(const std::vector<at::Tensor>& parameters, std::string
       continue;
     int64_t elements = 0;
     for (const at::Tensor& parameter : parameters)
-      elements += wrapper->model.find(parameter.unsafeGetTensorImpl()) ? parameter.numel() : 0;
+      elements += wrapper->model.find(parameter) ? parameter.numel() : 0;
     if (elements > 0 && elements >= most) {
       most = elements;
       best = std::move(wrapper);
@@ -102,15 +102,10 @@ OptimizerShards::OptimizerShards(const WrappedModel& wrapper, std::string name)
       headroom_(wrapper.shardsOptimizer ? std::nullopt : wrapper.replica.memory.scarceHeadroom()),
       shards_(model_.describe(), headroom_ ? ShardReason::NoRoom : ShardReason::Asked) {}
 
-bool OptimizerShards::covers(const at::Tensor& parameter) const {
-  return model_.find(parameter.unsafeGetTensorImpl()).has_value();
-}
-
 BackwardPass::Models OptimizerShards::wrappers() const {
   BackwardPass::Models found = Coordinator::get().connectedModels();
   std::erase_if(found, [&](const auto& wrapper) {
-    return wrapper->group != channel_->group() ||
-           !wrapper->model.find(model_.tensor(0).unsafeGetTensorImpl());
+    return wrapper->group != channel_->group() || !wrapper->model.find(model_.tensor(0));
   });
   return found;
 }
@@ -130,7 +125,7 @@ std::optional<std::string> OptimizerShards::obstacleIn(const std::vector<at::Ten
       return "a communication hook may leave the ranks with different gradients";
     const int64_t rounds = wrapper->replica.counts().rounds;
     const auto holdsMean = [&](const at::Tensor& parameter) {
-      const std::optional<ParameterId> id = wrapper->model.find(parameter.unsafeGetTensorImpl());
+      const std::optional<ParameterId> id = wrapper->model.find(parameter);
       return !parameter.grad().defined() ||
              (id && !wrapper->buffers.gradient(*id).hasContribution());
     };
@@ -147,7 +142,7 @@ OptimizerShards::beginStep(const std::vector<at::Tensor>& parameters, const std:
   vote.hasLoaded = hasLoaded;
   ParameterIds ids;
   for (const at::Tensor& parameter : parameters) {
-    const std::optional<ParameterId> id = model_.find(parameter.unsafeGetTensorImpl());
+    const std::optional<ParameterId> id = model_.find(parameter);
     TORCH_INTERNAL_ASSERT(id);
     vote.optimizer = digest(vote.optimizer) + ids.emplace_back(*id);
     if (parameter.grad().defined())
@@ -205,9 +200,7 @@ void OptimizerShards::releaseDeleted() {
   const BackwardPass::Models all = wrappers();
   for (ParameterId id = 0; id < model_.size() && !all.empty(); ++id) {
     const at::Tensor& tensor = model_.tensor(id);
-    const auto has = [&](const auto& each) {
-      return each->model.find(tensor.unsafeGetTensorImpl());
-    };
+    const auto has = [&](const auto& each) { return each->model.find(tensor); };
     if (tensor.numel() > 0 && !shards_.ownerOf(id) && llvm::none_of(all, has))
       model_.put(id, model_.name(id), at::empty({0}, tensor.options()));
   }
@@ -216,12 +209,8 @@ void OptimizerShards::releaseDeleted() {
 void OptimizerShards::show(const Sharding& sharding) const {
   for (const auto& wrapper : wrappers()) {
     Sharding own = sharding;
-    for (Broadcast& broadcast : own.broadcasts) {
-      std::vector<Leaf> leaves;
-      for (const ParameterId id : broadcast.parameters)
-        leaves.push_back(model_.tensor(id).unsafeGetTensorImpl());
-      broadcast.parameters = wrapper->model.findAll(leaves);
-    }
+    for (Broadcast& broadcast : own.broadcasts)
+      broadcast.parameters = wrapper->model.findAll(model_.tensors(broadcast.parameters));
     wrapper->showSharding(shards_.serial, own);
   }
 }
@@ -238,12 +227,8 @@ void OptimizerShards::keepWhole(const std::string& reason) {
 }
 
 void OptimizerShards::endStep() const {
-  for (const auto& [owner, ids] : shards_.due()) {
-    std::vector<at::Tensor> weights;
-    for (const ParameterId id : ids)
-      weights.push_back(model_.tensor(id));
-    copyFromRank(channel_->group(), weights, static_cast<int>(owner));
-  }
+  for (const auto& [owner, ids] : shards_.due())
+    copyFromRank(channel_->group(), model_.tensors(ids), static_cast<int>(owner));
 }
 
 PeerRequests::Parts OptimizerShards::ask(int owner, uint32_t question) const {

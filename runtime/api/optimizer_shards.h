@@ -7,13 +7,6 @@
 
 namespace gradplan {
 
-/// What an optimizer takes on the device if its state is whole.
-struct OptimizerNeeds {
-  /// Beyond what it holds already.
-  int64_t newState = 0;
-  int64_t temporaries = 0;
-};
-
 /// The part of sharding one optimizer that involves other ranks. Its owner keeps the state.
 ///
 /// The trainer's thread calls it, and any thread may call `ask`. Do not hold the GIL.
@@ -31,8 +24,11 @@ public:
   OptimizerShards(const WrappedModel& wrapper, std::string name);
 
   /// Whether the parameter is the wrapper's, and so can have an owner.
-  bool covers(const at::Tensor& parameter) const;
-  bool isNeeded(OptimizerNeeds needs) const { return !headroom_ || leftAfter(needs) < 0; }
+  bool covers(const at::Tensor& parameter) const { return model_.find(parameter).has_value(); }
+  /// Takes what the whole optimizer would add to the device, for good and during a step.
+  bool isNeeded(int64_t newState, int64_t temporaries) const {
+    return !headroom_ || headroom_->after(newState, temporaries) < 0;
+  }
   bool isAskedFor() const { return !headroom_; }
   int rank() const { return channel_->rank(); }
 
@@ -54,9 +50,6 @@ public:
   PeerRequests::Parts ask(int owner, uint32_t question) const;
 
 private:
-  int64_t leftAfter(OptimizerNeeds needs) const {
-    return headroom_.value_or(Headroom()).after(needs.newState, needs.temporaries);
-  }
   /// Those of the group that have the first of the parameters. The first may have been replaced.
   BackwardPass::Models wrappers() const;
   std::optional<std::string> obstacleIn(const std::vector<at::Tensor>& parameters, StepVote& vote);

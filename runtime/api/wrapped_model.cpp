@@ -4,6 +4,7 @@
 #include "planner/ir/error.h"
 #include "planner/ir/text/schedule_text.h"
 #include "planner/report/words.h"
+#include "runtime/buffers/plain_means.h"
 #include "runtime/c10d/collective_tap.h"
 #include "runtime/memory/budget.h"
 #include "runtime/memory/device_allocator.h"
@@ -57,7 +58,7 @@ std::string describeOptions(const Options& options) {
 WrappedModel::WrappedModel(const NamedTensors& parameters, Group group, const Options& options,
                            const std::weak_ptr<ContributionListener>& listener)
     : group(std::move(group)), model(makeModel(parameters)), weights(model),
-      buffers(model, weights, bufferSettingsOf(options)), reference(buffers),
+      buffers(model, weights, bufferSettingsOf(options)),
       replica(weights, buffers, torchHost(),
               {bucketCapOf(options), options.plan, options.strict, options.gradientsAsViews}),
       watcher(model, replica, listener, options.syncUnwrapped),
@@ -65,7 +66,7 @@ WrappedModel::WrappedModel(const NamedTensors& parameters, Group group, const Op
       options_(describeOptions(options)) {
   replica.late = &late;
   if (options.auditedRounds > 0)
-    replica.audit.emplace(weights, reference, options.auditedRounds);
+    replica.audit = std::make_unique<PlainMeans>(weights, buffers, options.auditedRounds);
   if (options.timesRounds)
     clock_.emplace();
   if (const auto& given = replica.plans.schedule(); given && given->program.sharding)
@@ -133,18 +134,15 @@ void WrappedModel::adoptLateParameters() {
 }
 
 void WrappedModel::takeIn(ParameterIds changed) {
-  std::vector<at::Tensor> tensors;
-  for (const ParameterId id : changed) {
+  for (const ParameterId id : changed)
     buffers.adopt(id);
-    tensors.push_back(model.tensor(id));
-  }
   watcher.refreshHooks();
   std::erase_if(changed, [&](ParameterId id) { return !model.tensor(id).requires_grad(); });
   replica.noteNewParameters(changed);
   const OwnCollectives own;
   const at::NoGradGuard noGrad;
   if (session->transport().size() > 1)
-    copyFromRank(group, tensors);
+    copyFromRank(group, model.tensors(changed));
 }
 
 void WrappedModel::beginPass(const engine::GraphTask& task, bool createsGraph) {

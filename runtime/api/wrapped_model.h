@@ -6,7 +6,6 @@
 #include "runtime/autograd/model_watcher.h"
 #include "runtime/buffers/gradient_buffers.h"
 #include "runtime/buffers/model_weights.h"
-#include "runtime/buffers/plain_means.h"
 #include "runtime/device/round_clock.h"
 #include "runtime/protocol/session.h"
 
@@ -41,7 +40,6 @@ public:
   Model model;
   ModelWeights weights;
   GradientBuffers buffers;
-  PlainMeans reference;
   Replica replica;
   ModelWatcher watcher;
   ModuleParameters late;

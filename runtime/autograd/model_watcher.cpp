@@ -72,7 +72,7 @@ bool ModelWatcher::reachesOwnParameter(All watchers) const {
     return llvm::none_of(watchers, [&](const ModelWatcher* other) {
       const Role role = other->participant_.role();
       return (role == Role::Synced || role == Role::Local || other->serial_ > serial_) &&
-             other->model_.find(model_.tensor(id).unsafeGetTensorImpl());
+             other->model_.find(model_.tensor(id));
     });
   };
   return pass_.revisited || llvm::any_of(pass_.targets, isOurs) ||

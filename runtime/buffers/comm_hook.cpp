@@ -4,7 +4,6 @@
 #include "planner/cost/cost_model.h"
 #include "runtime/c10d/collective_tap.h"
 
-#include <llvm/ADT/BitVector.h>
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
 namespace gradplan {
@@ -41,26 +40,19 @@ std::shared_ptr<c10d::GradBucket> describe(size_t index, size_t count, const at:
 
 } // namespace
 
-void HookedBuckets::addMissingBuckets(const Model& model, ParameterIds wanted,
-                                      std::optional<int64_t> capBytes) {
-  llvm::BitVector placed(model.size());
-  for (const ParameterIds& bucket : buckets_)
-    llvm::for_each(bucket, [&](ParameterId id) { placed.set(id); });
-  std::erase_if(wanted, [&](ParameterId id) { return placed[id]; });
-  if (wanted.empty())
-    return;
-  for (const Bucket& bucket :
-       bucketsOfReady(model.describe(), wanted, capBytes.value_or(kDdpBucketBytes)))
-    buckets_.push_back(bucket.parameters());
-}
-
-int64_t HookedBuckets::average(const Channel& channel, const DeferredCommHook& hook,
-                               const ParameterIds& wanted,
+int64_t HookedBuckets::average(const Channel& channel, const BufferSettings& settings,
+                               const Model& model, const ParameterIds& wanted,
                                llvm::MutableArrayRef<Gradient> gradients) {
-  llvm::BitVector isWanted(gradients.size());
-  for (const ParameterId id : wanted)
-    isWanted.set(id);
+  ParameterIds unplaced;
+  llvm::copy_if(wanted, std::back_inserter(unplaced),
+                [&](ParameterId id) { return placed_.insert(id).second; });
+  if (!unplaced.empty()) {
+    for (const Bucket& bucket :
+         bucketsOfReady(model.describe(), unplaced, settings.capBytes.value_or(kDdpBucketBytes)))
+      buckets_.push_back(bucket.parameters());
+  }
 
+  const llvm::DenseSet<ParameterId> isWanted(wanted.begin(), wanted.end());
   struct Handed {
     BucketBuffer buffer;
     at::Tensor flat;
@@ -78,7 +70,7 @@ int64_t HookedBuckets::average(const Channel& channel, const DeferredCommHook& h
     TORCH_CHECK(!bucket.buffer.hadMisfit(),
                 "some parameters were cast or moved after the "
                 "communication hook had seen them, so its buckets no longer fit");
-    bucket.answer = hook(describe(index, buckets_.size(), bucket.flat, members));
+    bucket.answer = settings.commHook(describe(index, buckets_.size(), bucket.flat, members));
     started.awaitAll();
   }
 
@@ -89,7 +81,7 @@ int64_t HookedBuckets::average(const Channel& channel, const DeferredCommHook& h
     bytes += bucket.buffer.wireBytes();
     llvm::SmallVector<size_t> toPublish;
     for (size_t i = 0; i < buckets_[index].size(); ++i) {
-      if (isWanted[buckets_[index][i]])
+      if (isWanted.contains(buckets_[index][i]))
         toPublish.push_back(i);
     }
     bucket.buffer.publish(toPublish);

@@ -4,6 +4,8 @@
 #include "runtime/buffers/bucket_buffer.h"
 #include "runtime/buffers/settings.h"
 
+#include <llvm/ADT/DenseSet.h>
+
 namespace gradplan {
 
 /// Hands gradients to the trainer's communication hook, once backward has ended.
@@ -13,15 +15,14 @@ namespace gradplan {
 /// the next goes. Its answer may still wait for a later bucket.
 class HookedBuckets {
 public:
-  /// Call first, in each round.
-  void addMissingBuckets(const Model& model, ParameterIds wanted, std::optional<int64_t> capBytes);
   /// Replaces the `wanted` gradients with what the hook makes of them. Returns how many bytes it
   /// was given.
-  int64_t average(const Channel& channel, const DeferredCommHook& hook, const ParameterIds& wanted,
-                  llvm::MutableArrayRef<Gradient> gradients);
+  int64_t average(const Channel& channel, const BufferSettings& settings, const Model& model,
+                  const ParameterIds& wanted, llvm::MutableArrayRef<Gradient> gradients);
 
 private:
   std::vector<ParameterIds> buckets_;
+  llvm::DenseSet<ParameterId> placed_;
 };
 
 } // namespace gradplan

@@ -174,8 +174,7 @@ void GradientBuffers::repair(llvm::ArrayRef<ParameterIds> packs, bool frugal) {
 }
 
 void GradientBuffers::runCommHook(const ParameterIds& ids) {
-  hooked_.addMissingBuckets(model_, ids, settings.capBytes);
-  bytesSent_ += hooked_.average(*channel, settings.commHook, ids, gradients_);
+  bytesSent_ += hooked_.average(*channel, settings, model_, ids, gradients_);
 }
 
 // Rows that no rank sends are zero on all of them, so the mean can take the gradient's own place.

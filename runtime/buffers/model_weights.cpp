@@ -36,14 +36,8 @@ uint64_t ModelWeights::hashLayouts() const {
       llvm::StringRef(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)));
 }
 
-std::vector<at::Tensor> ModelWeights::tensors(const ParameterIds& ids) const {
-  std::vector<at::Tensor> chosen(ids.size());
-  llvm::transform(ids, chosen.begin(), [&](ParameterId id) { return model_.tensor(id); });
-  return chosen;
-}
-
 void ModelWeights::beginChecksum(const ParameterIds& ids) {
-  const at::Tensor value = checksum(tensors(ids), model_.device());
+  const at::Tensor value = checksum(model_.tensors(ids), model_.device());
   checksum_ = {value.to(at::device(at::kCPU), /*non_blocking=*/true), Timestamp(model_.device())};
 }
 
@@ -54,7 +48,7 @@ std::optional<uint64_t> ModelWeights::readChecksum() const {
 }
 
 ParameterIds ModelWeights::findDrifted(const ParameterIds& ids) const {
-  return compareOverRanks(*channel, ids, tensors(ids), model_.device());
+  return compareOverRanks(*channel, ids, model_.tensors(ids), model_.device());
 }
 
 Link ModelWeights::measureLink(int64_t gradientBytes, std::optional<int64_t> capBytes) const {

@@ -35,8 +35,6 @@ private:
     Timestamp arrival;
   };
 
-  std::vector<at::Tensor> tensors(const ParameterIds& ids) const;
-
   const Model& model_;
   std::optional<Checksum> checksum_;
 };

@@ -6,8 +6,6 @@
 #include <ATen/ATen.h>
 #include <ATen/Dispatch.h>
 
-#include <bit>
-
 namespace gradplan {
 namespace {
 
@@ -65,19 +63,6 @@ void PlainMeans::afterLaunch(const ParameterIds& ids) {
 void PlainMeans::keepLocalValues() {
   for (ParameterId id = 0; id < buffers_.gradients().size(); ++id)
     keepPart(id);
-}
-
-std::optional<ReferenceMeans::WrongMean> PlainMeans::findWrongMean(const ParameterIds& ids) {
-  // Numbers that are not negative have the order of their bits.
-  Words errors;
-  for (const ParameterId id : ids)
-    errors.push_back(std::bit_cast<int64_t>(errorOf(id)));
-  errors = buffers_.channel->maxOverRanks(std::move(errors));
-  for (size_t i = 0; i < ids.size(); ++i) {
-    if (errors[i] != 0)
-      return WrongMean{ids[i], std::bit_cast<double>(errors[i])};
-  }
-  return std::nullopt;
 }
 
 // Each rank's term and each addition may round once, by a part of the terms' size and not the

@@ -22,16 +22,6 @@ at::Tensor gatherUneven(const Channel& channel, const at::Tensor& entries,
   return at::cat(parts);
 }
 
-/// For each rank, the sparse dimensions and the number of entries of each gradient.
-std::vector<Words> gatherShapes(const Channel& channel, llvm::ArrayRef<at::Tensor> locals) {
-  Words own;
-  for (const at::Tensor& local : locals) {
-    own.push_back(local.defined() ? local.sparse_dim() : 0);
-    own.push_back(local.defined() ? local._nnz() : 0);
-  }
-  return channel.gatherNumbers(own);
-}
-
 Words column(llvm::ArrayRef<Words> ranks, size_t index) {
   Words values;
   for (const Words& rank : ranks)
@@ -76,9 +66,14 @@ int64_t average(const Channel& channel, Gradient& gradient, at::Tensor local, co
 
 int64_t averageSparse(const Channel& channel, llvm::ArrayRef<Gradient*> gradients) {
   std::vector<at::Tensor> locals;
-  for (const Gradient* gradient : gradients)
-    locals.push_back(gradient->isSparse() ? gradient->value().coalesce() : at::Tensor());
-  const std::vector<Words> shapes = gatherShapes(channel, locals);
+  Words own; // The sparse dimensions and the number of entries of each.
+  for (const Gradient* gradient : gradients) {
+    const at::Tensor& local =
+        locals.emplace_back(gradient->isSparse() ? gradient->value().coalesce() : at::Tensor());
+    own.push_back(local.defined() ? local.sparse_dim() : 0);
+    own.push_back(local.defined() ? local._nnz() : 0);
+  }
+  const std::vector<Words> shapes = channel.gatherNumbers(own);
   int64_t bytes = 0;
   for (size_t i = 0; i < gradients.size(); ++i)
     bytes += average(channel, *gradients[i], std::move(locals[i]), column(shapes, 2 * i),

@@ -68,19 +68,19 @@ void Replica::endPass() {
   participant.endPass();
   reducer.gradients().endPass();
   if (audit)
-    audit->reference().clear();
+    audit->endPass();
   if (wasRound)
     memory.endRound();
 }
 
 void Replica::launch(size_t bucket, Moment moment) {
   const bool isBlank = moment == Moment::AfterThrow;
-  const Audit* watching = isBlank ? nullptr : openAudit();
+  Audit* watching = isBlank ? nullptr : openAudit();
   if (watching)
-    watching->reference().beforeLaunch(reducer.progress().membersOf(bucket));
+    watching->beforeLaunch(reducer.progress().membersOf(bucket));
   reducer.gradients().launch(bucket, isBlank);
   if (watching)
-    watching->reference().afterLaunch(reducer.progress().membersOf(bucket));
+    watching->afterLaunch(reducer.progress().membersOf(bucket));
   counts_.bucketsLaunched += 1;
   counts_.bucketsOverlapped += moment == Moment::InBackward ? 1 : 0;
 }
@@ -146,7 +146,7 @@ std::optional<std::string> Replica::conclude(const Transport& transport, const R
   }
 
   if (audit && participant.pass.isAudited) {
-    audit->afterAveraging(merged, counts_.rounds, reducer.gradients().hasCommHook());
+    audit->afterAveraging(transport, merged, counts_.rounds, reducer.gradients().hasCommHook());
     if (audit->hasFailed())
       return audit->verdict();
   }

@@ -33,7 +33,7 @@ public:
   PlanKeeper plans;
   BudgetWatch memory;
   /// Set it before the first round, on all ranks alike.
-  std::optional<Audit> audit;
+  std::unique_ptr<Audit> audit;
   /// Null on all ranks if the parameters never change.
   LateParameters* late = nullptr;
 
@@ -83,7 +83,7 @@ public:
 
 private:
   /// Null once it is over.
-  Audit* openAudit() { return audit && !audit->isOver() ? &*audit : nullptr; }
+  Audit* openAudit() const { return audit && !audit->isOver() ? audit.get() : nullptr; }
 
   const Weights& weights_;
   const Host& host_;

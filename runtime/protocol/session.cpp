@@ -22,9 +22,10 @@ void Session::succeed(Session* previous, const std::shared_ptr<Replica>& newest)
                 [&](const Member& member) { return isMissing[ageOf(member)] == 0; });
 }
 
-bool Session::has(const Replica& replica) const {
-  return llvm::any_of(
+Session::Member* Session::memberOf(const Replica& replica) {
+  const auto found = llvm::find_if(
       members_, [&](const Member& member) { return member.replica.lock().get() == &replica; });
+  return found == members_.end() ? nullptr : &*found;
 }
 
 void Session::moveTo(Position position) {
@@ -101,11 +102,6 @@ void Session::requireInStep() {
   });
 }
 
-Session::Member& Session::memberOf(const Replica& replica) {
-  return *llvm::find_if(
-      members_, [&](const Member& member) { return member.replica.lock().get() == &replica; });
-}
-
 void Session::adoptLateParameters(Replica& replica) {
   // A rank that is out of inputs comes to any meeting, and then expects a round.
   const auto expectsUnevenInputs = [](const Member& member) {
@@ -117,7 +113,7 @@ void Session::adoptLateParameters(Replica& replica) {
     return;
   requireInStep();
   guarded([&] {
-    Member& member = memberOf(replica);
+    Member& member = *memberOf(replica);
     if (meetFor(Meeting::LateParameters) &&
         replica.late->adoptBeforeForward(*transport_, member.generation))
       member.parameters = replica.weights().size();
@@ -381,7 +377,7 @@ std::optional<std::string> Session::reduceLate(const Status& status) {
     if (!replica->late)
       continue;
     hasAdopted |= replica->late->adoptAfterRound(*transport_);
-    memberOf(*replica).parameters = replica->weights().size();
+    memberOf(*replica)->parameters = replica->weights().size();
     if (auto own = replica->complainOfLateParameters(*transport_))
       complaint = std::move(own);
   }

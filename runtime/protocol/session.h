@@ -22,7 +22,7 @@ public:
   /// A collective. Starts with `newest`, and with the wrappers of the group's previous session
   /// that every rank still has. That one may have ended on some ranks, or be out of step.
   void succeed(Session* previous, const std::shared_ptr<Replica>& newest);
-  bool has(const Replica& replica) const;
+  bool has(const Replica& replica) { return memberOf(replica) != nullptr; }
 
   /// This rank goes on to a collective that all ranks of the group take part in.
   void passCollective() { moveTo(position_ + kPositionsPerCollective); }
@@ -107,7 +107,7 @@ private:
   void followUp();
   /// Adopts and averages the late parameters. Returns the complaint of a strict wrapper.
   std::optional<std::string> reduceLate(const Status& status);
-  Member& memberOf(const Replica& replica);
+  Member* memberOf(const Replica& replica);
 
   /// Runs `step`. If that throws, the ranks can no longer be trusted to be in step. The
   /// exception is a lack of memory in an open round, which can be abandoned like any other.

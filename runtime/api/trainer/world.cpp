@@ -3,24 +3,19 @@
 #include "runtime/api/trainer/nccl_backend.h"
 #include "runtime/c10d/torch_host.h"
 
+#include <c10/util/env.h>
 #include <llvm/ADT/StringExtras.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include <cstdlib>
 #include <iostream>
 
 namespace gradplan {
 namespace {
 
-std::string optionalSetting(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
 std::string setting(const char* name) {
-  std::string value = optionalSetting(name);
+  std::string value = c10::utils::get_env(name).value_or("");
   TORCH_CHECK_VALUE(!value.empty(), "gradplan: ", name, " is not set. Start the ranks with ",
                     "`torchrun --no-python`, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT");
   return value;
@@ -37,12 +32,12 @@ int number(const char* name, int least, int most) {
 c10::intrusive_ptr<c10d::Store> joinStore(int rank, int size, std::chrono::milliseconds timeout) {
   c10d::TCPStoreOptions options;
   options.port = number("MASTER_PORT", 1, UINT16_MAX);
-  options.isServer = rank == 0 && optionalSetting("TORCHELASTIC_USE_AGENT_STORE") != "True";
+  options.isServer = rank == 0 && c10::utils::get_env("TORCHELASTIC_USE_AGENT_STORE") != "True";
   options.numWorkers = size;
   options.timeout = timeout;
   // The agent's store may outlive a failed attempt, and its keys with it.
   return c10::make_intrusive<c10d::PrefixStore>(
-      "gradplan-world/" + optionalSetting("TORCHELASTIC_RESTART_COUNT"),
+      "gradplan-world/" + c10::utils::get_env("TORCHELASTIC_RESTART_COUNT").value_or(""),
       c10::make_intrusive<c10d::TCPStore>(setting("MASTER_ADDR"), options));
 }
 

@@ -2,24 +2,12 @@
 
 #include "gradplan/world.h"
 #include "planner/ir/text/text_file.h"
+#include "planner/trace/model.h"
 #include "planner/trace/values.h"
 
 #include <llvm/Support/MemoryBuffer.h>
 
 namespace gradplan {
-namespace {
-
-std::vector<at::Tensor> distinctTensors(const NamedTensors& named) {
-  std::vector<at::Tensor> tensors;
-  std::unordered_set<const c10::TensorImpl*> seen;
-  for (const auto& [name, tensor] : named) {
-    if (seen.insert(tensor.unsafeGetTensorImpl()).second)
-      tensors.push_back(tensor);
-  }
-  return tensors;
-}
-
-} // namespace
 
 std::string readPlan(const std::filesystem::path& path) {
   const auto buffer = llvm::MemoryBuffer::getFile(path.string());
@@ -46,7 +34,7 @@ void Wrapper::savePlan(const std::filesystem::path& path) const {
 
 void Wrapper::syncBuffers() {
   if (buffersAreDue_)
-    copyFromRank(group_, distinctTensors(buffers_()));
+    copyFromRank(group_, Model(buffers_()).tensors());
 }
 
 void Wrapper::finish(Forward& scope, const std::vector<c10::IValue>& outputs) {

@@ -3,6 +3,8 @@
 #include "planner/ir/error.h"
 #include "planner/report/words.h"
 
+#include <bit>
+
 namespace gradplan {
 
 std::string Audit::verdict() const {
@@ -29,22 +31,30 @@ void Audit::beforeAveraging(const Report& merged, int64_t round, bool hasCommHoo
                  "rate or a change to the weights or gradients that is not the same on all ranks",
                  ids.size() > 1 ? compose(" and {0} more", ids.size() - 1) : ""));
   } else if (!hasCommHook) {
-    reference_.keepLocalValues();
+    keepLocalValues();
   }
 }
 
-void Audit::afterAveraging(const Report& merged, int64_t round, bool hasCommHook) {
+void Audit::afterAveraging(const Transport& transport, const Report& merged, int64_t round,
+                           bool hasCommHook) {
   if (failure_)
     return;
   hasSkippedMeans_ |= hasCommHook;
-  if (const auto wrong =
-          hasCommHook ? std::nullopt : reference_.findWrongMean(merged.trainable())) {
-    fail(round, wrong->parameter,
-         compose("its gradient differs by up to {0:e2} from a plain all-reduce of the local ones",
-                 wrong->error));
-  } else {
-    passed_ += 1;
+  const ParameterIds ids = hasCommHook ? ParameterIds() : merged.trainable();
+  // Numbers that are not negative have the order of their bits.
+  Words errors;
+  for (const ParameterId id : ids)
+    errors.push_back(std::bit_cast<int64_t>(errorOf(id)));
+  errors = transport.maxOverRanks(std::move(errors));
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (errors[i] != 0) {
+      fail(round, ids[i],
+           compose("its gradient differs by up to {0:e2} from a plain all-reduce of the local ones",
+                   std::bit_cast<double>(errors[i])));
+      return;
+    }
   }
+  passed_ += 1;
 }
 
 } // namespace gradplan

@@ -58,10 +58,6 @@ int64_t BudgetWatch::review(const Transport& transport, llvm::ArrayRef<Parameter
   return isAmple ? kMaxBytes : room;
 }
 
-void BudgetWatch::endRound() {
-  read();
-}
-
 void BudgetWatch::noteUpdate() {
   const std::optional<MemoryReading> reading = read();
   if (!reading)

@@ -23,7 +23,7 @@ public:
   /// A collective. Returns the room for buckets.
   int64_t review(const Transport& transport, llvm::ArrayRef<Parameter> trained);
   /// These two bracket the optimizer's step, whose peak counts too.
-  void endRound();
+  void endRound() const { read(); }
   void noteUpdate();
   /// The next step leaves more room than was reviewed.
   void noteSharding() { awaitsUpdate_ = true; }

@@ -76,11 +76,6 @@ std::string hostName() {
   return name.data();
 }
 
-llvm::StringRef setting(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
 /// A list of prefixes. `^` before it excludes them, and `=` makes them whole names.
 bool matches(llvm::StringRef filter, llvm::StringRef name) {
   const bool excludes = filter.consume_front("^");
@@ -115,8 +110,8 @@ std::optional<std::string> chooseAsNccl(llvm::StringRef setting,
 }
 
 std::optional<std::string> chooseInterface(int choice, const std::string& storeHost) {
-  const llvm::StringRef gloo = setting("GLOO_SOCKET_IFNAME").split(',').first;
-  const llvm::StringRef nccl = setting("NCCL_SOCKET_IFNAME");
+  const llvm::StringRef gloo = llvm::StringRef(std::getenv("GLOO_SOCKET_IFNAME")).split(',').first;
+  const llvm::StringRef nccl = std::getenv("NCCL_SOCKET_IFNAME");
   if (choice == 0)
     return gloo.empty() ? ncclInterface(nccl) : gloo.str();
   if (!nccl.empty())
