@@ -7,9 +7,8 @@ from gradplan._launch.settings import Launch, current_launch
 
 
 def act_as_if_launched_with(mailbox, check=0, report=None, strict=False):
-    launch = Launch(
-        None, strict, True, None, None, False, report and str(report), check, [str(mailbox)]
-    )
+    report = report and str(report)
+    launch = Launch(strict=strict, report=report, check=check, mailboxes=[str(mailbox)])
     with mock.patch.dict(os.environ):
         launch.export()
         current_launch.cache_clear()

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,25 +16,22 @@ from gradplan._cli.terminal import complain
 from gradplan._launch.settings import Launch, current_launch
 from gradplan._runtime_folder import runtime_folder
 
-_CHECK_FAILED = 1
 # As in a shell.
 _CANNOT_RUN, _NOT_FOUND = 126, 127
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
-    ours = parser.add_argument_group("gradplan's own options")
+    ours = parser.add_argument_group("gradplan's own options", argument_default=argparse.SUPPRESS)
     ours.add_argument("--plan", metavar="FILE", help="follow a saved plan from the first round")
     ours.add_argument("--strict", action="store_true", help="raise when a step leaves the plan")
     ours.add_argument(
         "--no-sync-unwrapped",
-        action="store_true",
+        dest="sync_unwrapped",
+        action="store_false",
         help="as DDP does, skip a backward pass that no forward of the wrapper feeds",
     )
     options.add_memory_budget(ours)
-    options.add_shard_optimizer(ours)
-    ours.add_argument(
-        "--gradient-views", action="store_true", help="as with gradient_as_bucket_view=True"
-    )
+    options.add_remedies(ours)
     ours.add_argument(
         "--report", metavar="DIR", help="write the plan, its page, JSON and a timeline there"
     )
@@ -41,37 +39,29 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         "--check",
         metavar="N",
         type=options.count,
-        default=0,
         help="in the first N rounds, check each gradient against a plain all-reduce, and the "
         "weights across ranks",
     )
 
 
-def _require_file(parser: argparse.ArgumentParser, path: str | None) -> None:
-    if path is not None and (Path(path).is_dir() or not Path(path).exists()):
+def _require_file(parser: argparse.ArgumentParser, path: str) -> None:
+    if Path(path).is_dir() or not Path(path).exists():
         parser.exit(2, f"{parser.prog}: error: there is no file {path!r}\n")
 
 
 @contextlib.contextmanager
-def _launching(arguments: argparse.Namespace) -> Iterator[Launch]:
-    """The processes that start inside it get gradplan."""
-    if arguments.report is not None:
+def _launching(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Iterator[Launch]:
+    """The processes that start inside it get gradplan. An outer launcher's options count too."""
+    outer = current_launch() or Launch()
+    given = {name: value for name, value in vars(arguments).items() if name in asdict(outer)}
+    if "plan" in given:
+        _require_file(parser, arguments.plan)
+    if "report" in given:
         Path(arguments.report).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=arguments.report).close()  # Better now than after the job.
+    given |= {name: str(Path(given[name]).resolve()) for name in given.keys() & {"plan", "report"}}
     with tempfile.TemporaryDirectory(prefix="gradplan-") as mailbox:
-        launch = Launch(
-            plan=arguments.plan and str(Path(arguments.plan).resolve()),
-            strict=arguments.strict,
-            sync_unwrapped=not arguments.no_sync_unwrapped,
-            memory_budget=arguments.memory_budget,
-            shard_optimizer=arguments.shard_optimizer,
-            gradient_views=arguments.gradient_views,
-            report=None if arguments.report is None else str(Path(arguments.report).resolve()),
-            check=arguments.check,
-            mailboxes=[mailbox],
-        )
-        if outer := current_launch():
-            launch = launch.inside(outer)
+        launch = replace(outer, **given, mailboxes=[mailbox, *outer.mailboxes])
         launch.export()
         yield launch
 
@@ -115,7 +105,6 @@ def run(argv: list[str]) -> int:
     is_path = not arguments.module and not arguments.no_python
     if is_path and not Path(arguments.training_script).is_dir():  # Python can run a folder.
         _require_file(parser, arguments.training_script)
-    _require_file(parser, arguments.plan)
 
     @record  # As torchrun's `main`, it writes a failure to TORCHELASTIC_ERROR_FILE.
     def main(launch: Launch) -> None:
@@ -123,15 +112,11 @@ def run(argv: list[str]) -> int:
             torchrun.run(arguments)
         finally:
             _say_if_unused(launch)
-        if arguments.check:
+        if "check" in arguments:
             require_passed_check(launch)
 
-    try:
-        with _launching(arguments) as launch:
-            main(launch)
-    except CheckError as error:
-        complain(error)
-        return _CHECK_FAILED
+    with _launching(parser, arguments) as launch:
+        main(launch)
     return os.EX_OK
 
 
@@ -148,18 +133,13 @@ def execute(argv: list[str]) -> NoReturn:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command or not command[0]:
         parser.error("give a command, as in: gradplan exec -- accelerate launch train.py")
-    _require_file(parser, arguments.plan)
-    with _launching(arguments) as launch:
+    with _launching(parser, arguments) as launch:
         try:
             status = run_child(command)
         except OSError as error:
             complain(error)
             sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN)
         _say_if_unused(launch)
-        try:
-            if status == os.EX_OK and arguments.check:
-                require_passed_check(launch)
-        except CheckError as error:
-            complain(error)
-            status = _CHECK_FAILED
+        if status == os.EX_OK and "check" in arguments:
+            require_passed_check(launch)
     exit_as(status)

@@ -2,19 +2,17 @@
 
 import argparse
 import atexit
-import contextlib
 import gc
 import os
 import signal
 import sys
-from collections.abc import Iterator
 
 from gradplan import _build
 from gradplan._cli import commands, launch, options
 from gradplan._cli.terminal import complain
 from gradplan._models import BadInput
 
-_TROUBLE = 2
+_CHECK_FAILED, _TROUBLE = 1, 2
 _MODEL = """MODEL is one of:
   file.py:function, package.module:function
                     returns (model, step), where step(model) returns the loss
@@ -86,17 +84,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@contextlib.contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Imports make millions of lasting objects. Scanning those would take a fifth of the time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(2_000_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
 def main() -> None:
     launchers = {"run": launch.run, "exec": launch.execute}
     try:
@@ -104,14 +91,16 @@ def main() -> None:
             status = launcher(sys.argv[2:])
         else:
             arguments = _parser().parse_args()
-            with _rare_collections():
-                status = arguments.command(arguments)
+            status = arguments.command(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
+    except launch.CheckError as error:
+        complain(error)
+        status = _CHECK_FAILED
     except MemoryError:
         complain(BadInput("there is not enough memory for this input"))
         status = _TROUBLE
@@ -132,6 +121,8 @@ def run_as_program() -> None:
 
     if sys.argv[1:2] in (["plan"], ["fit"], ["verify"]):
         atexit.register(leave)  # It runs after those that are registered later.
+        # Imports make millions of lasting objects. Scanning those would take a fifth of the time.
+        gc.set_threshold(2_000_000)
     try:
         main()
     except SystemExit as end:

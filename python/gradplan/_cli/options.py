@@ -55,7 +55,13 @@ def add_memory_budget(group: argparse._ActionsContainer) -> None:
     )
 
 
-def add_shard_optimizer(group: argparse._ActionsContainer) -> None:
+def add_remedies(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--gradient-views",
+        action="store_const",
+        const=True,
+        help="as with gradient_as_bucket_view=True",
+    )
     group.add_argument(
         "--shard-optimizer",
         action=argparse.BooleanOptionalAction,
@@ -98,13 +104,7 @@ def _add_step(parser: argparse.ArgumentParser, searches: bool) -> None:
         choices=[*_HALF_TYPES, "off"],
         help="alone: bfloat16",
     )
-    add(
-        "--gradient-views",
-        action="store_const",
-        const=True,
-        help="as with gradient_as_bucket_view=True",
-    )
-    add_shard_optimizer(group)
+    add_remedies(group)
 
 
 def _add_model(parser: argparse.ArgumentParser, searches: bool) -> None:

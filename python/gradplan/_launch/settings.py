@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,31 +17,18 @@ News = Literal[
 
 @dataclass(frozen=True)
 class Launch:
-    plan: str | None
-    strict: bool
-    sync_unwrapped: bool
-    memory_budget: str | None
-    shard_optimizer: bool | None
-    gradient_views: bool
-    report: str | None
-    check: int
-    mailboxes: list[str]
-    """A folder of the launcher's, and one of each around it. Each kind of news has a file there."""
+    """The names are those of the launcher's parsed options."""
 
-    def inside(self, outer: "Launch") -> "Launch":
-        """For a launcher that another has started, whose options count too."""
-        shards = outer.shard_optimizer if self.shard_optimizer is None else self.shard_optimizer
-        return Launch(
-            plan=self.plan or outer.plan,
-            strict=self.strict or outer.strict,
-            sync_unwrapped=self.sync_unwrapped and outer.sync_unwrapped,
-            memory_budget=self.memory_budget or outer.memory_budget,
-            shard_optimizer=shards,
-            gradient_views=self.gradient_views or outer.gradient_views,
-            report=self.report or outer.report,
-            check=self.check or outer.check,
-            mailboxes=self.mailboxes + outer.mailboxes,
-        )
+    plan: str | None = None
+    strict: bool = False
+    sync_unwrapped: bool = True
+    memory_budget: str | None = None
+    shard_optimizer: bool | None = None
+    gradient_views: bool = False
+    report: str | None = None
+    check: int = 0
+    mailboxes: Sequence[str] = ()
+    """A folder of the launcher's, and one of each around it. Each kind of news has a file there."""
 
     def export(self) -> None:
         """Each Python process that this one starts will run our sitecustomize."""
