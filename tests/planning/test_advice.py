@@ -1,7 +1,10 @@
 """Each line of a plan's advice is followed, and the job must then fit as that line says."""
 
+from unittest import mock
+
 import pytest
 
+from gradplan._models import configs
 from support.configs import LLAMA_7B
 
 QLORA = "--lora-rank=16 --quantize=nf4 --checkpointing=non-reentrant"
@@ -65,6 +68,12 @@ def test_adapters_free_the_reference_model_and_suit_fused_experts(answer, saved)
     job = saved(LLAMA_7B | experts | {"num_hidden_layers": 1}), "--trainer=dpo", "--ranks=1"
     report = answer("plan", *job, "--dtype=bfloat16", "--seq-len=16", "--device=3GiB")
     assert report["memory"]["weights_bytes"] > 2 * 2**30 and kinds(report["advice"]) == ["adapters"]
+
+
+def test_all_variants_share_one_reading_of_the_config(answer, llama, monkeypatch):
+    monkeypatch.setattr(configs, "load_config", load := mock.Mock(wraps=configs.load_config))
+    report = answer("plan", llama, "--trainer=sft", "--seq-len=16", "--ranks=1", "--device=6GiB")
+    assert "adapters" in kinds(report["advice"]) and load.call_count == 1
 
 
 def test_an_old_card_is_told_of_float16(gradplan, llama):

@@ -5,11 +5,11 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from gradplan import _files, _planner
+from gradplan import _files
+from gradplan._cli import variants
 from gradplan._cli.job import CLUSTER, Job, given
 from gradplan._cli.terminal import complain, has_colour, progress, show
 from gradplan._models import BadInput
-from gradplan._models.search import search
 from gradplan._planner import Schedule
 
 _DIFFERENT = 1
@@ -53,7 +53,7 @@ def plan(arguments: Namespace) -> int:
             _check_output(path, job.model, arguments.config)
         schedule, graph = job.plan()
     with progress("Planning the advice"):
-        job.advise(schedule)
+        variants.advise(job, schedule)
     for path, content in (arguments.output, schedule.text()), (arguments.save_trace, graph):
         if path is not None:
             _write(path, content)
@@ -66,12 +66,7 @@ def plan(arguments: Namespace) -> int:
 
 def fit(arguments: Namespace) -> int:
     with progress("Loading the model") as report:
-        job = Job(arguments, checkpointing="non-reentrant")
-        recipe, target = job.describe()
-        device, _ = recipe.device_and_rate
-        if not device or _planner.device_memory(device) == 0:
-            raise BadInput("give the size of the device too, as in --device cpu,64GiB")
-        table = search(job.tracer, recipe, target, report)
+        table = variants.fit(Job(arguments, checkpointing="non-reentrant"), report)
     show(table.json() if arguments.json else table.words())
     return 0
 

@@ -5,10 +5,8 @@ from dataclasses import fields, replace
 from typing import Any
 
 from gradplan import _planner
-from gradplan._cli import options
-from gradplan._models import TRL_TRAINERS, BadInput, Recipe
+from gradplan._models import TRL_TRAINERS, BadInput, Recipe, configs, trainer_file
 from gradplan._models.dispatch import Kind, Tracer, recipe_for
-from gradplan._models.search import possible_changes
 from gradplan._planner import Schedule
 
 CLUSTER = "link", "ranks", "bucket_cap_mb", "gpus_per_node", "nics_per_node"
@@ -37,9 +35,7 @@ class Job:
         self._flags, model = given(arguments), arguments.model
         self._of_file: dict[str, Any] = {}
         if arguments.config or arguments.trainer in TRL_TRAINERS:
-            from gradplan._models.trainer_file import load
-
-            file = load(arguments.config, arguments.trainer)
+            file = trainer_file.load(arguments.config, arguments.trainer)
             # Such a default is what the command searches with, so only an option turns it off.
             self._of_file = {n: v for n, v in file.options.items() if n not in usual or v != "off"}
             usual, model = file.usual | usual, model or file.model
@@ -49,11 +45,6 @@ class Job:
         if arguments.config and self.tracer.kind is not Kind.HUB:
             raise BadInput(f"--config does not apply to {self.tracer.kind.value}")
         self._usual = usual if self.tracer.kind is Kind.HUB else {}
-        trainer = (self._usual | self._of_file).get("trainer")
-        if trainer in TRL_TRAINERS and self.tracer.kind is Kind.HUB:
-            from gradplan._models.configs import load_config
-
-            self._usual["has_vision"] = "vision_config" in load_config(model, 1).sub_configs
 
     def describe(self, **changes: Any) -> tuple[Recipe, _planner.Target]:
         """They are checked here, before the seconds that a trace takes."""
@@ -80,12 +71,26 @@ class Job:
             usual_optimizer=usual.get("optimizer", trainer and "adamw-fused"),
             micro_batches=chosen.get("grad_accum"),
             gradient_views=bool(chosen.get("gradient_views")),
-            ddp_setting=recipe.trainers_ddp_setting,
+            ddp_setting=self._ddp_setting(recipe),
             memory_budget=recipe.memory_budget,
             shard_optimizer=chosen.get("shard_optimizer"),
             trainer=trainer,
             has_wrapper=ranks and ranks > 1,
         )
+
+    def _ddp_setting(self, recipe: Recipe) -> str | None:
+        """Trainer searches for unused parameters, except in a checkpointed model without peft."""
+        if recipe.trainer is None:
+            return None
+        if recipe.arguments.get("ddp_static_graph"):
+            return "static-graph"
+        searches = recipe.arguments.get("ddp_find_unused_parameters")
+        if searches is None:
+            searches = recipe.lora_rank or recipe.checkpointing == "off"
+            # These trainers also search a vision model.
+            if recipe.trainer in ("sft", "dpo", "kto") and recipe.checkpointing != "reentrant":
+                searches = searches or configs.has_vision(self.tracer.config(recipe.forwards))
+        return "find-unused" if searches else "default"
 
     def plan(self, **changes: Any) -> tuple[Schedule, bytes]:
         """With the graph that it was made from."""
@@ -96,18 +101,3 @@ class Job:
         except ValueError as error:
             raise BadInput(f"{self.model}: {error}") from None
         return schedule, self.tracer.trace(in_chunks) if schedule.chunks_loss() else graph
-
-    def advise(self, schedule: Schedule) -> None:
-        parser = argparse.ArgumentParser(exit_on_error=False)
-        options.add_all(parser)
-
-        def replan(words: list[str]) -> Schedule | None:
-            try:
-                return self.plan(**given(parser.parse_args(words)))[0]
-            except (BadInput, ValueError, argparse.ArgumentError):
-                return None  # Such as adapters, for a model that can have none.
-
-        recipe, settings = self.describe()[0], schedule.settings()
-        changes = possible_changes(self.tracer.kind, recipe, settings)
-        length = int(settings.get("length", "0").partition(",")[0]) if changes else 0
-        schedule.advise(changes, recipe.batch_size or 0, recipe.least_batch, length, replan)

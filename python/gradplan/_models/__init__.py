@@ -63,8 +63,6 @@ class Recipe:
     peft_arguments: dict[str, Any] = field(default_factory=dict, hash=False)
     unmodelled: tuple[str, ...] = ()
     """The keys of a trainer's file that may change memory, and that the plan leaves out."""
-    has_vision: bool = False
-    """Only told under TRL, which then makes DDP search for unused parameters."""
     chosen: frozenset[str] = field(default=frozenset(), compare=False)
     """The options that are no defaults."""
 
@@ -81,15 +79,10 @@ class Recipe:
         return f"{self.device},{self.tflops:g}TFLOPS" if self.device else "", self.tflops * 1e12
 
     @property
-    def trainers_ddp_setting(self) -> str | None:
-        """Trainer searches for unused parameters, except in a checkpointed model without peft."""
-        if self.trainer is None:
-            return None
-        if self.arguments.get("ddp_static_graph"):
-            return "static-graph"
-        searches = self.arguments.get("ddp_find_unused_parameters")
-        if searches is None:
-            searches = self.lora_rank or self.checkpointing == "off"
-            if self.has_vision and self.trainer != "reward":
-                searches = searches or self.checkpointing != "reentrant"
-        return "find-unused" if searches else "default"
+    def is_for_cpu(self) -> bool:
+        return self.device_and_rate[0].lower().startswith("cpu")
+
+    @property
+    def has_quantized_base(self) -> bool:
+        """gradplan models only bitsandbytes' layers, and only under adapters."""
+        return bool(self.lora_rank) and self.quantize in ("nf4", "int8")

@@ -20,7 +20,9 @@ class Batches:
         self._text = self._config.get_text_config()
         self.caveats: list[str] = []
         media = self._find_media()
-        self._sample = self._make_sample(self._choose_length(seq_len, media), media)
+        length = self._choose_length(seq_len, media)
+        self._sample = self._make_sample(length, media)
+        self.length = length if self._sample.keys() & {"input_ids", "labels"} else None
         if seq_len and not self._sample.keys() & {"input_ids", "labels", "decoder_input_ids"}:
             self.caveats.append("--seq-len has no effect, as the model reads no text.")
 
@@ -114,7 +116,3 @@ class Batches:
         elif self._config.is_encoder_decoder and "decoder_input_ids" in self._takes:
             sample["decoder_input_ids"] = tokens
         return sample
-
-
-def describe(batch: Inputs) -> str:
-    return ", ".join(f"{name} of {list(tensor.shape)}" for name, tensor in batch.items())

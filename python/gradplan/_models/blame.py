@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gradplan._models import BadInput
-from gradplan._models.guesses import is_users
+from gradplan._runtime_folder import torch_folder
 
 _LONGEST_REASON = 400
+_LIBRARIES = f"{torch_folder()}/", f"{Path(__file__).parents[1]}/", "<"
+_PLUMBING = "contextlib.py", "runpy.py"
 
 
 def reason_of(error: BaseException) -> str:
@@ -18,6 +20,11 @@ def reason_of(error: BaseException) -> str:
     if isinstance(error.__context__, json.JSONDecodeError):
         return f"{reason.removesuffix('.')}: {error.__context__}"
     return reason
+
+
+def is_users(filename: str) -> bool:
+    """Whether the code is the model's, and not torch's, ours or Python's own."""
+    return not filename.startswith(_LIBRARIES) and Path(filename).name not in _PLUMBING
 
 
 def _frames(error: BaseException) -> list[traceback.FrameSummary]:

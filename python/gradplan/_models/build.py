@@ -10,9 +10,8 @@ import torch
 
 from gradplan._models import BadInput, Recipe, configs
 from gradplan._models.blame import began_in, reason_of
-from gradplan._models.fused import attention_named
 from gradplan._models.meta import replacing
-from gradplan._models.quantized import quantize
+from gradplan._models.stand_ins import attention_named, quantize
 
 _NAME_TARGETS = (
     "peft cannot tell where this model's adapters go; name the modules with --lora-targets, "
@@ -21,26 +20,17 @@ _NAME_TARGETS = (
 
 
 def empty_model(model_class: Any, config: Any, recipe: Recipe) -> Any:
-    dtype = configs.choose_dtype(config, recipe.dtype)
-    attention = attention_named(recipe.attention)
+    assert recipe.dtype, "the recipe is not settled"
+    dtype, attention = getattr(torch, recipe.dtype), attention_named(recipe.attention)
     with torch.device("meta"):
         model = model_class._from_config(config, dtype=dtype, attn_implementation=attention)
     return model.to("meta")  # Some models make a parameter in a way that ignores the default.
 
 
-def quantization_of(config: Any, recipe: Recipe) -> tuple[str | None, bool]:
-    """The kind that gradplan models, and whether its scales are quantized too."""
-    stored = configs.stored_quantization(config)
-    kind = recipe.quantize or (stored if recipe.lora_rank and stored in ("nf4", "int8") else None)
-    twice = recipe.double_quant or configs.stores_double_quantization(config)
-    return kind, kind == "nf4" and twice
-
-
 def freeze_base(model: Any, recipe: Recipe) -> None:
-    kind, twice = quantization_of(model.config, recipe)
-    if kind:
+    if recipe.has_quantized_base:
         with torch.device("meta"):
-            quantize(model, kind, twice)
+            quantize(model, recipe.quantize == "nf4", recipe.double_quant)
     if recipe.upcast:
         configs.require("peft").prepare_model_for_kbit_training(model, False)
 

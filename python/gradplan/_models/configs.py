@@ -1,12 +1,11 @@
 """Reads a Hugging Face config, and chooses the class and the type that it stands for."""
 
 import importlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from gradplan._models import BadInput, limits
+from gradplan._models import BadInput, Recipe, limits
 from gradplan._models.blame import reason_of
 
 # For a config that names no class. A decoder is in the mapping for masked language models only if
@@ -63,27 +62,24 @@ def _parts(config: Any) -> list[Any]:
     return [part for name in config.sub_configs if (part := getattr(config, name, None))]
 
 
-def choose_dtype(config: Any, wanted: str | None) -> Any:
-    if wanted:
-        return getattr(torch, wanted)
+def settle(recipe: Recipe, config: Any) -> Recipe:
+    """The recipe with the config's type and quantization, where it has none of its own."""
     places = config, config.get_text_config(), *_parts(config)
-    return next((place.dtype for place in places if place.dtype), torch.float32)
-
-
-def stored_quantization(config: Any) -> str | None:
-    """`nf4` or `int8` for bitsandbytes' checkpoints, and the method's name for others."""
-    stored = getattr(config, "quantization_config", None)
-    if not stored:
-        return None
-    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
-        return "nf4" if stored.get("load_in_4bit") else "int8"
-    return str(stored.get("quant_method"))
-
-
-def stores_double_quantization(config: Any) -> bool:
-    return bool(
-        (getattr(config, "quantization_config", None) or {}).get("bnb_4bit_use_double_quant")
+    dtype = next((str(place.dtype) for place in places if place.dtype), "float32")
+    stored = getattr(config, "quantization_config", None) or {}
+    kind = "nf4" if stored.get("load_in_4bit") else "int8" if stored.get("load_in_8bit") else None
+    kind = recipe.quantize or kind or (str(stored.get("quant_method")) if stored else None)
+    twice = recipe.double_quant or stored.get("bnb_4bit_use_double_quant")
+    return replace(
+        recipe,
+        dtype=recipe.dtype or dtype.removeprefix("torch."),
+        quantize=kind,
+        double_quant=bool(twice and recipe.lora_rank and kind == "nf4"),
     )
+
+
+def has_vision(config: Any) -> bool:
+    return "vision_config" in config.sub_configs
 
 
 def fill_in_tokens(config: Any) -> None:

@@ -1,14 +1,15 @@
 """Tells what kind of model a name stands for. Each kind imports only what it needs."""
 
 import contextlib
+import copy
 import enum
+import functools
 import re
 import sys
 import zipfile
-from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from gradplan import _files
 from gradplan._models import (
@@ -17,9 +18,11 @@ from gradplan._models import (
     USUAL_SEQ_LEN,
     BadInput,
     Recipe,
+    configs,
     flag,
     limits,
 )
+from gradplan._models.blame import blaming
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIXES = {".py", ".pt", ".pth", ".ts", ".zip", ".json", ".graph", ".trace", ".plan"}
@@ -102,40 +105,60 @@ def kind_of(model: str) -> Kind:
     return Kind.HUB
 
 
+class Built(Protocol):
+    """A Hugging Face model, which can be traced with any batch size and budget."""
+
+    recipe: Recipe
+    """With the type, quantization and length that the model has turned out to have."""
+
+    def trace(self, recipe: Recipe) -> bytes: ...
+
+
 class Tracer:
     """Traces the variants of one job. It builds each model once, and traces each step once."""
 
     def __init__(self, model: str) -> None:
         self._model, self.kind = model, kind_of(model)
-        self._built: dict[Recipe, Callable[[Recipe], bytes]] = {}
+        self.config = functools.cache(functools.partial(configs.load_config, model))
+        self._built: dict[Recipe, Built] = {}
         self._graphs: dict[Recipe, bytes] = {}
+        self._function = None
 
     def trace(self, recipe: Recipe) -> bytes:
         """The text of a graph."""
         step = replace(recipe, memory_budget=recipe.memory_budget and "auto")
-        model = replace(step, batch_size=None, memory_budget=None, chunks_loss=False)
-        with contextlib.redirect_stdout(sys.stderr):  # The plan may be going to standard output.
-            if model not in self._built:
-                self._built[model] = self._build(recipe)
-            if step not in self._graphs:
-                self._graphs[step] = self._built[model](recipe)
+        if step not in self._graphs:
+            with contextlib.redirect_stdout(sys.stderr):  # The plan may go to standard output.
+                self._graphs[step] = self._trace(step)
         return self._graphs[step]
 
-    def _build(self, recipe: Recipe) -> Callable[[Recipe], bytes]:
+    def built(self, recipe: Recipe) -> Built:
+        model = replace(recipe, batch_size=None, memory_budget=None, chunks_loss=False)
+        if model not in self._built:
+            self._built[model] = self._build(model)
+        return self._built[model]
+
+    def _trace(self, recipe: Recipe) -> bytes:
         match self.kind:
             case Kind.TRACE:
-                return lambda _: _files.read_bytes(self._model)
+                return _files.read_bytes(self._model)
             case Kind.ARCHIVE:
-                return lambda variant: _trace_archive(self._model, variant)
+                return _trace_archive(self._model, recipe)
             case Kind.FUNCTION:
-                from gradplan._models.function import FunctionModel
+                from gradplan._models.function import find_function, trace_function
 
-                return FunctionModel(self._model).trace
-            case Kind.HUB if recipe.trainer in TRL_TRAINERS:
-                from gradplan._models.trl_job import TrlJob
+                self._function = self._function or find_function(self._model)
+                return trace_function(self._model, self._function, recipe)
+            case Kind.HUB:
+                return self.built(recipe).trace(recipe)
 
-                return TrlJob(self._model, recipe).trace
-            case _:
-                from gradplan._models.hub import HubModel
+    def _build(self, recipe: Recipe) -> Built:
+        from gradplan._models.hub import HubModel
+        from gradplan._models.trl_job import TrlJob
 
-                return HubModel(self._model, recipe).trace
+        config = copy.deepcopy(self.config(recipe.forwards))  # A model changes its config.
+        with blaming("the config"):
+            recipe = configs.settle(recipe, config)
+        if recipe.trainer in TRL_TRAINERS:
+            return TrlJob(self._model, config, recipe)
+        return HubModel(config, recipe)

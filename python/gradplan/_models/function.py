@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import cast
+from typing import Any
 
 from torch import nn
 
@@ -45,7 +45,7 @@ def _wants_model(step: Callable[..., object]) -> bool:
     return first is not None and first.default is first.empty and first.kind <= first.VAR_POSITIONAL
 
 
-def _find(reference: str) -> Callable[..., object]:
+def find_function(reference: str) -> Any:
     place, _, name = reference.rpartition(":")
     sys.argv = [place]  # A script may parse its own arguments when it is imported.
     seed()
@@ -55,26 +55,22 @@ def _find(reference: str) -> Callable[..., object]:
     function = getattr(module, name, None)
     if not callable(function):
         raise BadInput(f"{place} has no function '{name}'")
-    return cast(Callable[..., object], function)
+    return function
 
 
-class FunctionModel:
-    def __init__(self, reference: str) -> None:
-        self._reference, self._function = reference, _find(reference)
-
-    def trace(self, recipe: Recipe) -> bytes:
-        name, batch_size = self._reference, recipe.batch_size
-        if batch_size and "batch_size" not in inspect.signature(self._function).parameters:
-            raise BadInput(f"to choose its batch, {name} must take an argument named batch_size")
-        seed()
-        with blaming(name):
-            result = self._function(batch_size=batch_size) if batch_size else self._function()
-        match result:
-            case (nn.Module() as model, step) if callable(step):
-                arguments = [model] if _wants_model(step) else []
-                settings = [
-                    Setting("model, batch and loss", f"those of {name.rpartition(':')[2]}()"),
-                    Setting("autocast", recipe.autocast or "the step's own", not recipe.autocast),
-                ]
-                return trace_step(model, lambda: step(*arguments), recipe, settings=settings)
-        raise BadInput(f"{name} must return (model, step), and returned {type(result).__name__}")
+def trace_function(name: str, function: Callable[..., object], recipe: Recipe) -> bytes:
+    batch_size = recipe.batch_size
+    if batch_size and "batch_size" not in inspect.signature(function).parameters:
+        raise BadInput(f"to choose its batch, {name} must take an argument named batch_size")
+    seed()
+    with blaming(name):
+        result = function(batch_size=batch_size) if batch_size else function()
+    match result:
+        case (nn.Module() as model, step) if callable(step):
+            arguments = [model] if _wants_model(step) else []
+            settings = [
+                Setting("model, batch and loss", f"those of {name.rpartition(':')[2]}()"),
+                Setting("autocast", recipe.autocast or "the step's own", not recipe.autocast),
+            ]
+            return trace_step(model, lambda: step(*arguments), recipe, settings=settings)
+    raise BadInput(f"{name} must return (model, step), and returned {type(result).__name__}")

@@ -6,26 +6,16 @@ from typing import Any
 
 import torch
 
-from gradplan._models import known
+from gradplan._models import meta
+from gradplan._models.blame import is_users
 from gradplan._models.shape_cache import ShapeCache
 from gradplan._torch.private import TorchDispatchMode, grouped_mm, read_scalar, to_copy
 
 _aten = torch.ops.aten
-_LIBRARIES = tuple(
-    f"{folder}/" for folder in [Path(torch.__file__).parent, Path(__file__).parents[1]]
-)
 _PLACES_SHOWN = 8
 _CPU = torch.device("cpu")
 _SELECTORS = _aten.nonzero, _aten.masked_select
 _NO_GUESS = "the values of the traced batch"
-
-
-def is_users(filename: str) -> bool:
-    """Whether the code is the model's, and not torch's, ours or Python's own."""
-    return not filename.startswith((*_LIBRARIES, "<")) and Path(filename).name not in (
-        "contextlib.py",
-        "runpy.py",
-    )
 
 
 def _caller() -> str:
@@ -81,9 +71,9 @@ class Guesses(TorchDispatchMode):
         operator, previous = func.overloadpacket, self._latest
         self._latest = operator
         kwargs = kwargs or {}
-        if known.is_known(func, args, kwargs):
-            return known.call_known(func, args, kwargs)
-        known.forget_overwritten(func, args, kwargs)
+        if meta.is_known(func, args, kwargs):
+            return meta.call_known(func, args, kwargs)
+        meta.forget_overwritten(func, args, kwargs)
         if operator is to_copy and args[0].is_meta and kwargs.get("device") == _CPU:
             self._note("the values as zeros")
             return torch.zeros(
@@ -107,7 +97,7 @@ class Guesses(TorchDispatchMode):
         return torch.zeros((), dtype=args[0].dtype, device=_CPU).item()
 
     def _selected(self, mask: torch.Tensor) -> int:
-        if (values := known.values_of(mask)) is not None:
+        if (values := meta.values_of(mask)) is not None:
             return int(values.count_nonzero())
         self._note("every element as selected")
         return mask.numel()

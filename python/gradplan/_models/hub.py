@@ -1,36 +1,30 @@
 """A Hugging Face model in a plain loop, or under transformers' Trainer."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from gradplan._models import USUAL_BATCH_SIZE, BadInput, Recipe, build, configs, summary
-from gradplan._models.batches import Batches, describe
+from gradplan._models.batches import Batches
 from gradplan._models.blame import blaming
-from gradplan._models.fused import fuse_loss
 from gradplan._models.meta import autocast_on_meta
-from gradplan._models.quantized import adapt_as_peft_would
+from gradplan._models.stand_ins import adapt_as_peft_would, fuse_loss
 from gradplan._models.step import seed, trace_step
 from gradplan._torch.tensors import find_tensors
 
 
-def _add_adapters(model: Any, recipe: Recipe) -> Any:
-    if recipe.lora_rank is None:
-        return model
-    lora = build.lora_config(recipe)
-    build.check_targets(model, lora)
-    with build.adding_adapters(), torch.device("meta"):
-        model = configs.require("peft").get_peft_model(model, lora)
-    if recipe.autocast:
-        adapt_as_peft_would(model)
-    return model
-
-
-def _adapt(base: Any, recipe: Recipe) -> Any:
+def _adapt(model: Any, recipe: Recipe) -> Any:
     """Where peft finds checkpoints it makes the inputs need a gradient, so the order matters."""
     if recipe.trainer is None:
-        build.checkpoint(base, recipe)
-    model = _add_adapters(base, recipe)
+        build.checkpoint(model, recipe)
+    if recipe.lora_rank:
+        lora = build.lora_config(recipe)
+        build.check_targets(model, lora)
+        with build.adding_adapters(), torch.device("meta"):
+            model = configs.require("peft").get_peft_model(model, lora)
+        if recipe.autocast:
+            adapt_as_peft_would(model)
     if recipe.trainer is not None:
         build.checkpoint(model, recipe)
     return model.train()
@@ -42,8 +36,7 @@ def _loss(output: Any) -> Any:
 
 
 class HubModel:
-    def __init__(self, name: str, recipe: Recipe) -> None:
-        config = configs.load_config(name, recipe.forwards)
+    def __init__(self, config: Any, recipe: Recipe) -> None:
         model_class = configs.choose_class(config, recipe.model_class)
         if recipe.trainer:
             config.get_text_config().use_cache = recipe.arguments.get("use_cache", False)
@@ -58,6 +51,7 @@ class HubModel:
             if recipe.loss == "fused":
                 fuse_loss(base)
             self._model = _adapt(base, recipe)
+        self.recipe = replace(recipe, seq_len=self._batches.length)
         self._caveats = [*self._batches.caveats, *summary.caveats_of(base, drops_layers)]
 
     def trace(self, recipe: Recipe) -> bytes:
@@ -73,15 +67,14 @@ class HubModel:
         def step() -> Any:
             return sum(forward() for _ in range(recipe.forwards))
 
-        assumptions = [f"{self._name} takes {describe(batch)}.", *self._caveats]
+        shapes = ", ".join(f"{name} of {list(tensor.shape)}" for name, tensor in batch.items())
+        assumptions = [f"{self._name} takes {shapes}.", *self._caveats]
         loop = "transformers' Trainer" if recipe.trainer else "plain"
         loop += f", {recipe.forwards} forwards" if recipe.forwards > 1 else ""
-        text = batch.get("input_ids", batch.get("labels"))
-        sizes = str(rows), "" if text is None else str(text.size(1))
         loss = "on all logits" if "labels" in batch else "the sum of the outputs"
         loss = "fused with the head" if recipe.loss == "fused" else loss
         loss += ", which the script keeps" if recipe.keep_logits else ""
-        settings = summary.settings_of(self._model, recipe, loop, sizes, loss)
+        settings = summary.settings_of(self._model, self.recipe, loop, rows, loss)
         try:
             with build.running_adapters():
                 return trace_step(self._model, step, recipe, assumptions, settings)

@@ -12,7 +12,7 @@ import torch
 
 from gradplan._models.blame import reason_of
 from gradplan._models.guesses import Guesses
-from gradplan._models.known import LARGEST_KNOWN_BYTES, keeping_constants, with_values
+from gradplan._models.meta import LARGEST_KNOWN_BYTES, keeping_constants, with_values
 
 Inputs = dict[str, torch.Tensor]
 

@@ -16,8 +16,7 @@ from gradplan._budget.budget import MemoryBudget
 from gradplan._models import BadInput, Recipe, Setting
 from gradplan._models.blame import blaming
 from gradplan._models.guesses import Guesses
-from gradplan._models.known import keeping_constants
-from gradplan._models.meta import autocast_on_meta
+from gradplan._models.meta import autocast_on_meta, keeping_constants
 from gradplan._torch.private import ignored_by_ddp, tree_leaves
 from gradplan._torch.tensors import all_parameters, find_tensors
 
@@ -76,8 +75,7 @@ def _tracing(
         for hook in _hooks(model, tracer):
             stack.enter_context(hook)
         if recipe.memory_budget:  # The plan starts from the most frugal step, as a live run does.
-            stands_for_cpu = recipe.device_and_rate[0].lower().startswith("cpu")
-            frugal = MemoryBudget(None, stands_for_cpu, chunks_loss=recipe.chunks_loss)
+            frugal = MemoryBudget(None, recipe.is_for_cpu, chunks_loss=recipe.chunks_loss)
             frugal._attach(model)
             stack.callback(frugal.remove)
         yield tracer

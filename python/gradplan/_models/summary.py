@@ -3,18 +3,16 @@
 from collections import Counter
 from typing import Any
 
-from gradplan._models import Recipe, Setting, configs
-from gradplan._models.build import quantization_of
-from gradplan._models.quantized import QuantizedLinear
+from gradplan._models import Recipe, Setting
+from gradplan._models.stand_ins import QuantizedLinear
 
 _NOTABLE_SHARE = 0.01
 
 
 def _quantized(model: Any, recipe: Recipe) -> str:
-    kind, twice = quantization_of(model.config, recipe)
-    if kind is None:
-        stored = configs.stored_quantization(model.config)
-        return f"nothing, though the config says {stored}" if stored else "nothing"
+    kind = recipe.quantize
+    if not recipe.has_quantized_base:
+        return f"nothing, though the config says {kind}" if kind else "nothing"
     layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
     packed = sum(layer.in_features * layer.out_features for layer in layers)
     whole: Counter[str] = Counter()
@@ -28,7 +26,7 @@ def _quantized(model: Any, recipe: Recipe) -> str:
     notable = [name for name, size in whole.most_common() if size > _NOTABLE_SHARE * total]
     return (
         f"{packed / total:.0%} of the weights to {kind}"
-        + (" with double quantization" if twice else "")
+        + (" with double quantization" if recipe.double_quant else "")
         + (f", but not {', '.join(notable)}" if notable else "")
     )
 
@@ -45,9 +43,7 @@ def _listed(names: object) -> str:
     return ",".join(sorted(names)) if isinstance(names, list | set) else str(names)
 
 
-def settings_of(
-    model: Any, recipe: Recipe, loop: str, batch: tuple[str, str], loss: str
-) -> list[Setting]:
+def settings_of(model: Any, recipe: Recipe, loop: str, rows: int, loss: str) -> list[Setting]:
     def setting(name: str, value: str, *options: str) -> Setting:
         return Setting(name, value, recipe.chosen.isdisjoint(options))
 
@@ -64,12 +60,12 @@ def settings_of(
     if recipe.checkpoint_every > 1:
         checkpointing += f", 1 layer in {recipe.checkpoint_every}"
     attention = recipe.attention or base.config.get_text_config()._attn_implementation
-    unmodelled = [*recipe.unmodelled, *(["images"] if recipe.has_vision else [])]
+    length = f"{recipe.seq_len}, packed" if recipe.arguments.get("packing") else str(recipe.seq_len)
     return [
         Setting("model", type(base).__name__),
         setting("loop", loop, "trainer", "forwards"),
-        setting("batch", batch[0], "batch_size"),
-        *([setting("length", batch[1], "seq_len")] if batch[1] else []),
+        setting("batch", str(rows), "batch_size"),
+        *([setting("length", length, "seq_len")] if recipe.seq_len else []),
         setting("weights", weights, "dtype", "upcast"),
         setting("autocast", recipe.autocast or "off", "autocast"),
         setting("quantized", _quantized(base, recipe), "quantize", "double_quant"),
@@ -77,7 +73,7 @@ def settings_of(
         setting("loss", loss, "loss", "keep_logits"),
         setting("checkpointing", checkpointing, "checkpointing"),
         setting("attention", attention, "attention"),
-        *([Setting("not modelled", ", ".join(unmodelled))] if unmodelled else []),
+        *([Setting("not modelled", ", ".join(recipe.unmodelled))] if recipe.unmodelled else []),
     ]
 
 

@@ -43,8 +43,7 @@ class TrainerJob:
 
 def trl_class(trainer: str, role: str) -> Any:
     """Its `Config` or its `Trainer`."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         return getattr(require("trl"), _CLASS_NAMES[trainer] + role)
 
 
@@ -54,8 +53,7 @@ def on_no_device() -> Iterator[dict[str, Any]]:
     outside = {name: os.environ.pop(name) for name in [*os.environ] if _OF_LAUNCHER.fullmatch(name)}
     os.environ["ACCELERATE_TORCH_DEVICE"] = "meta"
     try:
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
             yield {"output_dir": folder, "use_cpu": True, "report_to": "none", "log_level": "error"}
     finally:
         del os.environ["ACCELERATE_TORCH_DEVICE"]

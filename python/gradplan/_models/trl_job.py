@@ -14,9 +14,8 @@ import torch
 
 from gradplan._models import BadInput, Recipe, build, configs, limits, summary
 from gradplan._models.blame import blaming
-from gradplan._models.known import with_values
-from gradplan._models.meta import autocast_on_meta, replacing
-from gradplan._models.quantized import adapt_as_peft_would
+from gradplan._models.meta import autocast_on_meta, replacing, with_values
+from gradplan._models.stand_ins import adapt_as_peft_would
 from gradplan._models.step import seed, trace_step
 from gradplan._models.trainer_file import on_no_device, trl_class
 
@@ -83,17 +82,18 @@ def _under_autocast(model: Any, dtype: str) -> None:
 
 
 class TrlJob:
-    def __init__(self, name: str, recipe: Recipe) -> None:
+    def __init__(self, name: str, config: Any, recipe: Recipe) -> None:
         assert recipe.trainer is not None
         if recipe.seq_len is None:
             raise BadInput("max_length is not set, so give the longest sample with --seq-len")
         limits.require_at_most("the length under TRL", recipe.seq_len, _MOST_LENGTH)
-        self._recipe, self._drops_layers = recipe, False
+        images = ["images"] if configs.has_vision(config) else []
+        self.recipe = replace(recipe, unmodelled=(*recipe.unmodelled, *images))
+        self._config, self._drops_layers = config, False
         self._class = trl_class(recipe.trainer, "Trainer")
         self._lora = build.lora_config(recipe) if recipe.lora_rank else None
         samples = _samples(recipe.trainer, recipe.seq_len, recipe.arguments.get("packing", False))
-        self._config = configs.load_config(name, forwards=2)
-        self._config.architectures = [configs.choose_class(self._config, None).__name__]
+        config.architectures = [configs.choose_class(config, None).__name__]
         seed()
         with blaming(self._class.__name__), autocast_on_meta(), self._starting() as alone:
             arguments = trl_class(recipe.trainer, "Config")(**self._arguments(), **alone)
@@ -108,7 +108,7 @@ class TrlJob:
             self._prepare()
 
     def _arguments(self) -> dict[str, Any]:
-        recipe = self._recipe
+        recipe = self.recipe
         return recipe.arguments | {
             "per_device_train_batch_size": 2,
             "max_length": recipe.seq_len,
@@ -133,7 +133,7 @@ class TrlJob:
             )
             ours = SimpleNamespace(from_pretrained=lambda *_, **__: self._config)
             stack.enter_context(replacing(configs.require("trl.trainer.utils"), AutoConfig=ours))
-            if self._recipe.arguments.get("precompute_ref_log_probs"):
+            if self.recipe.arguments.get("precompute_ref_log_probs"):
                 stack.enter_context(replacing(self._class, _precompute_ref_logps=_with_references))
                 stack.enter_context(replacing(sys.modules[self._class.__module__], hash_module=id))
             hub = configs.require("huggingface_hub.constants")
@@ -144,8 +144,8 @@ class TrlJob:
     def _load(self, model_class: Any, *_: object, config: Any = None, **__: object) -> Any:
         config = config or copy.deepcopy(self._config)
         self._drops_layers = configs.keep_every_layer(config)
-        model = build.empty_model(model_class, config, self._recipe)
-        build.freeze_base(model, self._recipe)
+        model = build.empty_model(model_class, config, self.recipe)
+        build.freeze_base(model, self.recipe)
         if self._lora:
             build.check_targets(model, self._lora)
         return model
@@ -153,11 +153,11 @@ class TrlJob:
     def _prepare(self) -> None:
         """What the trainer does as it begins to train."""
         self._reference = [m for m in [getattr(self._trainer, "ref_model", None)] if m is not None]
-        build.checkpoint(self._trainer.model.train(), self._recipe)
-        if self._recipe.autocast:
+        build.checkpoint(self._trainer.model.train(), self.recipe)
+        if self.recipe.autocast:
             adapt_as_peft_would(self._trainer.model)
             for model in self._trainer.model, *self._reference:
-                _under_autocast(model, self._recipe.autocast)
+                _under_autocast(model, self.recipe.autocast)
 
     def trace(self, recipe: Recipe) -> bytes:
         trainer, rows, length = self._trainer, recipe.batch_size or 1, recipe.seq_len or 1
@@ -176,15 +176,13 @@ class TrlJob:
         }
         loop = f"TRL {configs.require('trl').__version__}'s {self._class.__name__}"
         loop += " with a reference model" if self._reference else ""
-        sizes = str(rows), f"{length}, packed" if recipe.arguments.get("packing") else str(length)
         loss = "on the scores" if recipe.trainer == "reward" else "with the head in chunks"
-        settings = summary.settings_of(trainer.model, recipe, loop, sizes, loss)
+        settings = summary.settings_of(trainer.model, self.recipe, loop, rows, loss)
         assumptions = [
             "Each batch is text of the full length, with a loss on every token.",
             *summary.caveats_of(trainer.model, self._drops_layers),
         ]
-        on_cpu = recipe.device_and_rate[0].lower().startswith("cpu")
-        head = contextlib.nullcontext() if on_cpu else _head_as_on_a_gpu()
+        head = contextlib.nullcontext() if recipe.is_for_cpu else _head_as_on_a_gpu()
         with on_no_device(), head, build.running_adapters():
             configs.require("accelerate").Accelerator(cpu=True)
             return trace_step(
