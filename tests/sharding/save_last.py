@@ -12,7 +12,7 @@ import torch._dynamo
 import torch.distributed as dist
 
 import gradplan
-from gradplan._sharding.share import Share
+from gradplan._sharding.entries import Share
 
 
 def die_at_second_request(answer=Share.answer):

@@ -13,9 +13,8 @@ import torch
 from torch import nn
 
 from gradplan import _native, _planner
-from gradplan._budget import torch_checkpoint
+from gradplan._budget import checkpoints
 from gradplan._budget.budgeted_model import BudgetedModel, current, release_block
-from gradplan._budget.foreign import foreign_checkpoints
 from gradplan._launch.reporter import report_on_budget
 from gradplan._torch import private
 
@@ -89,7 +88,7 @@ class MemoryBudget:
         if self._budgeted is None:
             for_trace = self._stands_for_cpu, self._chunks_loss
             self._budgeted = BudgetedModel(weakref.ref(model), self._size, *for_trace)
-            torch_checkpoint.install()
+            checkpoints.install()
             patch_data_parallel()
         return self._budgeted
 
@@ -105,7 +104,7 @@ class MemoryBudget:
         budgeted.close()
         if output is not None and budgeted.native and not self._has_seen_a_graph:
             self._has_seen_a_graph = True
-            for name in foreign_checkpoints(output):
+            for name in checkpoints.foreign(output):
                 budgeted.native.leave_alone(name, _native.CheckpointReason.FOREIGN)
 
     # A model that an earlier release has pickled has these two as its forward hooks.

@@ -16,10 +16,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from gradplan import _native
-from gradplan._budget import torch_checkpoint
+from gradplan._budget import checkpoints
 from gradplan._budget.budget import checked, patch_data_parallel
 from gradplan._budget.budgeted_model import BudgetedModel
-from gradplan._budget.models import Models, device_type
 from gradplan._launch.reporter import report_on_budget
 from gradplan._torch import private
 
@@ -31,13 +30,60 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class _Models:
+    """Finds the models among the modules that are built or called, and keeps none alive."""
+
+    def __init__(self) -> None:
+        # By id, since a module that is being built may not have a hash yet.
+        self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._outermost: list[weakref.ref[nn.Module]] | None = None
+
+    def add(self, module: nn.Module, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._seen[id(module)] = module
+            self._outermost = None
+
+    def outermost(self) -> list[nn.Module]:
+        """Those that are part of no other."""
+        if self._outermost is not None:
+            living = [module for ref in self._outermost if (module := ref()) is not None]
+            if len(living) == len(self._outermost):
+                return living
+        modules = [module for ref in self._seen.valuerefs() if (module := ref()) is not None]
+        parts = {id(part) for module in modules for part in private.submodules(module).values()}
+        found = [module for module in modules if id(module) not in parts]
+        self._outermost = list(map(weakref.ref, found))
+        return found
+
+    def as_one(self) -> nn.Module | None:
+        """Those on the accelerator if it has any, and else those on the CPU."""
+        devices = [(model, _device_type(model)) for model in self.outermost()]
+        accelerator = getattr(torch.accelerator.current_accelerator(), "type", "cpu")
+        wanted = accelerator if any(device == accelerator for _, device in devices) else "cpu"
+        models = [model for model, device in devices if device == wanted]
+        if len(models) <= 1:
+            return next(iter(models), None)
+        together = nn.Module()
+        named = {f"{type(model).__name__}#{i}": model for i, model in enumerate(models)}
+        private.submodules(together).update(named)  # `add_module` would run the global hooks.
+        return together
+
+
+def _device_type(module: nn.Module) -> str | None:
+    """That of its first parameter, if it has one."""
+    try:
+        return next((parameter.device.type for parameter in module.parameters()), None)
+    except TypeError:  # torch cannot list those of a module with no hash, such as a dataclass.
+        return None
+
+
 class _AllModels(BudgetedModel):
     """It gives way to a wrapper, to other ranks, and to any budget that the script sets."""
 
     gives_way = True
 
     def __init__(self, size: str) -> None:
-        self.models = Models()
+        self.models = _Models()
         super().__init__(self._all_models, size)
         self._first_called: weakref.ref[nn.Module] | None = None
         self._title = ""
@@ -53,7 +99,7 @@ class _AllModels(BudgetedModel):
     def before_call(self, module: nn.Module) -> None:
         """A script may call many parts of a model in one step, and the first one begins it."""
         segment = _native.Segment
-        if segment.is_in_segment() or not segment.can_begin() or device_type(module) is None:
+        if segment.is_in_segment() or not segment.can_begin() or _device_type(module) is None:
             return
         self.use_by_default()
         is_new = module not in self.names
@@ -92,7 +138,7 @@ def start(size: str) -> None:
     """Call it once, before the script builds its models."""
     budgeted = _AllModels(checked(size))
     budgeted.use_by_default()
-    torch_checkpoint.install()
+    checkpoints.install()
     patch_data_parallel()
     register_module_module_registration_hook(budgeted.models.add)
 

@@ -7,7 +7,7 @@ import math
 import random
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -61,18 +61,6 @@ def _is_known(optimizer: Optimizer) -> bool:
         )
         for cls in type(optimizer).__mro__
     )
-
-
-@contextlib.contextmanager
-def _without_gradients(parameters: list[torch.Tensor]) -> Iterator[None]:
-    gradients = [parameter.grad for parameter in parameters]
-    try:
-        for parameter in parameters:
-            parameter.grad = None
-        yield
-    finally:
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient
 
 
 def _own_copy(value: Any) -> Any:
@@ -211,20 +199,20 @@ def probe(optimizer: Optimizer, peek: Peek, has_closure: bool, is_asked_for: boo
     devices = {} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
     with (
         torch.random.fork_rng(**{"devices": []} | devices),
-        warnings.catch_warnings(),
+        warnings.catch_warnings(action="ignore"),
         contextlib.nullcontext() if is_known else _NoCollectives(),
-        _without_gradients([parameter for parameter in parameters if parameter.is_leaf]),
+        contextlib.ExitStack() as undo,
     ):
-        warnings.simplefilter("ignore")
-        chance = random.getstate()
+        undo.callback(random.setstate, random.getstate())
+        for parameter in (parameter for parameter in parameters if parameter.is_leaf):
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
         try:
             whole = _compare_trials(optimizer, peek, has_closure)
         except (UnshardableError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise UnshardableError(f"a trial step on small tensors raised {error!r}") from error
-        finally:
-            random.setstate(chance)
     twin = whole.twin
 
     def bytes_per_element(stand_ins: list[torch.Tensor]) -> int | None:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradplan import _native
-from gradplan._sharding.entries import Entry, Parked, decode, is_aliased, park
-from gradplan._sharding.share import Share
+from gradplan._sharding.entries import Entry, Parked, Share, decode, is_aliased, park
 
 
 class Owned(NamedTuple):

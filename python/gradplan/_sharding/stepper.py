@@ -22,7 +22,6 @@ from gradplan._torch import private
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_ALIASED = "the script or another optimizer holds its dictionary of state"
 _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 
 
@@ -168,7 +167,7 @@ class Stepper:
 
     def _begin_sharded(self, optimizer: Optimizer, shards: OptimizerShards) -> None:
         if (stand_in := self.stand_in(optimizer)) is None:
-            raise UnshardableError(_ALIASED)
+            raise UnshardableError("the script or another optimizer holds its dictionary of state")
         state = stand_in.state
         members = [
             p

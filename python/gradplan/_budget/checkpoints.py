@@ -1,4 +1,4 @@
-"""Records both kinds of torch's checkpoint as segments of a budget.
+"""Records both kinds of torch's checkpoint as segments, and finds other libraries' checkpoints.
 
 `checkpoint` is imported by name everywhere, but it looks up the two things that are replaced here
 at each call. For a model with no budget, they act as before.
@@ -6,6 +6,7 @@ at each call. For a model with no budget, they act as before.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,8 +16,10 @@ from torch.utils import checkpoint
 from gradplan import _native
 from gradplan._budget.budgeted_model import budgeted_model_of
 from gradplan._torch import private
+from gradplan._torch.tensors import find_tensors
 
 _Reason = _native.CheckpointReason
+_RUNNABLE = nn.Module, FunctionType, MethodType, functools.partial
 
 
 def _module_behind(function: object) -> nn.Module | None:
@@ -94,3 +97,20 @@ def install() -> None:
     unpack = context.saved_tensors.__get__
     context.saved_tensors = property(lambda ctx: tuple(map(_original, unpack(ctx))))
     private.wrap_checkpoint_phases(_phases)
+
+
+def foreign(output: object) -> set[str]:
+    """The names of the custom autograd functions that keep something to run in backward."""
+    names: set[str] = set()
+    seen: set[Any] = {None}
+    unvisited: list[Any] = [tensor.grad_fn for tensor in find_tensors(output)]
+    while unvisited:
+        if (node := unvisited.pop()) in seen:
+            continue
+        seen.add(node)
+        unvisited += [earlier for earlier, _ in node.next_functions]
+        function = getattr(node, private.CUSTOM_FUNCTION, checkpoint.CheckpointFunction)
+        is_theirs = function is not checkpoint.CheckpointFunction
+        if is_theirs and any(isinstance(value, _RUNNABLE) for value in vars(node).values()):
+            names.add(f"{function.__module__}.{function.__qualname__}")
+    return names
