@@ -5,7 +5,7 @@
 
 #include "planner/cost/cost_model.h"
 #include "planner/cost/devices.h"
-#include "planner/cost/headroom.h"
+#include "planner/cost/memory_model.h"
 
 #include <cmath>
 #include <map>

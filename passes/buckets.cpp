@@ -36,15 +36,16 @@ int64_t largestPrudentBucket(int64_t bytes, const PlanOptions& options, const Fi
 
 class Cutter {
 public:
-  Cutter(llvm::ArrayRef<Load> loads, const PlanOptions& options, const Findings& findings,
+  Cutter(llvm::ArrayRef<Completion> loads, const PlanOptions& options, const Findings& findings,
          const Program& program)
       : loads_(loads), link_(findings.link.value_or(Link())),
         cap_(options.bucketCapBytes.value_or(INT64_MAX)),
         ideal_(findings.duration + unavoidableTime(findings, program)),
         bytesFrom_(loads.size() + 1), slotBytesFrom_(loads.size() + 1) {
     for (size_t i = loads.size(); i-- > 0;) {
-      bytesFrom_[i] = bytesFrom_[i + 1] + loads[i].bytes;
-      slotBytesFrom_[i] = slotBytesFrom_[i + 1] + slotBytes(loads[i].bytes);
+      const int64_t bytes = findings.parameters[loads[i].parameter].bytes();
+      bytesFrom_[i] = bytesFrom_[i + 1] + bytes;
+      slotBytesFrom_[i] = slotBytesFrom_[i + 1] + slotBytes(bytes);
     }
     prudentBytes_ = largestPrudentBucket(bytesFrom_.front(), options, findings);
   }
@@ -77,14 +78,14 @@ private:
 
   /// With the padding between the gradients.
   int64_t packedBytes(size_t begin, size_t end) const {
-    return slotBytesFrom_[begin] - slotBytesFrom_[end - 1] + loads_[end - 1].bytes;
+    return slotBytesFrom_[begin] - slotBytesFrom_[end - 1] + bytesFrom_[end - 1] - bytesFrom_[end];
   }
 
   /// How far past the ideal the round ends if this bucket holds the link up.
   Microseconds delayFrom(size_t begin, size_t end, size_t bucketsAfter) const {
     const Microseconds sending = (link_.latency * static_cast<int64_t>(bucketsAfter + 1)) +
                                  link_.transferTime(bytesFrom_[begin]);
-    return std::max<Microseconds>(loads_[end - 1].readyAt + sending - ideal_, 0);
+    return std::max<Microseconds>(loads_[end - 1].at + sending - ideal_, 0);
   }
 
   Microseconds delayOf(llvm::ArrayRef<Cut> cuts) const {
@@ -120,7 +121,7 @@ private:
     return cuts;
   }
 
-  llvm::ArrayRef<Load> loads_;
+  llvm::ArrayRef<Completion> loads_;
   Link link_;
   int64_t cap_;
   /// When the round could at best be over.
@@ -130,10 +131,10 @@ private:
   int64_t prudentBytes_ = 0;
 };
 
-void appendBuckets(llvm::ArrayRef<Load> loads, BucketReason reason, const PlanOptions& options,
-                   const Findings& findings, Program& program) {
+void appendBuckets(llvm::ArrayRef<Completion> loads, BucketReason reason,
+                   const PlanOptions& options, const Findings& findings, Program& program) {
   std::map<std::pair<uint32_t, DType>, Bucket> lanes;
-  for (const Load& load : loads) {
+  for (const Completion& load : loads) {
     const Parameter& parameter = findings.parameters[load.parameter];
     Bucket& bucket = lanes[parameter.lane()];
     bucket.reason = reason;
@@ -148,13 +149,13 @@ void appendBuckets(llvm::ArrayRef<Load> loads, BucketReason reason, const PlanOp
 } // namespace
 
 void formBuckets(const Findings& findings, const PlanOptions& options, Program& program) {
-  const std::vector<Load> loads = denseLoads(findings, program);
+  const std::vector<Completion> loads = denseLoads(findings, program);
   if (loads.empty())
     return;
   const std::vector<Cut> cuts = Cutter(loads, options, findings, program).best();
   for (size_t i = cuts.size(); i-- > 0;) {
     const size_t end = i == 0 ? loads.size() : cuts[i - 1].begin;
-    appendBuckets(llvm::ArrayRef<Load>(loads).slice(cuts[i].begin, end - cuts[i].begin),
+    appendBuckets(llvm::ArrayRef<Completion>(loads).slice(cuts[i].begin, end - cuts[i].begin),
                   cuts[i].reason, options, findings, program);
   }
 }

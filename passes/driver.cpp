@@ -32,7 +32,14 @@ bool changesJob(const Target& target) {
          target.ddpSetting || target.trainer || target.usualOptimizer;
 }
 
-llvm::Expected<Findings> analyzeForJob(llvm::StringRef text, const Target& target) {
+llvm::Expected<Schedule> analyzeGraph(const Pipeline& pipeline, const Graph& graph) {
+  auto findings = pipeline.analyze(graph);
+  if (!findings)
+    return findings.takeError();
+  return Schedule{std::move(*findings)};
+}
+
+llvm::Expected<Schedule> analyzeForJob(llvm::StringRef text, const Target& target) {
   auto graph = isFileOfKind(kScheduleFormat, text) ? Graph() : parseGraph(text);
   if (!graph)
     return graph.takeError();
@@ -58,16 +65,7 @@ llvm::Expected<Findings> analyzeForJob(llvm::StringRef text, const Target& targe
                      target.trainer.value_or(traced.trainer), traced.hasWrapper});
   if (target.device)
     priceFor(*graph, *target.device);
-  return Pipeline::standard().analyze(*graph);
-}
-
-llvm::Expected<Findings> analyzeFor(llvm::StringRef text, const Target& target) {
-  if (changesJob(target))
-    return analyzeForJob(text, target);
-  auto analysis = analyzeText(Pipeline::standard(), text);
-  if (!analysis)
-    return analysis.takeError();
-  return std::move(analysis->findings);
+  return analyzeGraph(Pipeline::standard(), *graph);
 }
 
 /// Adds what only the target knows to the job's settings. A plan that is made again has them.
@@ -120,12 +118,7 @@ llvm::Expected<Schedule> analyzeText(const Pipeline& pipeline, llvm::StringRef t
   if (isFileOfKind(kScheduleFormat, text))
     return parseSchedule(text);
   auto graph = parseGraph(text);
-  if (!graph)
-    return graph.takeError();
-  auto findings = pipeline.analyze(*graph);
-  if (!findings)
-    return findings.takeError();
-  return Schedule{std::move(*findings)};
+  return graph ? analyzeGraph(pipeline, *graph) : graph.takeError();
 }
 
 llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target,
@@ -138,32 +131,34 @@ llvm::Expected<Schedule> planText(llvm::StringRef text, const Target& target,
   }
   if (target.bucketCapBytes.value_or(1) <= 0)
     return makeError("the bucket cap must be positive");
-  auto findings = analyzeFor(text, target);
-  if (!findings)
-    return findings.takeError();
-  auto link = linkFor(target, *findings);
+  auto analysis =
+      changesJob(target) ? analyzeForJob(text, target) : analyzeText(Pipeline::standard(), text);
+  if (!analysis)
+    return analysis;
+  Findings& findings = analysis->findings;
+  auto link = linkFor(target, findings);
   if (!link)
     return link.takeError();
-  findings->link = *link;
-  if (std::optional<MemoryUse>& use = findings->memory) {
+  findings.link = *link;
+  if (std::optional<MemoryUse>& use = findings.memory) {
     noteTarget(target, isFileOfKind(kGraphFormat, text), link->ranks, use->job);
     use->remedies.clear();
   }
-  PlanOptions options = optionsFor(target, *findings, *link);
-  auto unbounded = Pipeline::standard().decide(*findings, options);
+  PlanOptions options = optionsFor(target, findings, *link);
+  auto unbounded = Pipeline::standard().decide(findings, options);
   if (!unbounded || !target.memoryBudget)
     return unbounded;
-  auto budget = budgetFor(*target.memoryBudget, *findings);
+  auto budget = budgetFor(*target.memoryBudget, findings);
   if (!budget)
     return budget.takeError();
-  if (traceInChunks && !lossFits(*findings, unbounded->program, *budget)) {
+  if (traceInChunks && !lossFits(findings, unbounded->program, *budget)) {
     auto chunked = planText(traceInChunks(), target);
     // The other savings may leave room for the whole loss after all.
-    if (!chunked || !lossFits(*findings, chunked->program, *budget))
+    if (!chunked || !lossFits(findings, chunked->program, *budget))
       return chunked;
   }
   options.memoryBudget = *budget;
-  return Pipeline::standard().decide(*findings, options);
+  return Pipeline::standard().decide(findings, options);
 }
 
 llvm::Expected<Schedule> openText(llvm::StringRef text) {

@@ -5,7 +5,6 @@
 #include "passes/fit.h"
 
 #include "planner/cost/cost_model.h"
-#include "planner/cost/headroom.h"
 #include "planner/cost/memory_model.h"
 #include "planner/ir/error.h"
 

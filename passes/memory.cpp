@@ -9,42 +9,22 @@ namespace {
 
 constexpr int64_t kSlices = 48;
 
-class Sweep {
-public:
-  explicit Sweep(const Profile& profile)
-      : kernels_(profile.kernels), end_(kernels_.size()), changes_(end_ + 2),
-        nextInBackward_(end_ + 1, end_) {
-    for (size_t i = end_; i-- > 0;)
-      nextInBackward_[i] = kernels_[i].site.stage == Stage::Backward ? i : nextInBackward_[i + 1];
-    for (const Allocation& allocation : profile.allocations)
-      add(allocation, /*accumulates=*/profile.job.training.microBatches > 1);
-  }
+/// How each part grows at each kernel, and then after backward.
+std::vector<MemorySample> growthByKernel(const Profile& profile) {
+  const size_t end = profile.kernels.size();
+  std::vector<size_t> nextInBackward(end + 1, end);
+  for (size_t i = end; i-- > 0;)
+    nextInBackward[i] =
+        profile.kernels[i].site.stage == Stage::Backward ? i : nextInBackward[i + 1];
 
-  /// One for each kernel, and one for what outlives backward.
-  std::vector<MemorySample> samples(llvm::ArrayRef<Microseconds> startTimes) const {
-    std::vector<MemorySample> all;
-    MemorySample sum;
-    for (size_t i = 0; i <= end_; ++i) {
-      sum = {.site = i < end_ ? kernels_[i].site : Site{Stage::Update, "optimizer"},
-             .at = startTimes[i],
-             .gradients = sum.gradients + changes_[i].gradients,
-             .activations = sum.activations + changes_[i].activations,
-             .temporaries = sum.temporaries + changes_[i].temporaries};
-      all.push_back(sum);
-    }
-    return all;
-  }
-
-private:
-  void hold(int64_t MemorySample::* part, int64_t bytes, size_t from, size_t to) {
-    changes_[from].*part += bytes;
-    changes_[to].*part -= bytes;
-  }
-
-  void add(const Allocation& allocation, bool accumulates) {
-    const auto [bytes, madeAt, freedAt, gradientAt] = allocation;
-    const size_t until = freedAt.value_or(end_ + 1);
-    if (gradientAt && accumulates) {
+  std::vector<MemorySample> growth(end + 2);
+  const auto hold = [&](int64_t MemorySample::* part, int64_t bytes, size_t from, size_t to) {
+    growth[from].*part += bytes;
+    growth[to].*part -= bytes;
+  };
+  for (const auto& [bytes, madeAt, freedAt, gradientAt] : profile.allocations) {
+    const size_t until = freedAt.value_or(end + 1);
+    if (gradientAt && profile.job.training.microBatches > 1) {
       // An earlier micro-batch has left a gradient, to which this one is added.
       hold(&MemorySample::gradients, bytes, 0, until);
       hold(&MemorySample::temporaries, bytes, madeAt, *gradientAt);
@@ -52,16 +32,12 @@ private:
       hold(&MemorySample::gradients, bytes, madeAt, until);
     } else {
       // An activation is made before a stretch of backward, and kept for it.
-      const bool isKept = nextInBackward_[madeAt] != madeAt && nextInBackward_[madeAt] < until;
+      const bool isKept = nextInBackward[madeAt] != madeAt && nextInBackward[madeAt] < until;
       hold(isKept ? &MemorySample::activations : &MemorySample::temporaries, bytes, madeAt, until);
     }
   }
-
-  llvm::ArrayRef<Kernel> kernels_;
-  size_t end_;
-  std::vector<MemorySample> changes_;
-  std::vector<size_t> nextInBackward_;
-};
+  return growth;
+}
 
 } // namespace
 
@@ -82,11 +58,18 @@ void findMemoryUse(const Graph& graph, Findings& findings) {
                       sample.site.stage == Stage::Forward, sample.site.stage == Stage::Update,
                       segmentsReached);
   };
-  for (MemorySample& sample : Sweep(profile).samples(times)) {
+  const std::vector<MemorySample> growth = growthByKernel(profile);
+  MemorySample sample;
+  for (size_t i = 0; i < times.size(); ++i) {
+    sample.site = i + 1 < times.size() ? profile.kernels[i].site : Site{Stage::Update, "optimizer"};
+    sample.at = times[i];
+    sample.gradients += growth[i].gradients;
+    sample.activations += growth[i].activations;
+    sample.temporaries += growth[i].temporaries;
     if (use.samples.empty() || sliceOf(use.samples.back()) != sliceOf(sample))
-      use.samples.push_back(std::move(sample));
+      use.samples.push_back(sample);
     else if (sample.total() >= use.samples.back().total())
-      use.samples.back() = std::move(sample);
+      use.samples.back() = sample;
   }
   findings.memory = std::move(use);
 }

@@ -20,32 +20,25 @@ ParameterIds parametersInside(const Op& node) {
 }
 
 /// A profile knows the module of each kernel, and so of those that read no parameter.
-class KernelModules {
-public:
-  explicit KernelModules(const Profile& profile)
-      : profile_(profile), times_(profile.startTimes()) {}
-
-  llvm::StringRef around(Microseconds start, Microseconds duration) const {
-    const Microseconds from = times_[profile_.backwardAt] + start;
-    std::optional<llvm::StringRef> common;
-    for (size_t i = llvm::lower_bound(times_, from) - times_.begin();
-         i < profile_.kernels.size() && times_[i] < from + duration; ++i) {
-      if (const Site& site = profile_.kernels[i].site; site.stage == Stage::Recompute)
-        common = commonModule(common.value_or(site.module), site.module);
-    }
-    return common.value_or("");
+llvm::StringRef recomputedModule(const Profile& profile, llvm::ArrayRef<Microseconds> times,
+                                 Microseconds start, Microseconds duration) {
+  const Microseconds from = times[profile.backwardAt] + start;
+  std::optional<llvm::StringRef> common;
+  for (size_t i = llvm::lower_bound(times, from) - times.begin();
+       i < profile.kernels.size() && times[i] < from + duration; ++i) {
+    if (const Site& site = profile.kernels[i].site; site.stage == Stage::Recompute)
+      common = commonModule(common.value_or(site.module), site.module);
   }
-
-private:
-  const Profile& profile_;
-  std::vector<Microseconds> times_;
-};
+  return common.value_or("");
+}
 
 } // namespace
 
 void findSegments(const Graph& graph, Findings& findings) {
   findings.segments.clear();
-  const auto modules = graph.profile ? std::optional(KernelModules(*graph.profile)) : std::nullopt;
+  const Profile none;
+  const Profile& profile = graph.profile ? *graph.profile : none;
+  const std::vector<Microseconds> times = profile.startTimes();
   walk(graph.backward, [&](const Op& op, Place place) {
     const auto* node = op.as<Node>();
     if (!node)
@@ -65,7 +58,7 @@ void findSegments(const Graph& graph, Findings& findings) {
         segment.recompute = std::min(segment.recompute + recompute->duration, kMaxTime);
         segment.savedBytes = std::min(segment.savedBytes + recompute->savedBytes, kMaxSegmentBytes);
         segment.changesState |= recompute->changesState;
-        segment.module = modules ? modules->around(inner.start, recompute->duration).str() : "";
+        segment.module = recomputedModule(profile, times, inner.start, recompute->duration);
         if (segment.module.empty())
           segment.module = recompute->module;
       }

@@ -9,7 +9,6 @@
 #include "planner/ir/text/schedule_text.h"
 #include "planner/report/diff.h"
 #include "planner/report/explain.h"
-#include "planner/report/job/job_json.h"
 #include "planner/report/job/job_words.h"
 #include "planner/report/words.h"
 
@@ -74,7 +73,7 @@ void bindTarget(py::module_& module) {
 
   module.attr("DEVICES") = deviceNames();
   module.attr("USUAL_DEVICE") = kUsualDevice;
-  module.attr("OPTIMIZERS") = Spelling<Optimizer>::words;
+  module.attr("OPTIMIZERS") = kSpelling<Optimizer>;
   module.def("device_memory",
              [](const std::string& text) { return orRaise(parseDevice(text)).memory; });
   module.def("check_budget", [](const std::string& text) { orRaise(parseBudget(text)); });
@@ -88,7 +87,7 @@ void bindTarget(py::module_& module) {
 void bindFit(py::module_& module) {
   py::class_<FitTable>(module, "FitTable")
       .def("words", [](const FitTable& self) { return describe(self); })
-      .def("json", [](const FitTable& self) { return textOf(fitAsJson(self)); });
+      .def("json", fitAsJson);
   module.def("search_fit", [](const py::function& trace, std::vector<Count> checkpointEvery,
                               bool mayQuantize, int64_t leastBatch, const Target& target) {
     const auto traceStep = [&](const Setup& setup, int64_t batch) {

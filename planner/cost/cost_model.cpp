@@ -1,9 +1,7 @@
 #include "planner/cost/cost_model.h"
 
-#include "planner/cost/headroom.h"
 #include "planner/cost/memory_model.h"
 
-#include <llvm/ADT/DenseMap.h>
 #include <llvm/ADT/STLExtras.h>
 
 #include <cmath>
@@ -28,8 +26,8 @@ Microseconds extraPassTime(const Link& link, const Parameter& parameter, uint32_
 std::vector<Transfer> predictTransfers(const Findings& findings, const Program& program) {
   const Link link = findings.link.value_or(Link());
   std::vector<Microseconds> readyAt(findings.parameters.size());
-  for (const Load& load : denseLoads(findings, program))
-    readyAt[load.parameter] = load.readyAt;
+  for (const Completion& load : denseLoads(findings, program))
+    readyAt[load.parameter] = load.at;
 
   // Bytes add up while the link stays busy, so that time is rounded once.
   std::vector<Transfer> transfers;
@@ -75,28 +73,15 @@ Transfer predictBroadcasts(const Findings& findings, const Program& program, Mic
 
 } // namespace
 
-std::vector<Load> denseLoads(const Findings& findings, const Program& program) {
-  llvm::DenseMap<ParameterId, const Table*> split;
-  for (const Table& table : findings.tables)
-    split[table.parameter] = program.splits(table.parameter) ? &table : nullptr;
-
-  std::vector<Load> loads;
-  for (const Completion& completion : findings.completions) {
-    const Table* table = split.lookup(completion.parameter);
-    if (completion.sparse || (table && table->denseUses == 0))
-      continue;
-    loads.push_back({.parameter = completion.parameter,
-                     .readyAt = table ? table->denseAt : completion.at,
-                     .after = table ? table->denseAfter : completion.after,
-                     .bytes = findings.parameters[completion.parameter].bytes(),
-                     .contributions = table ? table->denseUses : completion.contributions});
-  }
-  llvm::stable_sort(loads, [](const Load& a, const Load& b) {
-    return std::tie(a.after, a.readyAt) < std::tie(b.after, b.readyAt);
+std::vector<Completion> denseLoads(const Findings& findings, const Program& program) {
+  std::vector<Completion> loads = awaitedCompletions(findings, program);
+  std::erase_if(loads, [&](const Completion& load) {
+    return load.sparse || (load.contributions == 0 && program.splits(load.parameter));
   });
+  std::ranges::stable_sort(loads, {}, [](auto& load) { return std::pair(load.after, load.at); });
   // What waits for one of the model's collectives also waits for all that comes before it.
   for (size_t i = 1; i < loads.size(); ++i)
-    loads[i].readyAt = std::max(loads[i].readyAt, loads[i - 1].readyAt);
+    loads[i].at = std::max(loads[i].at, loads[i - 1].at);
   return loads;
 }
 
@@ -113,12 +98,12 @@ Microseconds rowExchangeTime(const Findings& findings, const Table& table) {
 Microseconds unavoidableTime(const Findings& findings, const Program& program,
                              int64_t slowerPercent) {
   const Link link = findings.link.value_or(Link());
-  const std::vector<Load> loads = denseLoads(findings, program);
+  const std::vector<Completion> loads = denseLoads(findings, program);
   Microseconds exposed = link.status;
   int64_t laterBytes = 0;
-  for (const Load& load : llvm::reverse(loads)) {
-    laterBytes += load.bytes;
-    const Microseconds window = (findings.duration - load.readyAt) * (100 + slowerPercent) / 100;
+  for (const Completion& load : llvm::reverse(loads)) {
+    laterBytes += findings.parameters[load.parameter].bytes();
+    const Microseconds window = (findings.duration - load.at) * (100 + slowerPercent) / 100;
     exposed = std::max(exposed, link.transferTime(laterBytes) - window);
   }
   return exposed;
@@ -155,11 +140,8 @@ Prediction predict(const Schedule& schedule) {
     withoutStatus.link->status = 0;
   Prediction prediction{predictStep(schedule.findings, schedule.program),
                         predictStep(withoutStatus, ddpBuckets(schedule.findings))};
-  if (const std::optional<MemoryUse>& use = schedule.findings.memory) {
-    JobPrediction job = predictJob(schedule, *use, prediction.planned);
-    job.shards = shardsNeeded(schedule.findings, *use, job);
-    prediction.job = std::move(job);
-  }
+  if (const std::optional<MemoryUse>& use = schedule.findings.memory)
+    prediction.job = predictJob(schedule, *use, prediction.planned);
   return prediction;
 }
 
@@ -172,10 +154,10 @@ Program ddpBuckets(const Findings& findings) {
     int64_t room = kFirstBucketBytes;
   };
   std::map<std::pair<uint32_t, DType>, Lane> lanes;
-  for (const Load& load : denseLoads(findings, program)) {
+  for (const Completion& load : denseLoads(findings, program)) {
     Lane& lane = lanes[findings.parameters[load.parameter].lane()];
     lane.open.operands.push_back({load.parameter});
-    lane.room -= load.bytes;
+    lane.room -= findings.parameters[load.parameter].bytes();
     if (lane.room <= 0)
       program.buckets.push_back(std::exchange(lane, {.room = kDdpBucketBytes}).open);
   }

@@ -5,17 +5,8 @@
 
 namespace gradplan {
 
-/// A dense gradient, or the early part of a split table, as the link sees it.
-struct Load {
-  ParameterId parameter = 0;
-  Microseconds readyAt = 0;
-  uint32_t after = 0;
-  int64_t bytes = 0;
-  uint32_t contributions = 0;
-};
-
 /// What buckets must carry, given the program's split tables, in the order in which it is ready.
-std::vector<Load> denseLoads(const Findings& findings, const Program& program);
+std::vector<Completion> denseLoads(const Findings& findings, const Program& program);
 
 /// The time to find a table's touched rows, agree on them and reduce them, if no two ranks share a
 /// row. The host must wait for the device to learn how many there are.

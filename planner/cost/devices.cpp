@@ -2,8 +2,10 @@
 
 #include "planner/cost/links.h"
 #include "planner/cost/sizes.h"
-#include "planner/cost/units.h"
-#include "planner/ir/error.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+#include <cmath>
 
 namespace gradplan {
 namespace {

@@ -1,7 +1,6 @@
 #include "planner/cost/links.h"
 
-#include "planner/cost/units.h"
-#include "planner/ir/error.h"
+#include "planner/cost/sizes.h"
 
 #include <llvm/ADT/StringSwitch.h>
 

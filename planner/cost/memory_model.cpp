@@ -4,9 +4,16 @@
 #include "planner/cost/eviction_sweep.h"
 #include "planner/cost/optimizers.h"
 
+#include <llvm/Support/MathExtras.h>
+
+#include <cmath>
+#include <map>
+
 namespace gradplan {
 namespace {
 
+/// What a GPU must hold beyond a peak of its tensors: the driver's and the libraries' own memory,
+/// and blocks that the allocator has reserved and cannot use.
 constexpr int64_t kFixedMargin = int64_t{1} << 30;
 constexpr int64_t kMarginPercent = 5;
 
@@ -78,6 +85,26 @@ double perSecond(int64_t count, uint32_t microBatches, Microseconds duration) {
          static_cast<double>(std::max<Microseconds>(duration, 1));
 }
 
+/// Empty if the device has room for the weights, the gradients and the optimizer's state.
+std::optional<Shards> shardsNeeded(const Findings& findings, const MemoryUse& use,
+                                   const JobPrediction& predicted) {
+  const int64_t room = predicted.room;
+  const int64_t replicated = use.job.weights + trainedBytes(findings);
+  if (predicted.fits != false || replicated + predicted.peak.parts.optimizer <= room)
+    return std::nullopt;
+  // A step that takes more than half of the device would have to shrink as well.
+  int64_t stepBytes = 0;
+  for (const MemorySample& sample : use.samples)
+    stepBytes = std::max(stepBytes, sample.activations + sample.temporaries);
+  const int64_t left = std::max<int64_t>(room - std::min(stepBytes, room / 2), 1);
+  const int64_t state = optimizerCost(use.job, findings, std::nullopt).state;
+  const auto shares = [](int64_t bytes, int64_t each) {
+    return static_cast<int64_t>(llvm::divideCeil(bytes, each));
+  };
+  return replicated < room ? Shards{true, state, shares(state, room - replicated)}
+                           : Shards{false, replicated + state, shares(replicated + state, left)};
+}
+
 } // namespace
 
 int64_t bucketMemory(const Findings& findings, const Program& program, const Bucket& bucket) {
@@ -85,10 +112,6 @@ int64_t bucketMemory(const Findings& findings, const Program& program, const Buc
   for (const ParameterId id : bucket.parameters())
     bytes += findings.parameters[id].bytes() * (program.splits(id) ? 2 : 1);
   return bytes;
-}
-
-int64_t marginFor(const Device& device, int64_t peak) {
-  return device.isCpu ? 0 : kFixedMargin + (peak / 100 * kMarginPercent);
 }
 
 int64_t largestPeak(const Device& device) {
@@ -150,11 +173,12 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
     job.curve.push_back({sample.site, sample.at, parts});
   }
   job.peak = *std::ranges::max_element(job.curve, {}, [](auto& p) { return p.parts.total(); });
-  job.margin = marginFor(device, job.peak.parts.total());
+  job.margin = device.isCpu ? 0 : kFixedMargin + (job.peak.parts.total() / 100 * kMarginPercent);
   job.room = largestPeak(device);
   job.isBeforeAmpere = !device.isCpu && computeCapability(device) < kAmpere;
   if (device.memory > 0)
     job.fits = job.peak.parts.total() <= job.room;
+  job.shards = shardsNeeded(schedule.findings, use, job);
 
   // Each micro-batch but the first adds its gradients to those that are there.
   const MemorySample& end = use.samples.back();
@@ -167,6 +191,20 @@ JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
   job.tokensPerSecond = perSecond(batch.tokens, training.microBatches, job.duration);
   job.samplesPerSecond = perSecond(batch.samples, training.microBatches, job.duration);
   return job;
+}
+
+int64_t guessLargestBatch(int64_t batch, const JobPrediction& predicted) {
+  const int64_t room = predicted.room;
+  double factor = INT32_MAX;
+  for (const auto& [site, at, parts] : predicted.curve) {
+    const int64_t growing = site.stage == Stage::Update ? 0 : parts.activations + parts.temporaries;
+    const int64_t left = room - (parts.total() - growing);
+    if (left < 0)
+      return 0;
+    if (growing > 0)
+      factor = std::min(factor, static_cast<double>(left) / static_cast<double>(growing));
+  }
+  return static_cast<int64_t>(std::min(factor * static_cast<double>(batch), double{INT32_MAX}));
 }
 
 } // namespace gradplan

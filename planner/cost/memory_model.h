@@ -5,10 +5,6 @@
 
 namespace gradplan {
 
-/// What a device must hold beyond a peak of its tensors: the driver's and the libraries' own
-/// memory, and blocks that the allocator has reserved and cannot use.
-int64_t marginFor(const Device& device, int64_t peak);
-
 /// The highest peak that fits on the device, whose size must be known.
 int64_t largestPeak(const Device& device);
 
@@ -25,6 +21,10 @@ int64_t bucketMemory(const Findings& findings, const Program& program, const Buc
 /// `predictStep` says of it.
 JobPrediction predictJob(const Schedule& schedule, const MemoryUse& use,
                          const StepPrediction& step);
+
+/// The largest batch that would fit, if all activations and temporaries grew with it. Some do not,
+/// so from a small batch this guesses too low.
+int64_t guessLargestBatch(int64_t batch, const JobPrediction& predicted);
 
 /// The recompute that the program's budget spares in each micro-batch.
 Microseconds sparedTime(const Findings& findings, const Program& program);

@@ -27,6 +27,17 @@ int64_t wholeBytes(double bytes) {
 
 } // namespace
 
+std::optional<int64_t> parseAmount(llvm::StringRef text, llvm::ArrayRef<Unit> units, double most) {
+  for (const auto& [unit, factor] : units) {
+    llvm::StringRef number = text.trim();
+    double value = 0;
+    if (number.consume_back(unit) && llvm::to_float(number.trim(), value) && value > 0 &&
+        value * factor <= most)
+      return std::llround(std::ceil(value * factor));
+  }
+  return std::nullopt;
+}
+
 std::optional<int64_t> parseSize(llvm::StringRef text) {
   const std::string lower = text.trim().lower();
   llvm::StringRef rest = lower;

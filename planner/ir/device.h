@@ -9,9 +9,8 @@ namespace gradplan {
 enum class Arithmetic : uint8_t { Half, Unaligned, Attention, Tf32, Single };
 
 template <>
-struct Spelling<Arithmetic> {
-  static constexpr std::array words{"half", "unaligned", "attention", "tf32", "single"};
-};
+inline constexpr std::array kSpelling<Arithmetic>{"half", "unaligned", "attention", "tf32",
+                                                  "single"};
 
 /// Above any device, and low enough that a few such sizes can be added up.
 inline constexpr int64_t kMaxBytes = int64_t{1} << 56;

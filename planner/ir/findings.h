@@ -13,9 +13,7 @@ namespace gradplan {
 enum class SegmentKind : uint8_t { Reentrant, NonReentrant };
 
 template <>
-struct Spelling<SegmentKind> {
-  static constexpr std::array words{"reentrant", "non-reentrant"};
-};
+inline constexpr std::array kSpelling<SegmentKind>{"reentrant", "non-reentrant"};
 
 /// What a segment's tape shows.
 struct Recording {
@@ -73,9 +71,8 @@ struct Sharing {
 enum class UnusedCause : uint8_t { Unknown, Unread, NoGrad, DeadEnd, DetachedSegment };
 
 template <>
-struct Spelling<UnusedCause> {
-  static constexpr std::array words{"unknown", "unread", "no-grad", "dead-end", "detached-segment"};
-};
+inline constexpr std::array kSpelling<UnusedCause>{"unknown", "unread", "no-grad", "dead-end",
+                                                   "detached-segment"};
 
 /// A trainable parameter that got no gradient.
 struct Unused {
@@ -132,11 +129,9 @@ inline bool isSilent(DdpFault fault) {
 }
 
 template <>
-struct Spelling<DdpFault> {
-  static constexpr std::array words{"works",         "unwrapped",   "early",     "late",
-                                    "twice",         "hidden",      "unreached", "unused",
-                                    "unused-output", "accumulation"};
-};
+inline constexpr std::array kSpelling<DdpFault>{
+    "works",  "unwrapped", "early",  "late",          "twice",
+    "hidden", "unreached", "unused", "unused-output", "accumulation"};
 
 /// What stock DDP would do with steps like the traced one.
 struct DdpVerdict {

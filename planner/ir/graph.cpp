@@ -4,8 +4,6 @@
 
 #include <llvm/ADT/DenseSet.h>
 
-#include <llvm/ADT/StringExtras.h>
-
 namespace gradplan {
 namespace {
 

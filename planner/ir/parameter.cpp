@@ -24,25 +24,6 @@ std::string describe(llvm::ArrayRef<Parameter> parameters, size_t index) {
 
 } // namespace
 
-int64_t elementBytes(DType dtype) {
-  switch (dtype) {
-  case DType::Opaque:
-    return 1;
-  case DType::F16:
-  case DType::BF16:
-    return 2;
-  case DType::F32:
-  case DType::C32:
-    return 4;
-  case DType::F64:
-  case DType::C64:
-    return 8;
-  case DType::C128:
-    return 16;
-  }
-  llvm_unreachable("unknown dtype");
-}
-
 int64_t Parameter::elements() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
 }

@@ -32,11 +32,13 @@ inline constexpr int64_t kMaxSegmentBytes = int64_t{1} << 40;
 enum class DType : uint8_t { F16, BF16, F32, F64, C32, C64, C128, Opaque };
 
 template <>
-struct Spelling<DType> {
-  static constexpr std::array words{"f16", "bf16", "f32", "f64", "c32", "c64", "c128", "opaque"};
-};
+inline constexpr std::array kSpelling<DType>{"f16", "bf16", "f32",  "f64",
+                                             "c32", "c64",  "c128", "opaque"};
 
-int64_t elementBytes(DType dtype);
+constexpr int64_t elementBytes(DType dtype) {
+  constexpr std::array kBytes{2, 2, 4, 8, 4, 8, 16, 1}; // In the order of `DType`.
+  return kBytes.at(static_cast<size_t>(dtype));
+}
 
 struct Parameter {
   std::string name;

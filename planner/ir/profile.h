@@ -10,9 +10,7 @@ namespace gradplan {
 enum class Stage : uint8_t { Forward, Recompute, Backward, Update };
 
 template <>
-struct Spelling<Stage> {
-  static constexpr std::array words{"forward", "recompute", "backward", "update"};
-};
+inline constexpr std::array kSpelling<Stage>{"forward", "recompute", "backward", "update"};
 
 /// Where a step is at some moment.
 struct Site {

@@ -1,21 +1,10 @@
 #include "planner/ir/program.h"
 
-#include <llvm/ADT/STLExtras.h>
+#include <llvm/Support/MathExtras.h>
 
-#include <limits>
 #include <map>
 
 namespace gradplan {
-namespace {
-
-constexpr int64_t kLargestSmallBuffer = int64_t{25} << 20;
-constexpr int64_t kSmallBuffersPerModel = 64;
-
-int64_t divideUp(int64_t dividend, int64_t divisor) {
-  return (dividend + divisor - 1) / divisor;
-}
-
-} // namespace
 
 ParameterIds Bucket::parameters() const {
   ParameterIds ids(operands.size());
@@ -32,7 +21,7 @@ int64_t Bucket::pieceBytes(llvm::ArrayRef<Parameter> model) const {
   int64_t packed = 0;
   for (const Operand& operand : operands)
     packed = slotBytes(packed) + model[operand.parameter].bytes();
-  return divideUp(packed / size, pieces) * size;
+  return static_cast<int64_t>(llvm::divideCeil(packed / size, pieces)) * size;
 }
 
 CheckpointReason reasonAfter(llvm::ArrayRef<Eviction> evictions, size_t taken) {
@@ -59,10 +48,12 @@ ParameterIds Program::withoutRoom() const {
 
 uint32_t piecesWithin(int64_t elements, DType dtype, int64_t capBytes) {
   const int64_t perPiece = std::max<int64_t>(capBytes / elementBytes(dtype), 1);
-  return std::clamp<int64_t>(divideUp(elements, perPiece), 1, std::numeric_limits<int32_t>::max());
+  return std::clamp<uint64_t>(llvm::divideCeil(elements, perPiece), 1, INT32_MAX);
 }
 
 int64_t smallBufferBytes(int64_t gradientBytes) {
+  constexpr int64_t kLargestSmallBuffer = int64_t{25} << 20;
+  constexpr int64_t kSmallBuffersPerModel = 64;
   return std::clamp<int64_t>(gradientBytes / kSmallBuffersPerModel, 1, kLargestSmallBuffer);
 }
 

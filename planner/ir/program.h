@@ -8,9 +8,7 @@ namespace gradplan {
 enum class BucketReason : uint8_t { Deadline, Cap, Varies, Rest };
 
 template <>
-struct Spelling<BucketReason> {
-  static constexpr std::array words{"deadline", "cap", "varies", "rest"};
-};
+inline constexpr std::array kSpelling<BucketReason>{"deadline", "cap", "varies", "rest"};
 
 /// Each gradient starts at a multiple of this many bytes in its bucket, as vector kernels need.
 inline constexpr int64_t kSlotAlignment = 16;
@@ -50,9 +48,7 @@ struct Bucket {
 enum class LateReason : uint8_t { Sparse, Unplaced, NoRoom };
 
 template <>
-struct Spelling<LateReason> {
-  static constexpr std::array words{"sparse", "unplaced", "no-room"};
-};
+inline constexpr std::array kSpelling<LateReason>{"sparse", "unplaced", "no-room"};
 
 /// Averages gradients when backward has ended.
 struct LateReduction {
@@ -66,9 +62,7 @@ struct LateReduction {
 enum class RowsReason : uint8_t { Untied, Tied };
 
 template <>
-struct Spelling<RowsReason> {
-  static constexpr std::array words{"untied", "tied"};
-};
+inline constexpr std::array kSpelling<RowsReason>{"untied", "tied"};
 
 /// Splits an embedding table. When backward has ended, it averages the rows that have changed since
 /// the table's bucket went, if there is one.
@@ -97,11 +91,9 @@ enum class CheckpointReason : uint8_t {
 };
 
 template <>
-struct Spelling<CheckpointReason> {
-  static constexpr std::array words{"free",          "fits",     "partly", "no-room",
-                                    "first-step",    "rerun",    "nested", "collectives",
-                                    "changes-state", "detached", "custom", "foreign"};
-};
+inline constexpr std::array kSpelling<CheckpointReason>{
+    "free",   "fits",        "partly",        "no-room",  "first-step", "rerun",
+    "nested", "collectives", "changes-state", "detached", "custom",     "foreign"};
 
 constexpr bool keepsActivations(CheckpointReason reason) {
   return reason <= CheckpointReason::Fits;
@@ -139,9 +131,7 @@ struct BudgetPlan {
 enum class ShardReason : uint8_t { NoRoom, Asked };
 
 template <>
-struct Spelling<ShardReason> {
-  static constexpr std::array words{"no-room", "asked"};
-};
+inline constexpr std::array kSpelling<ShardReason>{"no-room", "asked"};
 
 /// Sends new weights of one lane, packed together, from the rank that has updated them.
 struct Broadcast {
@@ -163,9 +153,7 @@ struct Sharding {
 enum class Saving : uint8_t { ChunkedLoss, OneCopy, ShardedOptimizer };
 
 template <>
-struct Spelling<Saving> {
-  static constexpr std::array words{"chunked-loss", "one-copy", "sharded-optimizer"};
-};
+inline constexpr std::array kSpelling<Saving>{"chunked-loss", "one-copy", "sharded-optimizer"};
 
 /// What the runtime does in each round, in order. It repairs whatever the operations have missed.
 struct Program {

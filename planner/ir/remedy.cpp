@@ -1,60 +1,43 @@
 #include "planner/ir/remedy.h"
 
-#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
 
 namespace gradplan {
 namespace {
 
-std::vector<std::string> optionsFor(const Change& change) {
-  const std::string count = std::to_string(change.count);
-  switch (change.kind) {
-  case ChangeKind::Budget:
-  case ChangeKind::SpareBudget:
-    return {"--memory-budget", "auto"};
-  case ChangeKind::GradientViews:
-    return {"--gradient-views"};
-  case ChangeKind::FusedOptimizer:
-    return {"--optimizer", "adamw-fused"};
-  case ChangeKind::Checkpoints:
-    return {"--checkpointing", "non-reentrant"};
-  case ChangeKind::SmallerBatch:
-  case ChangeKind::LargerBatch:
-    return {"--batch-size", count, "--grad-accum", std::to_string(change.microBatches)};
-  case ChangeKind::FusedLoss:
-    return {"--loss", "fused"};
-  case ChangeKind::MoreRanks:
-    return {"--ranks", count};
-  case ChangeKind::DoubleQuant:
-    return {"--double-quant"};
-  case ChangeKind::NoUpcast:
-    return {"--no-upcast"};
-  case ChangeKind::FusedAttention:
-    return {"--attention", "sdpa"};
-  case ChangeKind::Float16Autocast:
-    return {"--autocast", "float16"};
-  case ChangeKind::EightBitOptimizer:
-    return {"--optimizer", "adamw-8bit"};
-  case ChangeKind::HalfWeights:
-    return {"--dtype", "bfloat16"};
-  case ChangeKind::Float16Weights:
-    return {"--dtype", "float16", "--autocast", "float16"};
-  case ChangeKind::Adapters: // peft refuses TRL's default dropout on a model's fused experts.
-    return {"--lora-rank", count, "--lora-targets", "all-linear", "--lora-dropout", "0"};
-  case ChangeKind::Quantize:
-    return {"--quantize", "nf4"};
-  case ChangeKind::ShorterSamples:
-    return {"--seq-len", count};
-  }
-  llvm_unreachable("unknown change");
+void appendWords(std::vector<std::string>& words, llvm::StringRef text) {
+  if (!text.empty())
+    llvm::transform(llvm::split(text, ' '), std::back_inserter(words),
+                    std::mem_fn(&llvm::StringRef::str));
 }
 
 } // namespace
 
-std::vector<std::string> optionsFor(const std::vector<Change>& changes) {
+std::string Change::inWords(const char* Wording::* pattern) const {
+  std::string words = kWordings.at(static_cast<size_t>(kind)).*pattern;
+  for (const auto& [mark, number] : {std::pair("{0}", count), {"{1}", microBatches}}) {
+    if (const size_t at = words.find(mark); at != std::string::npos)
+      words.replace(at, llvm::StringRef(mark).size(), std::to_string(number));
+  }
+  return words;
+}
+
+std::vector<std::string> optionsFor(llvm::ArrayRef<Change> changes) {
   std::vector<std::string> options;
   for (const Change& change : changes)
-    llvm::append_range(options, optionsFor(change));
+    appendWords(options, change.inWords(&Wording::options));
   return options;
+}
+
+std::vector<std::string> trainerArguments(llvm::ArrayRef<Change> changes, Trainer trainer) {
+  std::vector<std::string> arguments;
+  for (const Change& change : changes) {
+    if (trainer != Trainer::None)
+      appendWords(arguments, change.inWords(&Wording::ofTrainer));
+    if (trainer == Trainer::Trl)
+      appendWords(arguments, change.inWords(&Wording::ofTrl));
+  }
+  return arguments;
 }
 
 } // namespace gradplan

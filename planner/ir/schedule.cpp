@@ -14,13 +14,8 @@ public:
   explicit ProgramVerifier(const Schedule& schedule)
       : findings_(schedule.findings), program_(schedule.program),
         completions_(findings_.parameters.size()), placed_(findings_.parameters.size()) {
-    for (const Completion& completion : findings_.completions)
+    for (const Completion& completion : awaitedCompletions(findings_, program_))
       completions_[completion.parameter] = completion;
-    for (const Table& table : findings_.tables) {
-      if (auto& completion = completions_[table.parameter];
-          completion && program_.splits(table.parameter))
-        completion->after = table.denseAfter;
-    }
   }
 
   llvm::Error run() {
@@ -144,34 +139,32 @@ RowExchange rowExchangeFor(const Table& table) {
   return {table.denseUses > 0 ? RowsReason::Tied : RowsReason::Untied, table.parameter};
 }
 
-std::vector<std::optional<uint32_t>> expectedContributions(const Findings& findings,
-                                                           const Program& program) {
-  std::vector<std::optional<uint32_t>> expected(findings.parameters.size());
-  for (const Completion& completion : findings.completions)
-    expected[completion.parameter] = completion.contributions;
-  for (const Table& table : findings.tables) {
-    if (program.splits(table.parameter))
-      expected[table.parameter] =
-          table.denseUses > 0 ? std::optional(table.denseUses) : std::nullopt;
+std::vector<Completion> awaitedCompletions(const Findings& findings, const Program& program) {
+  std::vector<const Table*> split(findings.parameters.size());
+  for (const Table& table : findings.tables)
+    split[table.parameter] = program.splits(table.parameter) ? &table : nullptr;
+  std::vector<Completion> completions = findings.completions;
+  for (Completion& whole : completions) {
+    if (const Table* table = split[whole.parameter])
+      whole = {whole.parameter, table->denseUses, table->denseAt, table->denseAfter, whole.sparse};
   }
-  return expected;
+  return completions;
 }
 
 void reduceTheRestLate(const Findings& findings, Program& program) {
-  std::vector<std::optional<uint32_t>> left = expectedContributions(findings, program);
+  llvm::BitVector isPlaced(findings.parameters.size());
   const auto leaveOut = [&](const auto& operations) {
     for (const auto& operation : operations) {
       for (const Operand& operand : operation.operands)
-        left[operand.parameter].reset();
+        isPlaced.set(operand.parameter);
     }
   };
   leaveOut(program.buckets);
   leaveOut(program.lateReductions);
   std::map<LateReason, std::vector<Operand>> rest;
-  for (const Completion& completion : findings.completions) {
-    if (const std::optional<uint32_t> contributions = left[completion.parameter])
-      rest[completion.sparse ? LateReason::Sparse : LateReason::Unplaced].push_back(
-          {completion.parameter, *contributions});
+  for (const auto& [id, contributions, at, after, sparse] : awaitedCompletions(findings, program)) {
+    if (!isPlaced[id] && (contributions > 0 || !program.splits(id)))
+      rest[sparse ? LateReason::Sparse : LateReason::Unplaced].push_back({id, contributions});
   }
   for (auto& [reason, operands] : rest)
     program.lateReductions.push_back({reason, std::move(operands)});

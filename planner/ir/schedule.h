@@ -16,9 +16,9 @@ struct Schedule {
 /// The operation that splits the table.
 RowExchange rowExchangeFor(const Table& table);
 
-/// For each parameter that gets a gradient, the contributions that an operation should expect.
-std::vector<std::optional<uint32_t>> expectedContributions(const Findings& findings,
-                                                           const Program& program);
+/// The completions that the program's operations wait for. That of a split table is of its dense
+/// part, and has no contributions if there is no such part.
+std::vector<Completion> awaitedCompletions(const Findings& findings, const Program& program);
 
 /// Gives the program late reductions for the gradients that it has no other operation for.
 void reduceTheRestLate(const Findings& findings, Program& program);

@@ -8,18 +8,18 @@
 
 namespace gradplan {
 
-/// Specialised with `words`: the text form of each enumerator, in declaration order.
+/// Specialised with the text form of each enumerator, in declaration order.
 template <typename Enum>
-struct Spelling;
+inline constexpr auto kSpelling = nullptr;
 
 template <typename Enum>
 llvm::StringRef spell(Enum value) {
-  return Spelling<Enum>::words.at(static_cast<size_t>(value));
+  return kSpelling<Enum>.at(static_cast<size_t>(value));
 }
 
 template <typename Enum>
 std::optional<Enum> fromSpelling(llvm::StringRef word) {
-  const auto& words = Spelling<Enum>::words;
+  const auto& words = kSpelling<Enum>;
   const auto found = llvm::find(words, word);
   if (found == words.end())
     return std::nullopt;

@@ -18,25 +18,19 @@ enum class Optimizer : uint8_t {
 };
 
 template <>
-struct Spelling<Optimizer> {
-  static constexpr std::array words{"adamw",     "adamw-fused", "adamw-8bit", "adamw-32bit",
-                                    "adafactor", "sgd",         "none"};
-};
+inline constexpr std::array kSpelling<Optimizer>{
+    "adamw", "adamw-fused", "adamw-8bit", "adamw-32bit", "adafactor", "sgd", "none"};
 
 enum class DdpSetting : uint8_t { Default, FindUnused, StaticGraph };
 
 template <>
-struct Spelling<DdpSetting> {
-  static constexpr std::array words{"default", "find-unused", "static-graph"};
-};
+inline constexpr std::array kSpelling<DdpSetting>{"default", "find-unused", "static-graph"};
 
 /// TRL's trainers are transformers' too.
 enum class Trainer : uint8_t { None, Transformers, Trl };
 
 template <>
-struct Spelling<Trainer> {
-  static constexpr std::array words{"none", "transformers", "trl"};
-};
+inline constexpr std::array kSpelling<Trainer>{"none", "transformers", "trl"};
 
 /// What the training loop does around the traced forward and backward.
 struct Training {

@@ -3,6 +3,8 @@
 #include "planner/ir/error.h"
 #include "planner/report/words.h"
 
+#include <llvm/ADT/StringExtras.h>
+
 namespace gradplan {
 
 Advice adviceOn(UnusedCause cause) {
@@ -81,6 +83,29 @@ llvm::StringRef describe(DdpSetting setting) {
 
 bool isTrainersSetting(const Findings& findings, DdpSetting setting) {
   return findings.memory && findings.memory->job.training.ddpSetting == setting;
+}
+
+std::string settingInWords(const Findings& findings, DdpSetting setting) {
+  return describe(setting).str() + (isTrainersSetting(findings, setting) ? " (the trainer's)" : "");
+}
+
+std::string verdictsInWords(const Findings& findings) {
+  Groups<std::vector<std::string>> settingsByOutcome;
+  for (const DdpVerdict& verdict : findings.verdicts) {
+    const std::string setting = verdict.setting == DdpSetting::Default
+                                    ? "by default"
+                                    : "with " + describe(verdict.setting).str();
+    if (isTrainersSetting(findings, verdict.setting))
+      return compose("Stock DDP {0} {1}, which is how the trainer runs it.",
+                     outcomeOf(verdict.fault), setting);
+    settingsByOutcome[outcomeOf(verdict.fault).str()].push_back(setting);
+  }
+  if (settingsByOutcome.size() == 1)
+    return compose("Stock DDP {0}, under each of its settings.", settingsByOutcome.front().first);
+  std::vector<std::string> clauses;
+  for (const auto& [outcome, settings] : settingsByOutcome)
+    clauses.push_back(compose("{0} {1}", outcome, llvm::join(settings, " or ")));
+  return compose("Stock DDP {0}.", llvm::join(clauses, ", and "));
 }
 
 std::optional<Diagnostic> diagnoseLeaks(const Findings& findings) {

@@ -19,6 +19,10 @@ llvm::StringRef describe(DdpSetting setting);
 
 /// Whether the job names a trainer that would pass this to stock DDP.
 bool isTrainersSetting(const Findings& findings, DdpSetting setting);
+/// As a user would write it, and marked if it is the trainer's.
+std::string settingInWords(const Findings& findings, DdpSetting setting);
+/// In one sentence, which has only the trainer's setting if that is known.
+std::string verdictsInWords(const Findings& findings);
 
 /// Trainable parameters that get no gradient, or only a part of it, all for one cause.
 struct Diagnostic {

@@ -2,11 +2,12 @@
 
 #include "planner/ir/error.h"
 #include "planner/report/diagnostics.h"
-#include "planner/report/job/advice_words.h"
 #include "planner/report/job/budget_words.h"
 #include "planner/report/job/job_words.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
+
+#include <llvm/ADT/StringExtras.h>
 
 namespace gradplan {
 namespace {
@@ -16,6 +17,15 @@ constexpr size_t kBriefBuckets = 4;
 
 /// ANSI's codes.
 enum class Colour : uint8_t { Plain = 0, Bold = 1, Red = 31, Green = 32, Yellow = 33 };
+
+const char* howSent(const Table& table, const Program& program) {
+  const auto rows = std::ranges::find(program.rowExchanges, table.parameter, &RowExchange::table);
+  if (rows == program.rowExchanges.end())
+    return "sent whole, as finding the touched rows would not pay";
+  return rows->reason == RowsReason::Tied
+             ? "the dense part goes early, and touched rows when backward ends"
+             : "only touched rows go, when backward ends";
+}
 
 class Explainer {
 public:
@@ -38,12 +48,8 @@ public:
     grouped("Sparse gradients",
             llvm::make_filter_range(findings_.completions, [](auto& c) { return c.sparse; }),
             [](const Completion&) { return "gathered when backward ends"; });
-    grouped("Embedding tables", findings_.tables, [&](const Table& table) {
-      const std::vector<RowExchange>& all = schedule.program.rowExchanges;
-      const auto rows = std::ranges::find(all, table.parameter, &RowExchange::table);
-      return rows != all.end() ? describe(rows->reason)
-                               : "sent whole, as finding the touched rows would not pay";
-    });
+    grouped("Embedding tables", findings_.tables,
+            [&](auto& table) { return howSent(table, schedule.program); });
     buckets(schedule.program.buckets, predicted.planned.buckets);
     owners(schedule.program);
     assumptions();
@@ -94,14 +100,9 @@ private:
     if (!program.budget)
       return;
     const BudgetPlan& plan = *program.budget;
-    const std::vector<NamedChoice> choices = namedChoices(findings_, plan);
-    if (plan.least > plan.bytes)
-      heading(unmetBudgetInWords(plan.bytes, plan.least, !choices.empty(), predicted.peak().parts,
-                                 predicted.peak().site.stage),
-              Colour::Red);
-    else
-      heading(budgetInWords(plan.bytes, choices));
-    for (const auto& [words, names] : groupChoices(choices)) {
+    heading(describe(findings_, plan, predicted.peak()),
+            plan.least > plan.bytes ? Colour::Red : Colour::Bold);
+    for (const auto& [words, names] : groupChoices(namedChoices(findings_, plan))) {
       line(2, words);
       list(4, names);
     }
@@ -204,7 +205,10 @@ private:
     Groups<Alike> groups;
     for (const Segment& segment : llvm::reverse(findings_.segments)) {
       const std::string module = moduleOf(findings_, segment);
-      Alike& alike = groups[describe(segment) + (style_.isBrief ? withoutNumbers(module) : module)];
+      std::string stack = module;
+      if (style_.isBrief) // The layers of one stack differ only in their numbers.
+        std::erase_if(stack, llvm::isDigit);
+      Alike& alike = groups[describe(segment) + stack];
       alike.label = describe(segment);
       alike.modules.push_back(module);
       alike.recompute += segment.recompute;

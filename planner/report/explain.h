@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ir/prediction.h"
+#include "planner/ir/fit.h"
 #include "planner/ir/schedule.h"
 
 // These put a schedule and its prediction before a reader. They find nothing of their own.
@@ -23,6 +23,7 @@ std::string explainWarnings(const Findings& findings, TextStyle style = {});
 
 /// docs/planning.md has the fields.
 std::string explainAsJson(const Schedule& schedule, const Prediction& prediction);
+std::string fitAsJson(const FitTable& table);
 
 /// One page that loads nothing and runs no script.
 std::string explainAsHtml(const Schedule& schedule, const Prediction& prediction,

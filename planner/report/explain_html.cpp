@@ -2,10 +2,8 @@
 #include "planner/report/diagnostics.h"
 #include "planner/report/explain.h"
 #include "planner/report/figures.h"
-#include "planner/report/job/advice_words.h"
 #include "planner/report/job/budget_words.h"
 #include "planner/report/job/job_words.h"
-#include "planner/report/job/memory_chart.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 
@@ -102,19 +100,20 @@ std::string memory(const MemoryUse& use, const JobPrediction& predicted) {
          element("figure", drawMemory(use, predicted) + element("figcaption", key));
 }
 
-std::string budget(const Findings& findings, const BudgetPlan& plan, const MemoryPoint& peak) {
-  const std::string words = plan.least > plan.bytes
-                                ? unmetBudgetInWords(plan.bytes, plan.least, !plan.choices.empty(),
-                                                     peak.parts, peak.site.stage)
-                                : budgetInWords(plan.bytes, namedChoices(findings, plan));
-  return element("p", escapeHtml(words + " The charts' time axes still have every recompute."));
+std::string budget(const Schedule& schedule, const Prediction& predicted) {
+  const std::optional<BudgetPlan>& plan = schedule.program.budget;
+  return plan ? element("p", escapeHtml(describe(schedule.findings, *plan, predicted.peak()) +
+                                        " The charts' time axes still have every recompute."))
+              : "";
 }
 
-std::string savings(const Schedule& schedule) {
+/// Nothing at all for an empty list.
+template <typename Entries, typename Text = std::identity>
+std::string listed(llvm::StringRef heading, const Entries& entries, Text text = {}) {
   std::string items;
-  for (const NamedSaving& saving : namedSavings(schedule.findings, schedule.program))
-    items += element("li", escapeHtml(saving.why));
-  return items.empty() ? "" : element("h2", "Memory savings") + element("ul", items);
+  for (const auto& entry : entries)
+    items += element("li", escapeHtml(std::invoke(text, entry)));
+  return items.empty() ? "" : element("h2", heading) + element("ul", items);
 }
 
 std::string warnings(const Findings& findings) {
@@ -153,13 +152,6 @@ std::string verdicts(const Findings& findings) {
              : element("h2", "Stock DDP, if every step is like this one") + element("table", rows);
 }
 
-std::string assumptions(const Findings& findings) {
-  std::string items;
-  for (const std::string& assumption : findings.assumptions)
-    items += element("li", escapeHtml(assumption));
-  return items.empty() ? "" : element("h2", "Assumed") + element("ul", items);
-}
-
 std::string fullText(const Schedule& schedule, const Prediction& prediction) {
   const std::string text = explain(schedule, prediction, {.isBrief = false});
   std::string markup;
@@ -176,14 +168,15 @@ std::string explainAsHtml(const Schedule& schedule, const Prediction& prediction
   const Findings& findings = schedule.findings;
   return kHead + element("title", escapeHtml(title)) + element("h1", escapeHtml(title)) +
          (findings.memory && prediction.job ? memory(*findings.memory, *prediction.job) : "") +
-         (schedule.program.budget ? budget(findings, *schedule.program.budget, prediction.peak())
-                                  : "") +
-         savings(schedule) + warnings(findings) + timeline(schedule, prediction) +
+         budget(schedule, prediction) +
+         listed("Memory savings", namedSavings(findings, schedule.program), &NamedSaving::why) +
+         warnings(findings) + timeline(schedule, prediction) +
          element("h2", "Segments and shared parameters") +
          element("figure", drawMap(schedule) +
                                element("figcaption", "Trainable parameters, in the model's order. "
                                                      "Point at a bar for its details.")) +
-         verdicts(findings) + assumptions(findings) + fullText(schedule, prediction) + "</html>\n";
+         verdicts(findings) + listed("Assumed", findings.assumptions) +
+         fullText(schedule, prediction) + "</html>\n";
 }
 
 } // namespace gradplan

@@ -1,12 +1,76 @@
 #include "planner/report/diagnostics.h"
 #include "planner/report/explain.h"
 #include "planner/report/job/budget_words.h"
-#include "planner/report/job/job_json.h"
+#include "planner/report/job/job_words.h"
+#include "planner/report/json.h"
 #include "planner/report/names.h"
 #include "planner/report/words.h"
 
 namespace gradplan {
 namespace {
+
+Json unlessZero(auto number) {
+  return number > 0 ? Json(number) : nullptr;
+}
+
+Json perSecond(int64_t perMillisecond) {
+  return std::min(perMillisecond, INT64_MAX / 1000) * 1000;
+}
+
+Json deviceAsJson(const Device& device) {
+  Json rates;
+  for (const auto [word, rate] : llvm::zip(kSpelling<Arithmetic>, device.rates))
+    rates[word] = perSecond(rate);
+  return Json::object({{"name", device.name},
+                       {"memory_bytes", unlessZero(device.memory)},
+                       {"bytes_per_second", perSecond(device.bandwidth)},
+                       {"flops_per_second", rates}});
+}
+
+Json memoryAsJson(const Device& device, const JobPrediction& predicted) {
+  const auto& [site, at, parts] = predicted.peak;
+  return Json::object({{"fits", orNull(predicted.fits)},
+                       {"peak_bytes", parts.total()},
+                       {"weights_bytes", parts.weights},
+                       {"gradients_bytes", parts.gradients},
+                       {"buckets_bytes", parts.buckets},
+                       {"optimizer_bytes", parts.optimizer},
+                       {"activations_bytes", parts.activations},
+                       {"temporaries_bytes", parts.temporaries},
+                       {"margin_bytes", predicted.margin},
+                       {"device_bytes", unlessZero(device.memory)},
+                       {"stage", spell(site.stage)},
+                       {"operator", site.name},
+                       {"module", site.module},
+                       {"at_us", at}});
+}
+
+Json speedAsJson(const JobPrediction& predicted) {
+  return Json::object({{"step_us", predicted.duration},
+                       {"tokens_per_second", unlessZero(predicted.tokensPerSecond)},
+                       {"samples_per_second", unlessZero(predicted.samplesPerSecond)}});
+}
+
+Json settingsAsJson(llvm::ArrayRef<Setting> settings) {
+  return each(settings, [](const Setting& setting) {
+    return Json::object(
+        {{"name", setting.name}, {"value", setting.value}, {"default", setting.isDefault}});
+  });
+}
+
+Json remediesAsJson(const MemoryUse& use, const JobPrediction& predicted) {
+  const Trainer trainer = use.job.training.trainer;
+  return each(use.remedies, [&](const Remedy& remedy) {
+    return Json::object({{"kind", spell(remedy.changes.back().kind)},
+                         {"text", describe(remedy)},
+                         {"options", optionsFor(remedy.changes)},
+                         {"trainer_arguments", trainerArguments(remedy.changes, trainer)},
+                         {"peak_bytes", remedy.peak},
+                         {"time_percent", remedy.timePercent},
+                         {"bytes", std::abs(predicted.peak.parts.total() - remedy.peak)},
+                         {"count", unlessZero(remedy.changes.back().count)}});
+  });
+}
 
 class JsonReport {
 public:
@@ -26,7 +90,7 @@ public:
         {"savings", each(namedSavings(findings_, program_), convert)},
         {"advice", use && job ? remediesAsJson(*use, *job) : Json::array()},
         {"device", use ? deviceAsJson(use->job.device) : nullptr},
-        {"assumptions", each(findings_.assumptions)},
+        {"assumptions", findings_.assumptions},
         {"link", Json::object({{"ranks", link.ranks},
                                {"latency_us", link.latency},
                                {"launch_us", link.launchTime()},
@@ -58,7 +122,7 @@ private:
   static Json from(const StepPrediction& step) {
     return Json::object({{"step_us", step.duration},
                          {"exposed_us", step.exposed},
-                         {"buckets", static_cast<int64_t>(step.buckets.size())}});
+                         {"buckets", step.buckets.size()}});
   }
 
   Json from(const BudgetPlan& plan) const {
@@ -66,7 +130,7 @@ private:
       const NamedChoice named = nameChoice(findings_, choice);
       return Json::object({{"segment", choice.segment},
                            {"module", named.name},
-                           {"kept_tensors", static_cast<int64_t>(named.kept)},
+                           {"kept_tensors", named.kept},
                            {"keeps_activations", keepsActivations(choice.reason)},
                            {"reason", spell(choice.reason)},
                            {"why", describe(named)}});
@@ -111,7 +175,7 @@ private:
     return Json::object({{"kind", spell(segment.kind)},
                          {"node", segment.node},
                          {"module", checkpointedModule(findings_, segment)},
-                         {"forward", segment.forward ? Json(*segment.forward) : nullptr},
+                         {"forward", orNull(segment.forward)},
                          {"depth", segment.depth},
                          {"at_us", segment.at},
                          {"recompute_us", segment.recompute},
@@ -122,7 +186,7 @@ private:
   Json from(const Sharing& sharing) const {
     const Parameter& parameter = findings_.parameters[sharing.parameter];
     return Json::object({{"parameter", name(sharing.parameter)},
-                         {"aliases", each(parameter.aliases)},
+                         {"aliases", parameter.aliases},
                          {"source", parameter.source},
                          {"uses", sharing.uses},
                          {"forwards", sharing.forwards},
@@ -160,6 +224,33 @@ private:
 
 std::string explainAsJson(const Schedule& schedule, const Prediction& prediction) {
   return textOf(JsonReport(schedule, prediction).run());
+}
+
+std::string fitAsJson(const FitTable& table) {
+  const auto fromRow = [&](const FitRow& row) {
+    const std::optional<Saving> saving = row.setup.lastSaving;
+    return Json::object({{"checkpoint_every", orNull(row.setup.checkpointEvery)},
+                         {"gradient_views", row.setup.gradientViews},
+                         {"quantized", row.setup.quantized},
+                         {"last_saving", saving ? Json(spell(*saving)) : nullptr},
+                         {"batch_size", row.batch},
+                         {"memory", memoryAsJson(table.device, row.predicted)},
+                         {"speed", speedAsJson(row.predicted)}});
+  };
+  std::vector<Json> advice;
+  if (const std::optional<Shards>& shards = table.shards)
+    advice.push_back(Json::object({{"kind", shards->ofOptimizer ? "shard-optimizer" : "shard"},
+                                   {"text", describe(*shards)},
+                                   {"bytes", shards->bytes},
+                                   {"count", shards->count}}));
+  return textOf({{"job", settingsAsJson(table.settings)},
+                 {"fits", table.fastest.has_value()},
+                 {"fastest", orNull(table.fastest)},
+                 {"rows", each(table.rows, fromRow)},
+                 {"advice", advice},
+                 {"device", deviceAsJson(table.device)},
+                 {"ranks", table.ranks},
+                 {"assumptions", table.assumptions}});
 }
 
 } // namespace gradplan

@@ -101,29 +101,25 @@ void addLinkRow(Rows& rows, llvm::StringRef label, llvm::StringRef style,
 }
 
 /// Draws sets of parameters, each as runs of neighbours among the trainable ones.
-class Map {
+class Map : public Rows {
 public:
-  explicit Map(const Findings& findings) : rows_(1) {
-    int64_t trainable = 0;
-    for (const Parameter& parameter : findings.parameters)
+  explicit Map(llvm::ArrayRef<Parameter> parameters)
+      : Rows(std::ranges::count(parameters, false, &Parameter::frozen)) {
+    for (int64_t trainable = 0; const Parameter& parameter : parameters)
       column_.push_back(parameter.frozen ? trainable : trainable++);
-    rows_ = Rows(trainable);
   }
-
-  Rows& rows() { return rows_; }
 
   void add(llvm::StringRef style, ParameterIds ids, llvm::StringRef tip, llvm::StringRef caption) {
     llvm::sort(ids);
     for (size_t first = 0, end = 1; first < ids.size(); first = end++) {
       while (end < ids.size() && column_[ids[end]] <= column_[ids[end - 1]] + 1)
         ++end;
-      rows_.addBar(style, column_[ids[first]], column_[ids[end - 1]] + 1, tip, caption);
+      addBar(style, column_[ids[first]], column_[ids[end - 1]] + 1, tip, caption);
     }
   }
 
 private:
   std::vector<int64_t> column_;
-  Rows rows_;
 };
 
 /// The layer that a parameter is in, or else its module.
@@ -133,10 +129,6 @@ std::string layerOf(llvm::StringRef name) {
       return name.take_front(dot).str();
   }
   return name.rsplit('.').first.str();
-}
-
-llvm::StringRef lastPart(llvm::StringRef name) {
-  return name.substr(name.rfind('.') + 1);
 }
 
 } // namespace
@@ -196,15 +188,15 @@ std::string drawTimeline(const Schedule& schedule, const Prediction& prediction)
 
 std::string drawMap(const Schedule& schedule) {
   const auto& [findings, program] = schedule;
-  Map map(findings);
+  Map map(findings.parameters);
   Groups<ParameterIds> layers;
   for (ParameterId id = 0; id < findings.parameters.size(); ++id) {
     if (!findings.parameters[id].frozen)
       layers[layerOf(findings.parameters[id].name)].push_back(id);
   }
-  map.rows().addRow("Modules");
+  map.addRow("Modules");
   for (const auto& [layer, ids] : layers)
-    map.add("backward", ids, layer, lastPart(layer));
+    map.add("backward", ids, layer, layer.substr(layer.rfind('.') + 1));
 
   std::map<std::string, std::vector<const Segment*>> segmentRows;
   for (const Segment& segment : findings.segments) {
@@ -212,7 +204,7 @@ std::string drawMap(const Schedule& schedule) {
     segmentRows[(segment.depth > 0 ? "Nested" : "Segments") + forward].push_back(&segment);
   }
   for (const auto& [label, segments] : segmentRows) {
-    map.rows().addRow(label);
+    map.addRow(label);
     for (const Segment* segment : segments)
       map.add("segment", segment->parameters,
               compose("{0}: {1}; {2} of recompute saves {3}", moduleOf(findings, *segment),
@@ -225,20 +217,20 @@ std::string drawMap(const Schedule& schedule) {
   for (const Sharing& sharing : findings.shared)
     shared[describe(sharing)].push_back(sharing.parameter);
   if (!shared.empty())
-    map.rows().addRow("Shared");
+    map.addRow("Shared");
   for (const auto& [words, ids] : shared)
     map.add("shared", ids, words, words);
 
   if (!diagnose(findings).empty())
-    map.rows().addRow("No gradient");
+    map.addRow("No gradient");
   for (const Diagnostic& diagnostic : diagnose(findings))
     map.add("exposed", diagnostic.parameters, diagnostic.advice.cause, diagnostic.kind);
 
-  map.rows().addRow("Buckets");
+  map.addRow("Buckets");
   for (size_t i = 0; i < program.buckets.size(); ++i)
     map.add("bucket", program.buckets[i].parameters(),
             compose("bucket {0}: {1}", i, describe(program.buckets[i].reason)), std::to_string(i));
-  return map.rows().finish("Map of segments and shared parameters");
+  return map.finish("Map of segments and shared parameters");
 }
 
 } // namespace gradplan

@@ -20,4 +20,7 @@ std::string drawTimeline(const Schedule& schedule, const Prediction& prediction)
 /// The trainable parameters from left to right, and which are in segments, shared or unused.
 std::string drawMap(const Schedule& schedule);
 
+/// The parts of memory, stacked, over one step and against the device's size.
+std::string drawMemory(const MemoryUse& use, const JobPrediction& predicted);
+
 } // namespace gradplan

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include <functional>
+#include <optional>
 #include <string>
 
 namespace gradplan {
@@ -14,9 +14,14 @@ inline std::string textOf(const Json& json) {
   return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + '\n';
 }
 
+template <typename Value>
+Json orNull(const std::optional<Value>& value) {
+  return value ? Json(*value) : nullptr;
+}
+
 /// An array of what `convert` makes of each entry.
-template <typename Entries, typename Convert = std::identity>
-Json each(const Entries& entries, Convert convert = {}) {
+template <typename Entries, typename Convert>
+Json each(const Entries& entries, Convert convert) {
   Json items = Json::array();
   for (const auto& entry : entries)
     items.emplace_back(convert(entry));

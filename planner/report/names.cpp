@@ -112,10 +112,4 @@ std::string moduleOf(const Findings& findings, const Segment& segment) {
   return module.empty() ? llvm::join(foldNames(findings, segment.parameters), " ") : module;
 }
 
-std::string withoutNumbers(llvm::StringRef name) {
-  std::string rest = name.str();
-  std::erase_if(rest, llvm::isDigit);
-  return rest;
-}
-
 } // namespace gradplan

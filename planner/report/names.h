@@ -18,7 +18,4 @@ std::string checkpointedModule(const Findings& findings, const Segment& segment)
 /// What a segment is known by.
 std::string moduleOf(const Findings& findings, const Segment& segment);
 
-/// The same for the layers of one stack.
-std::string withoutNumbers(llvm::StringRef name);
-
 } // namespace gradplan

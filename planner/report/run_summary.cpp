@@ -138,9 +138,9 @@ std::string runAsJson(const RunRecord& run) {
                                  {"repairs", run.repairs},
                                  {"step_us", run.times ? Json(run.times->step) : none},
                                  {"exposed_us", run.times ? Json(run.times->exposed) : none},
-                                 {"peak_bytes", run.peakBytes ? Json(*run.peakBytes) : none},
+                                 {"peak_bytes", orNull(run.peakBytes)},
                                  {"device", run.device},
-                                 {"never_trained", each(run.neverTrained)},
+                                 {"never_trained", run.neverTrained},
                                  {"stock_ddp", ddp},
                                  {"budget", run.budget ? budgetRecordAsJson(*run.budget) : none},
                                  {"savings", each(run.savings, savingAsJson)}});

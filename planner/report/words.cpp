@@ -38,12 +38,6 @@ std::string describe(const Sharing& sharing) {
   return compose("{0} uses: {1}", sharing.uses, llvm::join(causes, ", "));
 }
 
-llvm::StringRef describe(RowsReason reason) {
-  return reason == RowsReason::Tied
-             ? "the dense part goes early, and touched rows when backward ends"
-             : "only touched rows go, when backward ends";
-}
-
 llvm::StringRef describe(BucketReason reason) {
   switch (reason) {
   case BucketReason::Deadline:

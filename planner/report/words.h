@@ -17,7 +17,6 @@ std::string sizeInWords(int64_t bytes);
 std::string timeInWords(Microseconds time);
 
 std::string describe(const Sharing& sharing);
-llvm::StringRef describe(RowsReason reason);
 llvm::StringRef describe(BucketReason reason);
 /// Its kind and place, but not its module.
 std::string describe(const Segment& segment);

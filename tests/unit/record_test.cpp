@@ -1,4 +1,4 @@
-#include "planner/ir/text/record_stream.h"
+#include "planner/ir/text/record.h"
 
 #include "tests/unit/support.h"
 
@@ -54,8 +54,7 @@ TEST(Record, AnyNameSurvives) {
   using namespace std::string_literals;
   for (const std::string& name :
        {""s, "a b"s, "\"\\"s, "#{}=@"s, "two\nlines\r"s, "\0"s, "權重.0"s, "end"s, "<script>"s}) {
-    Record file;
-    file.add("line").word(name).field("key", name).symbols = {name};
+    const Record file{.body = {{"line", {name}, {{"key", name}}, {name}}}};
     const Record read = valueOf(parseFile(kFormat, printFile(kFormat, file))).body.at(0);
     EXPECT_THAT(read.words, ElementsAre(name));
     EXPECT_THAT(read.fields, ElementsAre(testing::Pair("key", name)));

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "planner/ir/graph.h"
-#include "planner/ir/text/record_stream.h"
+#include "planner/ir/text/record.h"
 
 namespace gradplan {
 

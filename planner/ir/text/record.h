@@ -1,17 +1,17 @@
 #pragma once
 
-#include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/StringRef.h>
 #include <llvm/Support/Error.h>
 
-#include <cstdint>
+#include <optional>
 #include <string>
-#include <utility>
 #include <vector>
+
+// The syntax that both text formats share.
 
 namespace gradplan {
 
-/// One line of either text format, with the lines that it encloses:
+/// One line, with the lines that it encloses:
 ///
 ///     keyword word "quoted word" key=value @symbol {
 ///       ...
@@ -26,17 +26,7 @@ struct Record {
   /// Set by `RecordStream`.
   unsigned line = 0;
   bool opensBody = false;
-
-  Record& word(llvm::StringRef text);
-  Record& flag(llvm::StringRef name, bool isSet);
-  Record& field(llvm::StringRef key, llvm::StringRef value);
-  Record& field(llvm::StringRef key, int64_t value);
-  /// Writes nothing for an empty list.
-  Record& list(llvm::StringRef key, llvm::ArrayRef<uint32_t> numbers);
-  /// Writes nothing where `value` is the one that a reader assumes.
-  Record& fieldUnless(llvm::StringRef key, int64_t value, int64_t assumed);
-  /// Appends to the body, and returns the new record.
-  Record& add(llvm::StringRef childKeyword);
+  bool closesBody = false;
 };
 
 /// What the first line of a file says.
@@ -48,7 +38,35 @@ struct FileFormat {
 /// Prints the body of `file` between the header and the `end` line.
 std::string printFile(FileFormat format, const Record& file);
 
-/// Whether a word with this byte in it needs no quotes.
-bool isBare(char c);
+/// Hands out a file's records one at a time, so that a wrong file is refused before it takes
+/// memory. It refers to the text, which must outlive it.
+class RecordStream {
+public:
+  /// Checks the syntax of a whole file of this kind, and of this or an older version.
+  static llvm::Expected<RecordStream> open(FileFormat format, llvm::StringRef text);
+
+  /// Nothing at the `}` that closes a body, and at the `end` of the file. A record's `body` stays
+  /// empty: if it `opensBody`, those records come next.
+  std::optional<Record> next();
+  /// Of the line that was read last.
+  unsigned line() const { return number_; }
+
+private:
+  friend bool isFileOfKind(FileFormat format, llvm::StringRef text);
+
+  explicit RecordStream(llvm::StringRef text);
+  /// Skips blank lines. A blank result means that the file is over.
+  llvm::Expected<Record> nextLine();
+  /// An empty record where the file does not start with one.
+  Record readHeader();
+  llvm::Error checkRest();
+  llvm::Error checkNothingFollows(const Record& end);
+
+  llvm::StringRef rest_;
+  unsigned number_ = 0;
+};
+
+/// Whether the header names this kind, whatever follows it.
+bool isFileOfKind(FileFormat format, llvm::StringRef text);
 
 } // namespace gradplan

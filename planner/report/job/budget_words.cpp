@@ -138,6 +138,13 @@ std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments,
   return words;
 }
 
+std::string describe(const Findings& findings, const BudgetPlan& plan, const MemoryPoint& peak) {
+  if (plan.least <= plan.bytes)
+    return budgetInWords(plan.bytes, namedChoices(findings, plan));
+  return unmetBudgetInWords(plan.bytes, plan.least, !plan.choices.empty(), peak.parts,
+                            peak.site.stage);
+}
+
 std::vector<NamedSaving> namedSavings(const Findings& findings, const Program& program) {
   const llvm::StringRef noRoom = spell(LateReason::NoRoom);
   std::vector<NamedSaving> savings;

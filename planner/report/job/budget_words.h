@@ -31,6 +31,8 @@ std::string budgetInWords(int64_t bytes, llvm::ArrayRef<NamedChoice> choices);
 /// Given what holds the memory at the least peak, it also says that, and what to change.
 std::string unmetBudgetInWords(int64_t bytes, int64_t least, bool hasSegments,
                                const MemoryParts& parts = {}, Stage stage = Stage::Backward);
+/// Whichever of the two is true of a plan.
+std::string describe(const Findings& findings, const BudgetPlan& plan, const MemoryPoint& peak);
 
 struct NamedSaving {
   Saving kind = Saving::ChunkedLoss;

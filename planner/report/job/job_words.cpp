@@ -1,8 +1,6 @@
 #include "planner/report/job/job_words.h"
 
 #include "planner/ir/error.h"
-#include "planner/report/diagnostics.h"
-#include "planner/report/job/advice_words.h"
 #include "planner/report/words.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -117,27 +115,35 @@ std::vector<std::string> settingsInWords(llvm::ArrayRef<Setting> settings) {
   return lines;
 }
 
-std::string settingInWords(const Findings& findings, DdpSetting setting) {
-  return describe(setting).str() + (isTrainersSetting(findings, setting) ? " (the trainer's)" : "");
+std::string describe(const Remedy& remedy) {
+  std::string words;
+  for (const Change& change : remedy.changes) {
+    if (!words.empty())
+      words += &change == &remedy.changes.back() ? " and " : ", ";
+    words += change.inWords(&Wording::action);
+  }
+  words.front() = llvm::toUpper(words.front());
+  const int64_t more = remedy.timePercent - 100;
+  const std::string time =
+      more == 0 ? "the same time"
+                : compose("{0}% {1} time", std::abs(more), more > 0 ? "more" : "less");
+  return compose("{0}: {1}, in {2}.", words, sizeInWords(remedy.peak), time);
 }
 
-std::string verdictsInWords(const Findings& findings) {
-  Groups<std::vector<std::string>> settingsByOutcome;
-  for (const DdpVerdict& verdict : findings.verdicts) {
-    const std::string setting = verdict.setting == DdpSetting::Default
-                                    ? "by default"
-                                    : "with " + describe(verdict.setting).str();
-    if (isTrainersSetting(findings, verdict.setting))
-      return compose("Stock DDP {0} {1}, which is how the trainer runs it.",
-                     outcomeOf(verdict.fault), setting);
-    settingsByOutcome[outcomeOf(verdict.fault).str()].push_back(setting);
-  }
-  if (settingsByOutcome.size() == 1)
-    return compose("Stock DDP {0}, under each of its settings.", settingsByOutcome.front().first);
-  std::vector<std::string> clauses;
-  for (const auto& [outcome, settings] : settingsByOutcome)
-    clauses.push_back(compose("{0} {1}", outcome, llvm::join(settings, " or ")));
-  return compose("Stock DDP {0}.", llvm::join(clauses, ", and "));
+std::string howToFollow(const Remedy& remedy, Trainer trainer) {
+  const std::string arguments = llvm::join(trainerArguments(remedy.changes, trainer), ", ");
+  return llvm::join(optionsFor(remedy.changes), " ") +
+         (arguments.empty() ? "" : compose("   (for the trainer: {0})", arguments));
+}
+
+std::string describe(const Shards& shards) {
+  if (shards.ofOptimizer)
+    return compose("The {0} of optimizer state must be sharded over at least {1} ranks, with "
+                   "--shard-optimizer or a memory budget.",
+                   sizeInWords(shards.bytes), shards.count);
+  return compose("Weights, gradients and optimizer state alone take {0}. FSDP would have to shard "
+                 "them over at least {1} GPUs.",
+                 sizeInWords(shards.bytes), shards.count);
 }
 
 std::string describe(const FitTable& table) {

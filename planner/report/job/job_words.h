@@ -3,7 +3,7 @@
 #include "planner/ir/findings.h"
 #include "planner/ir/fit.h"
 
-// Sentences on whether a job fits, and how fast it runs.
+// Sentences on whether a job fits, how fast it runs, and what to change.
 
 namespace gradplan {
 
@@ -32,10 +32,11 @@ inline constexpr const char* kJobHeading = "The job, with * for a default";
 /// Several to a line.
 std::vector<std::string> settingsInWords(llvm::ArrayRef<Setting> settings);
 
-/// As a user would write it, and marked if it is the trainer's.
-std::string settingInWords(const Findings& findings, DdpSetting setting);
-/// In one sentence, which has only the trainer's setting if that is known.
-std::string verdictsInWords(const Findings& findings);
+/// What to do, and the peak and speed that follow.
+std::string describe(const Remedy& remedy);
+/// The options that plan it, and the trainer's arguments.
+std::string howToFollow(const Remedy& remedy, Trainer trainer);
+std::string describe(const Shards& shards);
 
 /// The answer of `gradplan fit`.
 std::string describe(const FitTable& table);

@@ -1,5 +1,3 @@
-#include "planner/report/job/memory_chart.h"
-
 #include "planner/ir/error.h"
 #include "planner/report/figures.h"
 #include "planner/report/job/job_words.h"
