@@ -83,7 +83,7 @@ void mapGraph(Line file, Graph& graph) {
 } // namespace
 
 std::string print(const Graph& graph) {
-  Graph copy = graph;
+  Graph copy = graph; // A mapping also reads, so it takes no constant.
   return printMapped(kGraphFormat, [&](Line file) { mapGraph(file, copy); });
 }
 
