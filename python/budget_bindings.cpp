@@ -5,7 +5,7 @@
 
 #include "gradplan/data_parallel.h"
 #include "runtime/memory/budget.h"
-#include "runtime/memory/cpu_meter.h"
+#include "runtime/memory/meters.h"
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
@@ -14,7 +14,6 @@ namespace gradplan {
 
 void bindBudget(pybind11::module_& module) {
   namespace py = pybind11;
-  using Tensors = std::vector<at::Tensor>;
 
   py::enum_<CheckpointReason>(module, "CheckpointReason")
       .value("DETACHED", CheckpointReason::Detached)
@@ -56,14 +55,12 @@ void bindBudget(pybind11::module_& module) {
                   [](const Budget& budget, std::string name) {
                     return std::make_unique<SegmentScope>(budget.context(), std::move(name));
                   })
-      .def_static(
-          "of_checkpoint",
-          [](const Budget* budget, std::function<void()> function, Tensors inputs,
-             bool isReentrant) {
-            return std::make_unique<SegmentScope>(
-                budget ? &budget->context() : nullptr,
-                SegmentScope::Checkpoint{std::move(function), std::move(inputs), isReentrant});
-          })
+      .def_static("of_checkpoint",
+                  [](const Budget* budget, std::function<void()> function,
+                     const std::vector<at::Tensor>& inputs, bool isReentrant) {
+                    return std::make_unique<SegmentScope>(budget ? &budget->context() : nullptr,
+                                                          std::move(function), inputs, isReentrant);
+                  })
       .def("end", &SegmentScope::end);
 
   module.def("accumulated_leaf", [](const at::Tensor& alias) -> std::optional<at::Tensor> {

@@ -7,6 +7,8 @@
 #include <llvm/ADT/StringMap.h>
 #include <llvm/Support/FileSystem.h>
 #include <llvm/Support/Path.h>
+#include <torch/csrc/jit/api/function_impl.h>
+#include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <set>
@@ -48,6 +50,32 @@ std::string placeOf(const jit::Node* node) {
 
 } // namespace
 
+std::optional<std::string> attributeName(const jit::Value* value) {
+  const jit::Node* node = value->node();
+  if (value == value->owningGraph()->inputs().front())
+    return "";
+  if (node->kind() != jit::prim::GetAttr)
+    return std::nullopt;
+  const std::optional<std::string> owner = attributeName(node->input(0));
+  if (!owner)
+    return std::nullopt;
+  return (owner->empty() ? "" : *owner + '.') + node->s(jit::attr::name);
+}
+
+void forEachNode(jit::Block* block, llvm::function_ref<void(jit::Node*)> visit) {
+  for (jit::Node* node : block->nodes()) {
+    visit(node);
+    for (jit::Block* inner : node->blocks())
+      forEachNode(inner, visit);
+  }
+}
+
+void forEachNode(jit::Function& function, llvm::function_ref<void(jit::Node*)> visit) {
+  const std::shared_ptr<jit::Graph> graph = jit::toGraphFunction(function).graph()->copy();
+  jit::Inline(*graph);
+  forEachNode(graph->block(), visit);
+}
+
 jit::Module loadArchive(const std::string& path) {
   TORCH_CHECK_VALUE(llvm::sys::fs::is_regular_file(path), "gradplan: there is no file '", path,
                     "'");
@@ -85,8 +113,7 @@ std::string guessInput(const jit::Module& module, int64_t batch, int64_t length)
   for (const auto& [name, tensor] : module.named_parameters())
     weights[name] = tensor;
   std::optional<std::string> guess;
-  const std::shared_ptr<jit::Graph> graph = inlinedCopy(module.get_method("forward").function());
-  forEachNode(graph->block(), [&](jit::Node* node) {
+  forEachNode(module.get_method("forward").function(), [&](jit::Node* node) {
     for (const jit::Value* input : node->inputs()) {
       const at::Tensor weight = weights.lookup(attributeName(input).value_or(""));
       if (guess || !weight.defined() || weight.dim() < 2)
@@ -119,8 +146,7 @@ void addSources(const jit::Module& module, llvm::MutableArrayRef<Parameter> para
     for (const std::string& alias : parameter.aliases)
       byName[alias] = &parameter;
   }
-  const std::shared_ptr<jit::Graph> graph = inlinedCopy(module.get_method("forward").function());
-  forEachNode(graph->block(), [&](jit::Node* node) {
+  forEachNode(module.get_method("forward").function(), [&](jit::Node* node) {
     for (const jit::Value* input : node->inputs()) {
       Parameter* parameter = byName.lookup(attributeName(input).value_or(""));
       if (parameter && parameter->source.empty())
@@ -131,8 +157,7 @@ void addSources(const jit::Module& module, llvm::MutableArrayRef<Parameter> para
 
 std::vector<std::string> findDataDependence(const jit::Module& module) {
   std::set<std::string> places;
-  const std::shared_ptr<jit::Graph> graph = inlinedCopy(module.get_method("forward").function());
-  forEachNode(graph->block(), [&](jit::Node* node) {
+  forEachNode(module.get_method("forward").function(), [&](jit::Node* node) {
     const llvm::StringRef kind = node->kind().toUnqualString();
     const bool readsValue =
         kind == "Bool" || kind == "item" || kind == "nonzero" || kind == "tolist";

@@ -1,11 +1,19 @@
 #pragma once
 
 #include "planner/ir/parameter.h"
-#include "planner/trace/script_graph.h"
+
+#include <torch/csrc/jit/api/module.h>
 
 // What a TorchScript archive tells of a model beyond what running it shows.
 
 namespace gradplan {
+
+/// The dotted name under which the graph's module holds this value, if it is an attribute.
+std::optional<std::string> attributeName(const torch::jit::Value* value);
+
+void forEachNode(torch::jit::Block* block, llvm::function_ref<void(torch::jit::Node*)> visit);
+/// Visits a copy with every call inlined. Each node remembers the calls that led to it.
+void forEachNode(torch::jit::Function& function, llvm::function_ref<void(torch::jit::Node*)> visit);
 
 /// Onto the CPU, in training mode. Throws one line for a file that is not an archive.
 torch::jit::Module loadArchive(const std::string& path);

@@ -2,53 +2,29 @@
 
 #include <llvm/ADT/STLExtras.h>
 
-#include <mutex>
-#include <pthread.h>
-
 namespace gradplan {
 namespace {
-
-// RecordFunction takes plain function pointers, and calls them on all threads. Some of those hold
-// the GIL, so nothing under this lock may need it.
-std::mutex recordingMutex;
-BackwardTracer* recording = nullptr;
-
-void forgetParentsRecording() {
-  std::construct_at(&recordingMutex);
-  recording = nullptr;
-}
 
 /// The task in which this thread is running a recomputed operator, whose own calls do not count.
 thread_local const engine::GraphTask* operatorOpenIn = nullptr;
 
-} // namespace
-
-struct BackwardTracer::RecomputedOperator : at::ObserverContext {
+struct RecomputedOperator : at::ObserverContext {
   const engine::GraphTask* outer = std::exchange(operatorOpenIn, engine::currentTask());
 };
 
+} // namespace
+
 BackwardTracer::BackwardTracer(Clock clock) : clock_(std::move(clock)), begin_(clock_()) {
-  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, forgetParentsRecording);
-  {
-    const std::scoped_lock lock(recordingMutex);
-    TORCH_INTERNAL_ASSERT(!recording, "another backward pass is being traced");
-    recording = this;
-  }
   withCurrentNode([](BackwardTracer&, TracedNode&) {});
-  callback_ = at::addGlobalCallback(
-      at::RecordFunctionCallback(onStart, onEnd)
-          .needsInputs(true)
-          .needsOutputs(true)
-          .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
+  active_.listen(at::RecordFunctionCallback(onStart, onEnd)
+                     .needsInputs(true)
+                     .needsOutputs(true)
+                     .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
 }
 
 void BackwardTracer::stop() {
-  const std::scoped_lock lock(recordingMutex);
-  if (recording != this)
-    return;
-  recording = nullptr;
-  at::removeCallback(callback_);
-  duration_ = now();
+  if (active_.stop())
+    duration_ = now();
 }
 
 void BackwardTracer::noteCollective(std::string name) {
@@ -58,21 +34,19 @@ void BackwardTracer::noteCollective(std::string name) {
 }
 
 std::unique_ptr<at::ObserverContext> BackwardTracer::onStart(const at::RecordFunction& call) {
-  std::unique_ptr<at::ObserverContext> context;
-  withCurrentNode(
-      [&](BackwardTracer& tracer, TracedNode& node) { context = tracer.enter(call, node); });
-  return context;
+  bool isRecomputed = false;
+  withCurrentNode([&](BackwardTracer& tracer, TracedNode& node) {
+    isRecomputed = call.operator_name() && tracer.enter(call, node);
+  });
+  return isRecomputed ? std::make_unique<RecomputedOperator>() : nullptr;
 }
 
-std::unique_ptr<at::ObserverContext> BackwardTracer::enter(const at::RecordFunction& call,
-                                                           TracedNode& node) const {
-  if (!call.operator_name())
-    return nullptr;
+bool BackwardTracer::enter(const at::RecordFunction& call, TracedNode& node) const {
   const bool isInner = operatorOpenIn == engine::currentTask();
   // A custom function in the recompute turns both modes off, and the node's own work only one.
   if (!isInner && !c10::GradMode::is_enabled() && !engine::isInCustomForward()) {
     node.activations.weigh(/*holdsOutput=*/false);
-    return nullptr;
+    return false;
   }
   if (!isInner && c10::GradMode::is_enabled()) {
     if (node.recomputedOperators++ == 0)
@@ -81,9 +55,9 @@ std::unique_ptr<at::ObserverContext> BackwardTracer::enter(const at::RecordFunct
     collectConstants(call, node.recomputeConstants);
   }
   if (!isInner)
-    node.activations.noteInputs(call);
+    node.activations.note(inputsOf(call), /*isNew=*/false);
   node.activations.noteWrites(call);
-  return std::make_unique<RecomputedOperator>();
+  return true;
 }
 
 void BackwardTracer::onEnd(const at::RecordFunction& call, at::ObserverContext* context) {
@@ -92,7 +66,7 @@ void BackwardTracer::onEnd(const at::RecordFunction& call, at::ObserverContext* 
   operatorOpenIn = static_cast<RecomputedOperator*>(context)->outer;
   withCurrentNode([&](BackwardTracer& tracer, TracedNode& node) {
     node.recomputeTime = tracer.now() - node.recomputeStart;
-    node.activations.noteOutputs(call);
+    node.activations.note(call.outputs(), /*isNew=*/true);
   });
 }
 
@@ -115,7 +89,8 @@ void BackwardTracer::withCurrentNode(llvm::function_ref<void(BackwardTracer&, Tr
   // While a nested task winds up, the engine still names the node around it.
   if (!node || engine::isOver(*task))
     return;
-  std::unique_lock lock(recordingMutex);
+  std::unique_lock lock(Active::mutex);
+  BackwardTracer* const& recording = Active::current;
   const auto findTask = [&] { return recording ? recording->enterTask(*task) : nullptr; };
   TracedTask* tracedTask = findTask();
   if (!tracedTask)
@@ -159,66 +134,53 @@ BackwardTracer::TracedTask* BackwardTracer::enterTask(const engine::GraphTask& t
   return &traced;
 }
 
-/// Turns the records into ops, as one model sees them.
-class BackwardTracer::Builder {
-public:
-  Builder(const Model& model, llvm::ArrayRef<engine::NodeRange> forwards)
-      : model_(model), forwards_(forwards) {}
-
-  std::vector<Op> build(const TracedTask& task) const {
-    std::vector<Op> ops;
-    for (const TracedNode* node : task.nodes) {
-      std::vector<Op> body = buildBody(*node);
-      const auto parameter = model_.find(node->accumulates);
-      // A hook on a parameter can issue collectives, which need a node to stand in.
-      if (!parameter || !body.empty())
-        ops.push_back({Node{node->name, forwardOf(*node), model_.findAll(node->feeds), node->rows},
-                       node->start, std::move(body)});
-      if (parameter) {
-        const at::Tensor& gradient = model_.tensor(*parameter).grad();
-        ops.push_back(
-            {Accumulate{*parameter, gradient.defined() && gradient.is_sparse()}, node->start});
-      }
+std::vector<Op> BackwardTracer::TracedTask::ops(const Model& model,
+                                                llvm::ArrayRef<engine::NodeRange> forwards) const {
+  std::vector<Op> ops;
+  for (const TracedNode* node : nodes) {
+    std::vector<Op> body = node->body(model, forwards);
+    const auto parameter = model.find(node->accumulates);
+    std::optional<uint32_t> forward;
+    for (uint32_t i = 0; i < forwards.size() && !forward; ++i) {
+      if (forwards[i].holds(node->thread, node->sequence))
+        forward = i;
     }
-    return ops;
-  }
-
-private:
-  std::vector<Op> buildBody(const TracedNode& node) const {
-    std::vector<Op> body;
-    if (node.recomputedOperators > 0) {
-      const ParameterIds reads = model_.findAll(node.recomputeReads.getArrayRef());
-      ParameterIds withFrozen = model_.findAll(node.recomputeConstants.getArrayRef());
-      llvm::append_range(withFrozen, reads);
-      body.push_back(
-          {Recompute{node.recomputedOperators, node.recomputeTime, reads, node.activations.bytes(),
-                     model_.commonOwner(withFrozen), node.activations.changesState()},
-           node.recomputeStart});
+    // A hook on a parameter can issue collectives, which need a node to stand in.
+    if (!parameter || !body.empty())
+      ops.push_back({Node{node->name, forward, model.findAll(node->feeds), node->rows}, node->start,
+                     std::move(body)});
+    if (parameter) {
+      const at::Tensor& gradient = model.tensor(*parameter).grad();
+      ops.push_back(
+          {Accumulate{*parameter, gradient.defined() && gradient.is_sparse()}, node->start});
     }
-    for (const auto& [start, name] : node.collectives)
-      body.push_back({Collective{name}, start});
-    for (const TracedTask* task : node.tasks)
-      body.push_back({Task{}, task->start, build(*task)});
-    llvm::stable_sort(body, [](const Op& a, const Op& b) { return a.start < b.start; });
-    return body;
   }
+  return ops;
+}
 
-  std::optional<uint32_t> forwardOf(const TracedNode& node) const {
-    for (uint32_t i = 0; i < forwards_.size(); ++i) {
-      if (forwards_[i].holds(node.thread, node.sequence))
-        return i;
-    }
-    return std::nullopt;
+std::vector<Op> BackwardTracer::TracedNode::body(const Model& model,
+                                                 llvm::ArrayRef<engine::NodeRange> forwards) const {
+  std::vector<Op> body;
+  if (recomputedOperators > 0) {
+    const ParameterIds reads = model.findAll(recomputeReads.getArrayRef());
+    ParameterIds withFrozen = model.findAll(recomputeConstants.getArrayRef());
+    llvm::append_range(withFrozen, reads);
+    body.push_back({Recompute{recomputedOperators, recomputeTime, reads, activations.bytes(),
+                              model.commonOwner(withFrozen), activations.changesState()},
+                    recomputeStart});
   }
-
-  const Model& model_;
-  llvm::ArrayRef<engine::NodeRange> forwards_;
-};
+  for (const auto& [time, collective] : collectives)
+    body.push_back({Collective{collective}, time});
+  for (const TracedTask* task : tasks)
+    body.push_back({Task{}, task->start, task->ops(model, forwards)});
+  llvm::stable_sort(body, [](const Op& a, const Op& b) { return a.start < b.start; });
+  return body;
+}
 
 void BackwardTracer::build(const Model& model, llvm::ArrayRef<engine::NodeRange> forwards,
                            Graph& graph) const {
   if (!tasks_.empty())
-    graph.backward = Builder(model, forwards).build(tasks_.begin()->second);
+    graph.backward = tasks_.begin()->second.ops(model, forwards);
   graph.duration = duration_;
 }
 

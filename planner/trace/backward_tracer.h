@@ -2,6 +2,7 @@
 
 #include "planner/ir/graph.h"
 #include "planner/trace/activations.h"
+#include "planner/trace/active_tracer.h"
 #include "planner/trace/clock.h"
 #include "planner/trace/engine.h"
 #include "planner/trace/model.h"
@@ -17,9 +18,6 @@ namespace gradplan {
 class BackwardTracer {
 public:
   explicit BackwardTracer(Clock clock = wallClock);
-  ~BackwardTracer() { stop(); }
-  BackwardTracer(const BackwardTracer&) = delete;
-  BackwardTracer& operator=(const BackwardTracer&) = delete;
 
   /// Call from the thread that is about to issue the model's collective.
   static void noteCollective(std::string name);
@@ -30,15 +28,22 @@ public:
   void build(const Model& model, llvm::ArrayRef<engine::NodeRange> forwards, Graph& graph) const;
 
 private:
+  /// Some threads hold the GIL when they take its lock, so nothing under that may need the GIL.
+  using Active = ActiveTracer<BackwardTracer>;
   struct TracedNode;
 
   struct TracedTask {
+    /// As one model sees them.
+    std::vector<Op> ops(const Model& model, llvm::ArrayRef<engine::NodeRange> forwards) const;
+
     Microseconds start = 0;
     std::vector<TracedNode*> nodes;
     llvm::DenseMap<const engine::Node*, TracedNode*> byAddress;
   };
 
   struct TracedNode {
+    std::vector<Op> body(const Model& model, llvm::ArrayRef<engine::NodeRange> forwards) const;
+
     std::string name;
     Microseconds start = 0;
     uint64_t thread = 0;
@@ -58,13 +63,10 @@ private:
     std::vector<const TracedTask*> tasks;
   };
 
-  class Builder;
-  struct RecomputedOperator;
-
   static std::unique_ptr<at::ObserverContext> onStart(const at::RecordFunction& call);
   static void onEnd(const at::RecordFunction& call, at::ObserverContext* context);
-  std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call,
-                                             TracedNode& node) const;
+  /// Returns whether the operator is part of a recompute.
+  bool enter(const at::RecordFunction& call, TracedNode& node) const;
 
   /// Calls `use` under the lock with the record of the node that this thread is running, if that
   /// is part of the pass being recorded. `use` must not need the GIL.
@@ -76,12 +78,12 @@ private:
   Clock clock_;
   Microseconds begin_;
   Microseconds duration_ = 0;
-  at::CallbackHandle callback_ = at::INVALID_CALLBACK_HANDLE;
   /// By the engine's task id, so the outermost is first.
   std::map<uint64_t, TracedTask> tasks_;
   std::deque<TracedNode> nodes_;
   /// The latest node at each depth. A new task hangs from the one above it, even on another thread.
   std::vector<TracedNode*> latestAtDepth_;
+  Active active_{*this, "backward pass"};
 };
 
 } // namespace gradplan

@@ -2,9 +2,6 @@
 
 #include "planner/trace/engine.h"
 
-#include <ATen/core/grad_mode.h>
-#include <llvm/ADT/STLExtras.h>
-
 #include <unordered_set>
 
 namespace gradplan {
@@ -54,6 +51,15 @@ struct Below {
 } // namespace
 
 ForwardTracer::ForwardTracer(Clock clock) : clock_(std::move(clock)), begin_(clock_()) {
+  const auto onStart = [](const at::RecordFunction& call) {
+    for (ForwardTracer* tracer : tracers.open)
+      tracer->enter(call);
+    return std::unique_ptr<at::ObserverContext>();
+  };
+  const auto onEnd = [](const at::RecordFunction& call, at::ObserverContext* /*context*/) {
+    for (ForwardTracer* tracer : tracers.open)
+      tracer->leave(call);
+  };
   if (tracers.open.empty())
     tracers.callback = at::addThreadLocalCallback(at::RecordFunctionCallback(onStart, onEnd)
                                                       .needsInputs(true)
@@ -63,28 +69,13 @@ ForwardTracer::ForwardTracer(Clock clock) : clock_(std::move(clock)), begin_(clo
 }
 
 ForwardTracer::~ForwardTracer() {
-  const auto self = llvm::find(tracers.open, this);
-  if (self == tracers.open.end())
-    return;
-  tracers.open.erase(self);
-  if (tracers.open.empty())
+  if (std::erase(tracers.open, this) > 0 && tracers.open.empty())
     at::removeCallback(tracers.callback);
 }
 
 void ForwardTracer::noteRewritten() {
   for (ForwardTracer* tracer : tracers.open)
     tracer->isRewritten_ = true;
-}
-
-std::unique_ptr<at::ObserverContext> ForwardTracer::onStart(const at::RecordFunction& call) {
-  for (ForwardTracer* tracer : tracers.open)
-    tracer->enter(call);
-  return nullptr;
-}
-
-void ForwardTracer::onEnd(const at::RecordFunction& call, at::ObserverContext* /*context*/) {
-  for (ForwardTracer* tracer : tracers.open)
-    tracer->leave(call);
 }
 
 void ForwardTracer::enter(const at::RecordFunction& call) {

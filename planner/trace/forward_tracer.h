@@ -35,8 +35,6 @@ private:
     uint64_t sequence = 0;
   };
 
-  static std::unique_ptr<at::ObserverContext> onStart(const at::RecordFunction& call);
-  static void onEnd(const at::RecordFunction& call, at::ObserverContext* context);
   void enter(const at::RecordFunction& call);
   void leave(const at::RecordFunction& call);
 

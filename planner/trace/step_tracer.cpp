@@ -2,40 +2,12 @@
 
 #include "planner/ir/error.h"
 
-#include <pthread.h>
-
 namespace gradplan {
-namespace {
-
-// A graph on several devices runs on several of the engine's threads.
-// They can need the GIL under this lock, so nobody may ask for it while holding the GIL.
-std::mutex tracingMutex;
-StepTracer* tracing = nullptr;
-
-void forgetParentsTracer() {
-  std::construct_at(&tracingMutex);
-  tracing = nullptr;
-}
-
-} // namespace
 
 StepTracer::StepTracer(Model model, at::TensorList buffers, bool asCpu)
-    : model_(std::move(model)), profiler_(model_, buffers, asCpu),
-      watch_(at::addGlobalCallback(at::RecordFunctionCallback(onBackwardNode)
-                                       .scopes({at::RecordScope::BACKWARD_FUNCTION}))) {
-  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, forgetParentsTracer);
-  const std::scoped_lock lock(tracingMutex);
-  tracing = this;
-}
-
-StepTracer::~StepTracer() {
-  const std::scoped_lock lock(tracingMutex);
-  tracing = nullptr;
-  at::removeCallback(watch_);
-}
-
-Clock StepTracer::clock() const {
-  return [this] { return profiler_.kernels(); };
+    : model_(std::move(model)), profiler_(model_, buffers, asCpu) {
+  active_.listen(
+      at::RecordFunctionCallback(onBackwardNode).scopes({at::RecordScope::BACKWARD_FUNCTION}));
 }
 
 void StepTracer::beginForward(at::TensorList inputs) {
@@ -49,16 +21,17 @@ void StepTracer::beginForward(at::TensorList inputs) {
       {isCheckpointed ? engine::NodeRange::latest() : engine::NodeRange::startingNow(),
        profiler_.kernels()});
   countBatch(inputs);
-  forwardTracer_.emplace(clock());
+  forwardTracer_.emplace(clock_);
   awaitsBackward_ = true;
 }
 
 void StepTracer::endForward(at::TensorList outputs) {
   if (--openForwards_ > 0 || !forwardTracer_)
     return;
-  forwards_.back().nodes.endNow();
-  forwards_.back().trace = forwardTracer_->build(model_, outputs);
-  forwards_.back().trace.firstKernel = forwards_.back().firstKernel;
+  MarkedForward& forward = forwards_.back();
+  forward.nodes.endNow();
+  forward.trace = forwardTracer_->build(model_, outputs);
+  forward.trace.firstKernel = forward.firstKernel;
   forwardTracer_.reset();
 }
 
@@ -85,7 +58,8 @@ void StepTracer::addProfile(Graph& graph, uint32_t backwardAt) {
 std::unique_ptr<at::ObserverContext>
 StepTracer::onBackwardNode(const at::RecordFunction& /*call*/) {
   const engine::GraphTask* task = engine::currentTask();
-  const std::scoped_lock lock(tracingMutex);
+  const std::scoped_lock lock(Active::mutex);
+  StepTracer* tracing = Active::current;
   if (tracing && task && engine::isOutermost(*task) && tracing->pass_ != engine::idOf(*task))
     tracing->beginPass(*task);
   return nullptr;
@@ -111,7 +85,7 @@ void StepTracer::beginPass(const engine::GraphTask& task) {
       forward.trace.differentiated |= !engine::runsWholeGraph(task);
     }
   }
-  backwardTracer_.emplace(clock());
+  backwardTracer_.emplace(clock_);
   torch::autograd::Engine::get_default_engine().queue_callback(
       [this, graph = std::move(graph), feeding = std::move(feeding)] { endPass(graph, feeding); });
 }

@@ -4,8 +4,6 @@
 #include "planner/trace/forward_tracer.h"
 #include "planner/trace/profile/profiler.h"
 
-#include <mutex>
-
 namespace gradplan {
 
 /// Traces a step that no wrapper takes part in, with a profile. Its times count kernels, until it
@@ -17,9 +15,6 @@ class StepTracer {
 public:
   /// The other arguments are the `Profiler`'s.
   StepTracer(Model model, at::TensorList buffers, bool asCpu);
-  ~StepTracer();
-  StepTracer(const StepTracer&) = delete;
-  StepTracer& operator=(const StepTracer&) = delete;
 
   /// The inputs tell the size of the batch.
   void beginForward(at::TensorList inputs);
@@ -35,6 +30,10 @@ public:
   Graph graph();
 
 private:
+  /// A graph on several devices runs on several of the engine's threads. They can need the GIL
+  /// under its lock, so nobody may ask for that while holding the GIL.
+  using Active = ActiveTracer<StepTracer>;
+
   struct MarkedForward {
     engine::NodeRange nodes;
     uint32_t firstKernel = 0;
@@ -46,12 +45,11 @@ private:
   void endPass(Graph graph, llvm::ArrayRef<engine::NodeRange> forwards);
   void countBatch(at::TensorList inputs);
   void addProfile(Graph& graph, uint32_t backwardAt);
-  Clock clock() const;
 
   Model model_;
   Profiler profiler_;
+  Clock clock_ = std::bind_front(&Profiler::kernels, &profiler_);
   BatchSize batch_;
-  at::CallbackHandle watch_;
   int openForwards_ = 0;
   std::optional<ForwardTracer> forwardTracer_;
   std::vector<MarkedForward> forwards_;
@@ -61,6 +59,7 @@ private:
   std::optional<Graph> graph_;
   size_t passes_ = 0;
   bool awaitsBackward_ = false;
+  Active active_{*this, "step"};
 };
 
 } // namespace gradplan

@@ -2,18 +2,22 @@
 
 namespace gradplan {
 
-void forEachTensor(const c10::IValue& value, llvm::function_ref<void(const at::Tensor&)> visit) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef())
-      forEachTensor(item, visit);
-  } else if (value.isTuple()) {
-    for (const c10::IValue& item : value.toTupleRef().elements())
-      forEachTensor(item, visit);
-  } else if (value.isGenericDict()) {
-    for (const auto& entry : value.toGenericDict())
-      forEachTensor(entry.value(), visit);
+void forEachTensor(llvm::ArrayRef<c10::IValue> values,
+                   llvm::function_ref<void(const at::Tensor&)> visit) {
+  const auto visitAll = [&](c10::ArrayRef<c10::IValue> items) {
+    forEachTensor(llvm::ArrayRef<c10::IValue>(items.begin(), items.end()), visit);
+  };
+  for (const c10::IValue& value : values) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      visit(value.toTensor());
+    } else if (value.isList()) {
+      visitAll(value.toListRef());
+    } else if (value.isTuple()) {
+      visitAll(value.toTupleRef().elements());
+    } else if (value.isGenericDict()) {
+      for (const auto& entry : value.toGenericDict())
+        forEachTensor(entry.value(), visit);
+    }
   }
 }
 

@@ -73,8 +73,9 @@ Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensor
   if (const Budget* budget = Budget::Scope::current(); (budget || SegmentScope::isInCheckpoint()) &&
                                                        SegmentScope::canBegin() &&
                                                        !SegmentScope::hasOtherHooks()) {
-    const SegmentScope segment(budget ? &budget->context() : nullptr,
-                               {[function, inputs] { function(inputs); }, inputs, true});
+    const SegmentScope segment(
+        budget ? &budget->context() : nullptr, [function, inputs] { function(inputs); }, inputs,
+        /*isReentrant=*/true);
     return function(inputs);
   }
   // Without an input that needs a gradient, autograd would never call backward.

@@ -4,9 +4,10 @@
 #include "gradplan/script.h"
 
 #include "gradplan/checkpoint.h"
-#include "planner/trace/script_graph.h"
+#include "planner/trace/archive.h"
+#include "planner/trace/values.h"
 
-#include <llvm/ADT/ArrayRef.h>
+#include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 #include <torch/csrc/jit/runtime/custom_operator.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
@@ -68,6 +69,40 @@ bool matches(std::string pattern, std::string name) {
   return fnmatch(pattern.c_str(), name.c_str(), FNM_PATHNAME) == 0;
 }
 
+jit::GraphFunction* calleeOf(const jit::Node* node) {
+  if (node->kind() == jit::prim::CallFunction)
+    return jit::tryToGraphFunction(
+        *node->input(0)->type()->expectRef<c10::FunctionType>().function());
+  const auto owner = node->kind() == jit::prim::CallMethod
+                         ? node->input(0)->type()->cast<c10::ClassType>()
+                         : nullptr;
+  return owner ? jit::tryToGraphFunction(owner->getMethod(node->s(jit::attr::name))) : nullptr;
+}
+
+/// Inlines all calls but those of the submodules that `keeps` names, and returns these.
+std::vector<jit::Node*> inlineAllBut(jit::Graph& graph,
+                                     llvm::function_ref<bool(const std::string&)> keeps) {
+  std::vector<jit::Node*> kept;
+  // Each sweep goes one level of calls deeper.
+  for (std::vector<jit::Node*> calls{nullptr}; !calls.empty();) {
+    calls.clear();
+    kept.clear();
+    forEachNode(graph.block(), [&](jit::Node* node) {
+      if (!calleeOf(node))
+        return;
+      const std::string name = attributeName(node->input(0)).value_or("");
+      (!name.empty() && keeps(name) ? kept : calls).push_back(node);
+    });
+    for (jit::Node* call : calls) {
+      jit::GraphFunction* callee = calleeOf(call);
+      if (call->kind() == jit::prim::CallFunction)
+        call->removeInput(0);
+      jit::inlineCallTo(call, callee, callee->graph().get());
+    }
+  }
+  return kept;
+}
+
 template <typename... Kinds>
 bool holds(const c10::TypePtr& type) {
   return (type->cast<Kinds>() || ...) || llvm::any_of(type->containedTypes(), holds<Kinds...>);
@@ -85,8 +120,7 @@ void requirePure(const jit::Node* call) {
   refuseIf(isObject(call->output()) || llvm::any_of(call->inputs().slice(1), isObject),
            "takes or returns an instance of a class");
   const auto& owner = call->input(0)->type()->expectRef<c10::ClassType>();
-  const std::shared_ptr<jit::Graph> body = inlinedCopy(owner.getMethod(call->s(jit::attr::name)));
-  forEachNode(body->block(), [&](jit::Node* node) {
+  forEachNode(owner.getMethod(call->s(jit::attr::name)), [&](jit::Node* node) {
     refuseIf(node->kind() == jit::prim::SetAttr && holds<c10::TensorType>(node->input(1)->type()),
              "keeps a tensor in an attribute");
     const c10::FunctionSchema* schema = node->maybeSchema();
@@ -109,17 +143,19 @@ CheckpointedScript::CheckpointedScript(const jit::Module& module,
     std::erase_if(unmatched, [&](auto& pattern) { return matches(pattern, name); });
     return llvm::any_of(patterns, [&](auto& pattern) { return matches(pattern, name); });
   };
-  const InlinedForward forward = inlineForward(module, isChosen);
+  TORCH_CHECK_VALUE(find_method("forward"), "gradplan: the module has no forward method");
+  const std::shared_ptr<jit::Graph> graph = get_method("forward").graph()->copy();
+  const std::vector<jit::Node*> chosen = inlineAllBut(*graph, isChosen);
   TORCH_CHECK_VALUE(unmatched.empty(), "gradplan: the pattern '", *unmatched.begin(),
                     "' names no submodule that forward calls, outside those already checkpointed");
-  for (jit::Node* call : forward.keptCalls) {
+  for (jit::Node* call : chosen) {
     requirePure(call);
-    jit::Node* ours = forward.graph->create(checkpointOperator(), call->inputs());
+    jit::Node* ours = graph->create(checkpointOperator(), call->inputs());
     ours->s_(jit::attr::name, call->s(jit::attr::name))->insertBefore(call);
     call->output()->replaceAllUsesWith(ours->output()->copyMetadata(call->output()));
     call->destroy();
   }
-  code_ = std::make_shared<jit::Code>(forward.graph, "forward");
+  code_ = std::make_shared<jit::Code>(graph, "forward");
 }
 
 c10::IValue CheckpointedScript::forward(std::vector<c10::IValue> inputs) const {

@@ -6,7 +6,6 @@
 #include "planner/ir/error.h"
 #include "planner/ir/text/graph_text.h"
 #include "planner/trace/archive.h"
-#include "planner/trace/profile/attention.h"
 #include "planner/trace/profile/meta_device.h"
 #include "planner/trace/step_tracer.h"
 
@@ -33,6 +32,20 @@ Graph graphOf(StepTracer& tracer, const Device& device, llvm::ArrayRef<std::stri
         "The step ran on the CPU, whose attention and dropout can keep more than a GPU's.");
   priceFor(graph, device);
   return graph;
+}
+
+/// Those that `scaled_dot_product_attention` ran, in words.
+std::string attentionKernels(const Profile& profile) {
+  std::vector<std::string> names;
+  for (const auto& [part, name] : {std::pair("_flash_attention", "flash"),
+                                   {"_efficient_attention", "memory-efficient"},
+                                   {"_safe_softmax", "math"}}) {
+    for (const Kernel& kernel : profile.kernels) {
+      if (llvm::StringRef(kernel.site.name).contains(part) && !llvm::is_contained(names, name))
+        names.emplace_back(name);
+    }
+  }
+  return llvm::join(names, " and ");
 }
 
 std::vector<std::string> assumptionsOf(const torch::jit::Module& module, const ArchiveStep& step,

@@ -7,7 +7,7 @@
 #include "runtime/api/torch_host.h"
 #include "runtime/c10d/collective_tap.h"
 #include "runtime/memory/budget.h"
-#include "runtime/memory/device_allocator.h"
+#include "runtime/memory/meters.h"
 
 namespace gradplan {
 namespace {

@@ -3,25 +3,13 @@
 #include "planner/cost/devices.h"
 #include "planner/report/job/budget_words.h"
 #include "planner/trace/engine.h"
-#include "runtime/memory/cpu_meter.h"
-#include "runtime/memory/device_allocator.h"
-#include "runtime/memory/device_meter.h"
+#include "runtime/memory/meters.h"
 
 namespace gradplan {
 namespace {
 
 /// Memory that outlives a step changes the least budget if it grows by this part of that.
 constexpr int64_t kNotableGrowth = 20;
-
-std::unique_ptr<Meter> makeMeter(const NamedWeights& parameters, const NamedWeights& buffers,
-                                 Meter::Listener listener) {
-  std::vector<at::Tensor> weights;
-  llvm::append_range(weights, llvm::make_second_range(parameters));
-  llvm::append_range(weights, llvm::make_second_range(buffers));
-  const c10::Device device = weights.front().device();
-  return device.is_cpu() ? makeCpuMeter(weights, std::move(listener))
-                         : makeDeviceMeter(device, std::move(listener));
-}
 
 std::string uncountedInWords(c10::Device device) {
   return compose("The allocator of {0} does not count its memory, so the memory budget recomputes "
@@ -42,18 +30,17 @@ Budget::Budget(const std::optional<std::string>& size, const NamedWeights& param
   const c10::Device device = context_.device;
   context_.prices =
       llvm::cantFail(parseDevice(device.is_cpu() || standsForCpu ? "cpu" : kUsualDevice));
-  context_.tracker = MemoryTracker::create(
-      [&](Meter::Listener listener) {
-        return size ? makeMeter(parameters, buffers, std::move(listener)) : nullptr;
-      },
-      SegmentScope::evictUnfinished);
-  setWeights(parameters, buffers);
   if (size) {
     llvm::Expected<BudgetSize> parsed = parseBudget(*size);
     TORCH_CHECK_VALUE(parsed, "gradplan: ", llvm::toString(parsed.takeError()));
     size_ = *parsed;
-    isUncounted_ = !context_.tracker->hasMeter();
   }
+  std::vector<at::Tensor> weights;
+  llvm::append_range(weights, llvm::make_second_range(parameters));
+  llvm::append_range(weights, llvm::make_second_range(buffers));
+  context_.tracker = size ? trackMemory(weights) : std::make_shared<MemoryTracker>();
+  isUncounted_ = size && !context_.tracker->hasMeter();
+  setWeights(parameters, buffers);
   if (context_.tracker->hasMeter()) {
     clock_ = std::make_shared<ReplayClock>(device);
     context_.tracker->timeReplay = std::bind_front(&ReplayClock::run, clock_);
@@ -170,13 +157,13 @@ MemoryParts Budget::partsNow() const {
     if (parameter.defined() && parameter.mutable_grad().defined())
       parts.gradients += parameter.numel() * parameter.element_size();
   }
-  parts.optimizer = std::max<int64_t>(context_.tracker->level() - parts.total(), 0);
+  parts.optimizer = std::max<int64_t>(context_.tracker->status().level - parts.total(), 0);
   return parts;
 }
 
 MemoryParts Budget::partsOfPeak(int64_t peak) const {
   MemoryParts parts = atForward_;
-  if (peak > context_.tracker->lossLevel() || context_.tracker->latestStep().empty()) {
+  if (peak > context_.tracker->status().lossLevel || context_.tracker->latestStep().empty()) {
     parts.gradients = 0;
     parts.gradients = std::clamp<int64_t>(peak - parts.total(), 0, trainableBytes_);
     parts.temporaries = peak - parts.total();

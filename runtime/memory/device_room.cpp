@@ -7,8 +7,13 @@
 #include "planner/cost/memory_model.h"
 
 #include <c10/core/AllocatorConfig.h>
+#include <c10/util/env.h>
+#include <llvm/ADT/StringExtras.h>
 
 #include <atomic>
+#include <cerrno>
+#include <fstream>
+#include <unistd.h>
 #include <utility>
 
 namespace gradplan {
@@ -24,10 +29,36 @@ constexpr int64_t kLeftToLibraries = 512 << 20;
 
 std::atomic<double (*)(c10::Device)> memoryFraction = nullptr;
 
+/// A process that receives a tensor in an expandable segment takes a file descriptor from the
+/// sender with `pidfd_getfd`. Old kernels lack that call, and containers or the Yama module may
+/// forbid it.
+bool canShareExpandableSegments() {
+  constexpr long kPidfdGetfd = 438; // The headers that the wheel is built with lack it.
+  const bool hasCall = syscall(kPidfdGetfd, -1, -1, 0) == -1 && errno == EBADF;
+  int yamaScope = 0;
+  std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> yamaScope;
+  return hasCall && yamaScope == 0 &&
+         c10::utils::check_env("TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC").value_or(true);
+}
+
 } // namespace
 
 void useMemoryFraction(double (*read)(c10::Device)) {
   memoryFraction = read;
+}
+
+int64_t cpuMemoryOfRank() {
+  int64_t ranks = 1;
+  llvm::to_integer(c10::utils::get_env("LOCAL_WORLD_SIZE").value_or("1"), ranks);
+  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / std::max<int64_t>(ranks, 1);
+}
+
+void preferExpandableSegments() {
+  if (!c10::CachingAllocator::getAllocatorSettings().empty() || !canShareExpandableSegments())
+    return;
+  c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
+  // One lasting tensor in a cached segment would keep all of that segment from the driver.
+  c10::getDeviceAllocator(c10::kCUDA)->emptyCache();
 }
 
 DeviceRoom::DeviceRoom(c10::Device device)

@@ -7,6 +7,13 @@ namespace gradplan {
 /// Only code that knows CUDA can read `set_per_process_memory_fraction`, so it supplies the reader.
 void useMemoryFraction(double (*read)(c10::Device));
 
+/// This rank's part of the host's memory, which stands for the size of its device.
+int64_t cpuMemoryOfRank();
+
+/// Turns on CUDA's expandable segments, unless the user has settings of their own for the
+/// allocator, or tensors in such segments could not be shared with another process.
+void preferExpandableSegments();
+
 /// Measures how much of an accelerator's memory this process can use. That changes as other
 /// processes come and go, and as NCCL starts its communicators.
 class DeviceRoom {

@@ -13,31 +13,6 @@ constexpr double kMostGrowth = 4;
 
 } // namespace
 
-std::shared_ptr<MemoryTracker> MemoryTracker::create(MakeMeter makeMeter,
-                                                     EvictUnfinished evictUnfinished) {
-  auto tracker = std::make_shared<MemoryTracker>();
-  const std::weak_ptr weak = tracker;
-  const auto beforeAllocation = [=] {
-    if (const auto self = weak.lock(); self && !self->makeRoom())
-      evictUnfinished(*self);
-  };
-  const auto afterFailure = [=] {
-    const auto self = weak.lock();
-    if (!self)
-      return false;
-    const bool hasEvicted = evictUnfinished(*self);
-    Values freed;
-    const std::scoped_lock lock(self->mutex_);
-    while (self->evictCheapest(freed)) {
-    }
-    return hasEvicted || !freed.empty();
-  };
-  std::unique_ptr<Meter> meter = makeMeter({beforeAllocation, afterFailure});
-  const std::scoped_lock lock(tracker->mutex_);
-  tracker->meter_ = std::move(meter);
-  return tracker;
-}
-
 void MemoryTracker::setLimits(int64_t budget, int64_t room) {
   const std::scoped_lock lock(mutex_);
   budget_ = budget;
@@ -166,29 +141,11 @@ bool MemoryTracker::isBetweenSteps() {
   return hasReachedBackward_;
 }
 
-bool MemoryTracker::isInFirstStep() {
+MemoryTracker::Status MemoryTracker::status() {
   const std::scoped_lock lock(mutex_);
-  return isFirstStep_ && !hasReachedBackward_;
-}
-
-bool MemoryTracker::repeatsFirstStep() {
-  const std::scoped_lock lock(mutex_);
-  return isFirstStep_ && !hasReachedBackward_ && !lossGrowths_.empty();
-}
-
-int64_t MemoryTracker::lossLevel() {
-  const std::scoped_lock lock(mutex_);
-  return lossLevel_;
-}
-
-int64_t MemoryTracker::level() {
-  const std::scoped_lock lock(mutex_);
-  return inUse() - heldBytes_;
-}
-
-int64_t MemoryTracker::limit() {
-  const std::scoped_lock lock(mutex_);
-  return std::min(usablePartOf(budget_), room_);
+  const bool isInFirstStep = isFirstStep_ && !hasReachedBackward_;
+  return {inUse() - heldBytes_, lossLevel_, std::min(usablePartOf(budget_), room_), isInFirstStep,
+          isInFirstStep && !lossGrowths_.empty()};
 }
 
 void MemoryTracker::expectAtLoss(int64_t level) {
@@ -197,13 +154,13 @@ void MemoryTracker::expectAtLoss(int64_t level) {
 }
 
 void MemoryTracker::notePeak() {
-  const int64_t peak = meter_ ? meter_->takePeak() : 0;
+  const int64_t peak = peak_.exchange(0);
   reading_.peak = std::max(reading_.peak, peak);
   totals_.peak = std::max(totals_.peak, peak);
-  totals_.hasExceededBudget |= peak > budget_;
   if (peak > budget_ || isFirstStep_)
     reading_.unavoidable = std::max(reading_.unavoidable, peak);
   if (peak > budget_) {
+    totals_.hasExceededBudget = true;
     highestOverBudget_ = std::max(highestOverBudget_, peak);
     stepsWithinBudget_ = 0;
   }
@@ -276,6 +233,14 @@ bool MemoryTracker::makeRoom() {
     if ((fits && atLoss <= room_) || !evictCheapest(freed))
       return fits;
   }
+}
+
+bool MemoryTracker::evictAll() {
+  Values freed;
+  const std::scoped_lock lock(mutex_);
+  while (evictCheapest(freed)) {
+  }
+  return !freed.empty();
 }
 
 bool MemoryTracker::evictCheapest(Values& freed) {

@@ -2,15 +2,26 @@
 
 #include "planner/cost/eviction_sweep.h"
 #include "planner/cost/memory_reading.h"
-#include "runtime/recompute/meter.h"
 #include "runtime/recompute/saved_values.h"
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
 
 namespace gradplan {
+
+/// Counts the bytes of tensors on one device. Any thread may call it.
+class Meter {
+public:
+  virtual ~Meter() = default;
+
+  /// Includes the allocation that room is being made for.
+  virtual int64_t inUse() const = 0;
+  /// A step lasts while any segment awaits backward.
+  virtual void beginStep() {}
+};
 
 /// Holds what segments have saved for backward. When an allocation is about to exceed the budget,
 /// it evicts the values that are cheapest to recompute.
@@ -21,11 +32,17 @@ public:
   /// Higher for a later call.
   using SegmentId = uint64_t;
 
-  using MakeMeter = llvm::function_ref<std::unique_ptr<Meter>(Meter::Listener)>;
-  /// Evicts from the segment that this thread is recording, if that is one of the tracker's.
-  using EvictUnfinished = bool (*)(const MemoryTracker&);
-  static std::shared_ptr<MemoryTracker> create(MakeMeter makeMeter,
-                                               EvictUnfinished evictUnfinished);
+  /// A level is what is in use, without the saved tensors that could be evicted.
+  struct Status {
+    int64_t level;
+    /// The highest level of the latest step before backward reached a segment.
+    int64_t lossLevel;
+    /// Evictions begin above this.
+    int64_t limit;
+    /// Whether backward has yet to reach any segment of a first step.
+    bool isInFirstStep;
+    bool repeatsFirstStep;
+  };
 
   /// Since the tracker was made.
   struct Totals {
@@ -38,14 +55,22 @@ public:
     Microseconds ifNothingKept = 0;
   };
 
+  /// Without a meter, it evicts everything at once.
+  explicit MemoryTracker(std::unique_ptr<Meter> meter = nullptr) : meter_(std::move(meter)) {}
+
   /// If set before the first segment, it runs each replay of a whole one, and gets its estimate.
   std::function<void(Microseconds, llvm::function_ref<void()>)> timeReplay;
 
-  /// Without a meter, it evicts everything at once.
   bool hasMeter() const { return meter_ != nullptr; }
   int64_t budget() const { return budget_; }
   /// `room` is what the device's allocator can hold without flushing its cache.
   void setLimits(int64_t budget, int64_t room);
+
+  /// For the thread that allocates, which must hold no lock of the allocator. `makeRoom` returns
+  /// whether the allocation fits, and `evictAll` whether it has freed anything.
+  bool makeRoom();
+  bool evictAll();
+  void noteAllocation() { peak_ = std::max<int64_t>(peak_, inUse()); }
 
   SegmentId add(RecordedSegment segment);
   /// Null if the value has been evicted.
@@ -60,18 +85,10 @@ public:
 
   /// Whether backward has reached a segment since the latest was added.
   bool isBetweenSteps();
-  /// Whether backward has yet to reach any segment.
-  bool isInFirstStep();
+  Status status();
   /// Makes a second micro-batch a first step too, unless `read` comes before it. Its peak is
   /// higher, as it holds the gradients of the first.
   void awaitReading() { awaitsReading_ = true; }
-  bool repeatsFirstStep();
-  /// The highest level of the latest step before backward reached a segment.
-  int64_t lossLevel();
-  /// What is in use now, without the saved tensors that could be evicted.
-  int64_t level();
-  /// Evictions begin above this.
-  int64_t limit();
   /// This step's loss has taken less than the next one's will, which may reach this level.
   void expectAtLoss(int64_t level);
   /// The most that was in use, if a recent step went over the budget with nothing to evict.
@@ -96,8 +113,6 @@ private:
   /// Keeps the total of held bytes and the queue up to date.
   void change(SegmentId id, llvm::function_ref<void(Segment&)> apply);
   void setInBackward(std::optional<SegmentId> id, Values& freed);
-  /// False if the budget is still exceeded.
-  bool makeRoom();
   bool evictCheapest(Values& freed);
   int64_t inUse() const { return meter_ ? meter_->inUse() : 0; }
   void notePeak();
@@ -106,6 +121,8 @@ private:
 
   std::atomic<int64_t> budget_ = kMaxBytes;
   std::unique_ptr<Meter> meter_;
+  /// The most that has been in use since `notePeak` last ran.
+  std::atomic<int64_t> peak_ = 0;
 
   std::mutex mutex_;
   int64_t room_ = kMaxBytes;
@@ -125,7 +142,7 @@ private:
   std::atomic<bool> awaitsReading_ = false;
   bool hasReachedBackward_ = false;
 
-  /// Levels leave out what could be evicted. These are of this step's first segment and its loss.
+  /// The levels at this step's first segment and at its loss.
   int64_t startLevel_ = 0;
   int64_t lossLevel_ = 0;
   int64_t nextLossLevel_ = 0;

@@ -3,34 +3,9 @@
 #include "passes/recompute/evictions.h"
 
 namespace gradplan {
-namespace {
 
-/// Makes values that have only a size.
-struct CountingKernels : Kernels {
-  explicit CountingKernels(const Tape& tape) : tape(tape) {}
-
-  // Results stand in the order of their operators.
-  void run(uint32_t op, Values& values) const override {
-    for (; next < values.size() && tape.values[next].producer <= op; ++next) {
-      if (tape.values[next].producer != op || values[next])
-        continue;
-      const int64_t bytes = tape.values[next].bytes;
-      peak = std::max(peak, used += bytes);
-      values[next] = Data(&used, [bytes](int64_t* total) { *total -= bytes; });
-    }
-  }
-  void rerun(Values& /*values*/) const override {}
-
-  const Tape& tape;
-  mutable ValueId next = 0;
-  mutable int64_t used = 0;
-  mutable int64_t peak = 0;
-};
-
-} // namespace
-
-void replay(const Tape& tape, const Kernels& kernels, llvm::ArrayRef<ValueId> wanted,
-            Values& values) {
+void replay(const Tape& tape, llvm::ArrayRef<ValueId> wanted, Values& values,
+            llvm::function_ref<void(uint32_t)> run) {
   const std::vector<bool> runs =
       tape.operatorsFor(wanted, [&](ValueId id) { return values[id] != nullptr; });
   constexpr uint32_t kNever = UINT32_MAX;
@@ -51,7 +26,7 @@ void replay(const Tape& tape, const Kernels& kernels, llvm::ArrayRef<ValueId> wa
   auto death = deaths.begin();
   for (uint32_t op = 0; op < runs.size(); ++op) {
     if (runs[op])
-      kernels.run(op, values);
+      run(op);
     for (; death != deaths.end() && death->first == op; ++death)
       values[death->second] = nullptr;
   }
@@ -64,14 +39,25 @@ void SavedValues::Restore::run() {
   if (isRerun)
     kernels->rerun(values);
   else
-    replay(*tape, *kernels, wanted, values);
+    replay(*tape, wanted, values, [&](uint32_t op) { kernels->run(op, values); });
 }
 
+// Replays with values that have only a size. Results stand in the order of their operators.
 int64_t SavedValues::Restore::peakBytes() const {
-  const CountingKernels counter(*tape);
+  int64_t used = 0;
+  int64_t peak = 0;
+  ValueId next = 0;
   Values counted = values;
-  replay(*tape, counter, wanted, counted);
-  return counter.peak;
+  replay(*tape, wanted, counted, [&](uint32_t op) {
+    for (; next < counted.size() && tape->values[next].producer <= op; ++next) {
+      if (tape->values[next].producer != op || counted[next])
+        continue;
+      const int64_t bytes = tape->values[next].bytes;
+      peak = std::max(peak, used += bytes);
+      counted[next] = Data(&used, [bytes](int64_t* total) { *total -= bytes; });
+    }
+  });
+  return peak;
 }
 
 Microseconds SavedValues::Restore::estimate(bool ifNothingKept) const {
@@ -105,9 +91,10 @@ const Eviction* SavedValues::nextEviction() {
 }
 
 void SavedValues::evict(Values& freed) {
-  for (const ValueId id : evictions_[taken_++].values)
+  const Eviction& eviction = evictions_[taken_++];
+  for (const ValueId id : eviction.values)
     drop(id, freed);
-  if (!isRerun())
+  if (!eviction.isRerun())
     return;
   for (ValueId id = 0; id < values_.size(); ++id)
     drop(id, freed);

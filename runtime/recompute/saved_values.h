@@ -14,10 +14,7 @@ using Values = std::vector<Data>;
 /// Runs the operators of one tape. Any thread may call it.
 class Kernels {
 public:
-  Kernels() = default;
   virtual ~Kernels() = default;
-  Kernels(const Kernels&) = delete;
-  Kernels& operator=(const Kernels&) = delete;
 
   /// Adds the values that the script still holds, and removes those that it has overwritten.
   virtual void refresh(Values& /*values*/) const {}
@@ -27,9 +24,9 @@ public:
   virtual void rerun(Values& values) const = 0;
 };
 
-/// Makes the `wanted` values, and frees each temporary after its last use.
-void replay(const Tape& tape, const Kernels& kernels, llvm::ArrayRef<ValueId> wanted,
-            Values& values);
+/// Runs the operators that make the `wanted` values, and frees each temporary after its last use.
+void replay(const Tape& tape, llvm::ArrayRef<ValueId> wanted, Values& values,
+            llvm::function_ref<void(uint32_t)> run);
 
 /// One call of a segment, as its forward has left it.
 struct RecordedSegment {
@@ -92,7 +89,6 @@ public:
 private:
   int64_t evictableBytes(ValueId id) const;
   void drop(ValueId id, Values& freed);
-  bool isRerun() const { return taken_ > 0 && evictions_[taken_ - 1].isRerun(); }
 
   std::string name_;
   std::shared_ptr<const Tape> tape_;

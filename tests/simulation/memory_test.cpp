@@ -10,12 +10,11 @@ namespace {
 
 class FakeMemory : public Meter {
 public:
-  explicit FakeMemory(Listener listener) : listener_(std::move(listener)) {}
-
   Data allocate(int64_t bytes, uint64_t contents) {
     *used_ += bytes;
-    listener_.beforeAllocation();
-    peak_ = std::max(peak_, *used_);
+    tracker->makeRoom();
+    tracker->noteAllocation();
+    peak = std::max(peak, *used_);
     return std::shared_ptr<uint64_t>(new uint64_t(contents),
                                      [used = used_, bytes](const uint64_t* number) {
                                        *used -= bytes;
@@ -24,12 +23,12 @@ public:
   }
 
   int64_t inUse() const override { return *used_; }
-  int64_t takePeak() override { return std::exchange(peak_, 0); }
+
+  MemoryTracker* tracker = nullptr;
+  int64_t peak = 0;
 
 private:
-  Listener listener_;
   std::shared_ptr<int64_t> used_ = std::make_shared<int64_t>(0);
-  int64_t peak_ = 0;
 };
 
 uint64_t contentsOf(const Data& data) {
@@ -54,7 +53,7 @@ struct FakeKernels : Kernels {
   /// It is the forward too.
   void rerun(Values& values) const override {
     values[0] = memory.allocate(kInputBytes, input);
-    replay(tape, *this, saved(), values);
+    replay(tape, saved(), values, [&](uint32_t op) { run(op, values); });
   }
 
   std::vector<ValueId> saved() const {
@@ -112,20 +111,17 @@ void runStep(unsigned seed, MemoryTracker& tracker, FakeMemory& memory, int64_t&
 }
 
 Outcome train(unsigned seed, int64_t budget) {
-  FakeMemory* memory = nullptr;
-  const auto tracker = MemoryTracker::create(
-      [&](Meter::Listener listener) {
-        auto made = std::make_unique<FakeMemory>(std::move(listener));
-        memory = made.get();
-        return made;
-      },
-      [](const MemoryTracker&) { return false; });
-  tracker->setLimits(budget, kMaxBytes);
+  auto meter = std::make_unique<FakeMemory>();
+  FakeMemory& memory = *meter;
+  MemoryTracker tracker(std::move(meter));
+  memory.tracker = &tracker;
+  tracker.setLimits(budget, kMaxBytes);
   Outcome outcome;
   for (int step = 0; step < 3; ++step)
-    runStep(seed, *tracker, *memory, outcome.time);
-  EXPECT_EQ(memory->inUse(), 0);
-  outcome.peak = memory->takePeak();
+    runStep(seed, tracker, memory, outcome.time);
+  EXPECT_EQ(memory.inUse(), 0);
+  EXPECT_EQ(tracker.totals().peak, memory.peak);
+  outcome.peak = memory.peak;
   return outcome;
 }
 

@@ -4,23 +4,9 @@
 #include "planner/trace/profile/profiler.h"
 
 #include "planner/trace/profile/meta_device.h"
-#include "planner/trace/values.h"
-
-#include <ATen/core/dispatch/Dispatcher.h>
-
-#include <mutex>
-#include <pthread.h>
 
 namespace gradplan {
 namespace {
-
-std::mutex profilingMutex;
-Profiler* profiling = nullptr;
-
-void forgetParentsProfiler() {
-  std::construct_at(&profilingMutex);
-  profiling = nullptr;
-}
 
 thread_local bool isInKernel = false;
 /// The task of the innermost backward node that this thread is running.
@@ -47,11 +33,9 @@ bool isSumOfGradients(const at::RecordFunction& call) {
          sum.is_non_overlapping_and_dense();
 }
 
-} // namespace
-
-struct Profiler::Running : at::ObserverContext {
-  Running(c10::OperatorHandle op, const at::RecordFunction& call)
-      : op(std::move(op)), arguments(call.inputs().begin(), call.inputs().end()),
+struct RunningKernel : at::ObserverContext {
+  RunningKernel(c10::OperatorHandle op, const at::RecordFunction& call)
+      : op(std::move(op)), arguments(inputsOf(call).vec()),
         isInPlaceOnDevice(isSumOfGradients(call)) {}
 
   c10::OperatorHandle op;
@@ -59,60 +43,49 @@ struct Profiler::Running : at::ObserverContext {
   bool isInPlaceOnDevice;
 };
 
+} // namespace
+
 Profiler::Profiler(const Model& model, at::TensorList buffers, bool asCpu)
     : model_(model), asCpu_(asCpu) {
   std::vector<at::Tensor> weights = buffers.vec();
-  for (ParameterId id = 0; id < model.size(); ++id)
-    weights.push_back(model.tensor(id));
+  llvm::append_range(weights, model.tensors());
   for (const at::Tensor& weight : weights) {
     if (isOnDevice(weight))
       allocations_.addWeight(weight);
   }
-  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, forgetParentsProfiler);
-  const std::scoped_lock lock(profilingMutex);
-  TORCH_CHECK(!profiling, "gradplan: another step is being traced");
-  profiling = this;
-  callback_ = at::addGlobalCallback(
-      at::RecordFunctionCallback(onStart, onEnd)
-          .needsInputs(true)
-          .needsOutputs(true)
-          .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
-}
-
-Profiler::~Profiler() {
-  const std::scoped_lock lock(profilingMutex);
-  profiling = nullptr;
-  at::removeCallback(callback_);
+  active_.listen(at::RecordFunctionCallback(onStart, onEnd)
+                     .needsInputs(true)
+                     .needsOutputs(true)
+                     .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
 }
 
 void Profiler::enterModule(std::string name) {
-  const std::scoped_lock lock(profilingMutex);
+  const std::scoped_lock lock(Active::mutex);
   modules_.enter(std::move(name));
 }
 
 void Profiler::leaveModule() {
-  const std::scoped_lock lock(profilingMutex);
+  const std::scoped_lock lock(Active::mutex);
   modules_.leave();
 }
 
-std::optional<uint32_t> Profiler::position() {
-  const std::scoped_lock lock(profilingMutex);
-  return profiling ? std::optional(profiling->kernels()) : std::nullopt;
-}
-
-void Profiler::noteReplay(const Tape& tape, std::string module, uint32_t recordedAt) {
-  const std::scoped_lock lock(profilingMutex);
-  if (!profiling)
-    return;
-  std::vector<Tape>& tapes = profiling->tapes_;
-  const uint32_t index = llvm::find(tapes, tape) - tapes.begin();
-  if (index == tapes.size())
-    tapes.push_back(tape);
-  profiling->replays_.push_back({std::move(module), index, recordedAt, profiling->kernels()});
+std::function<void()> Profiler::noteSegment(const Tape& tape, const std::string& module) {
+  const std::scoped_lock lock(Active::mutex);
+  if (!Active::current)
+    return nullptr;
+  return [tape, module, recordedAt = Active::current->kernels()] {
+    const std::scoped_lock later(Active::mutex);
+    if (Profiler* self = Active::current) {
+      const uint32_t index = llvm::find(self->tapes_, tape) - self->tapes_.begin();
+      if (index == self->tapes_.size())
+        self->tapes_.push_back(tape);
+      self->replays_.push_back({module, index, recordedAt, self->kernels()});
+    }
+  };
 }
 
 Profile Profiler::profile() {
-  const std::scoped_lock lock(profilingMutex);
+  const std::scoped_lock lock(Active::mutex);
   allocations_.collect(count_);
   return {.job = {.weights = allocations_.weightBytes()},
           .kernels = kernels_,
@@ -128,16 +101,17 @@ std::unique_ptr<at::ObserverContext> Profiler::onStart(const at::RecordFunction&
     return std::make_unique<RunningNode>();
   const std::optional<c10::OperatorName> name = call.operator_name();
   const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
-  if (!op || isComposite(*op) || isCalledAgainByAutocast(*op, call.inputs()))
+  if (!op || isComposite(*op) || isCalledAgainByAutocast(*op, inputsOf(call)))
     return nullptr;
   isInKernel = true;
-  return std::make_unique<Running>(*op, call);
+  return std::make_unique<RunningKernel>(*op, call);
 }
 
 void Profiler::onEnd(const at::RecordFunction& call, at::ObserverContext* context) {
   if (!context)
     return;
-  const std::scoped_lock lock(profilingMutex);
+  const std::scoped_lock lock(Active::mutex);
+  Profiler* profiling = Active::current;
   if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
     nodeOpenIn = static_cast<RunningNode*>(context)->outer;
     if (profiling)
@@ -145,28 +119,30 @@ void Profiler::onEnd(const at::RecordFunction& call, at::ObserverContext* contex
     return;
   }
   isInKernel = false;
-  const auto& running = *static_cast<Running*>(context);
+  const auto& running = *static_cast<RunningKernel*>(context);
   const c10::FunctionSchema& schema = running.op.schema();
   // A non-reentrant checkpoint ends its recompute by throwing from an operator.
   if (profiling && call.outputs().size() == schema.returns().size())
     profiling->record({schema, running.arguments, profiling->tensorsOnDevice(running.arguments),
                        profiling->tensorsOnDevice(call.outputs())},
-                      running);
+                      running.isInPlaceOnDevice);
 }
 
-void Profiler::record(const OperatorCall& call, const Running& running) {
+void Profiler::record(const OperatorCall& call, bool isInPlaceOnDevice) {
   const uint32_t now = count_;
   for (const at::Tensor& input : call.in)
-    allocations_.noteInput(input, now);
+    allocations_.note(input, now, /*isInput=*/true);
   for (const at::Tensor& output : call.out)
-    allocations_.noteOutput(output, now);
+    allocations_.note(output, now, /*isInput=*/false);
   std::optional<Kernel> kernel = kernelOf(call);
   if (!kernel)
     return;
   allocations_.collect(now);
   allocations_.noteWorkspace(workspaceOf(call, asCpu_ || model_.device().is_cpu()), now);
-  if (running.isInPlaceOnDevice && !call.in.empty())
-    allocations_.noteReusable(call.in.front(), now);
+  if (isInPlaceOnDevice && !call.in.empty()) {
+    if (Allocations::Block* block = allocations_.note(call.in.front(), now, /*isInput=*/true))
+      block->reusedAt = now;
+  }
   kernel->site.stage = currentStage();
   kernel->site.module = modules_.current();
   kernels_.push_back(std::move(*kernel));
@@ -174,10 +150,11 @@ void Profiler::record(const OperatorCall& call, const Running& running) {
 }
 
 void Profiler::noteGradient(Leaf leaf) {
-  if (const std::optional<ParameterId> id = model_.find(leaf)) {
-    if (const at::Tensor& gradient = model_.tensor(*id).grad(); isOnDevice(gradient))
-      allocations_.noteGradient(gradient, count_);
-  }
+  const std::optional<ParameterId> id = model_.find(leaf);
+  if (!id || !isOnDevice(model_.tensor(*id).grad()))
+    return;
+  if (auto* block = allocations_.note(model_.tensor(*id).grad(), count_, /*isInput=*/true))
+    block->gradientAt = block->gradientAt.value_or(count_);
 }
 
 bool Profiler::isOnDevice(const at::Tensor& tensor) const {
@@ -186,12 +163,10 @@ bool Profiler::isOnDevice(const at::Tensor& tensor) const {
 
 std::vector<at::Tensor> Profiler::tensorsOnDevice(llvm::ArrayRef<c10::IValue> values) const {
   std::vector<at::Tensor> tensors;
-  for (const c10::IValue& value : values) {
-    forEachTensor(value, [&](const at::Tensor& tensor) {
-      if (isOnDevice(tensor))
-        tensors.push_back(tensor);
-    });
-  }
+  forEachTensor(values, [&](const at::Tensor& tensor) {
+    if (isOnDevice(tensor))
+      tensors.push_back(tensor);
+  });
   return tensors;
 }
 

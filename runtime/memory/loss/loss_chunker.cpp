@@ -142,7 +142,7 @@ void LossChunker::remove() {
 }
 
 at::Tensor LossChunker::run(const CrossEntropy& call, const at::Tensor& logits) {
-  Call found{tracker_->level(),
+  Call found{tracker_->status().level,
              static_cast<int64_t>(call.input.nbytes()),
              copiesInForward(call),
              copiesInBackward(call),
@@ -187,7 +187,8 @@ bool LossChunker::choosesChunks(const Call& call) {
     reason_ = "as the memory in use is not counted";
     return true;
   }
-  if ((isFirstStep_ && tracker_->isInFirstStep()) || tracker_->repeatsFirstStep()) {
+  const MemoryTracker::Status status = tracker_->status();
+  if ((isFirstStep_ && status.isInFirstStep) || status.repeatsFirstStep) {
     reason_ = "as in every first step";
     return true;
   }
@@ -200,7 +201,7 @@ bool LossChunker::choosesChunks(const Call& call) {
   const int64_t inBackward = growth_ - freed + (call.copiesInBackward * call.bytes);
   const int64_t peak =
       call.level + std::max(call.copiesInForward * call.bytes, inBackward) + overshoot_;
-  if (peak > tracker_->limit()) {
+  if (peak > status.limit) {
     reason_ = compose("as the step would otherwise need about {0}", sizeInWords(peak));
     return true;
   }
@@ -209,20 +210,20 @@ bool LossChunker::choosesChunks(const Call& call) {
 }
 
 void LossChunker::noteBackward(const Call& call) {
-  const int64_t level = tracker_->level();
+  const MemoryTracker::Status status = tracker_->status();
   // The node has one reference to what it has saved, where a whole loss has none.
   const int64_t onlySaved = call.saved.use_count() <= 1 ? bytesIn(call.saved) : 0;
   const int64_t freed = call.input != call.saved && call.input.expired() ? bytesIn(call.input) : 0;
   const double share = static_cast<double>(onlySaved + freed) / static_cast<double>(call.bytes);
-  const int64_t wholePeak = level - onlySaved + (call.copiesInBackward * call.bytes);
+  const int64_t wholePeak = status.level - onlySaved + (call.copiesInBackward * call.bytes);
 
   const std::scoped_lock lock(mutex_);
-  if (std::exchange(isFirstStep_, false) && wholePeak <= tracker_->limit())
+  if (std::exchange(isFirstStep_, false) && wholePeak <= status.limit)
     tracker_->expectAtLoss(wholePeak);
   freedShare_ = std::min(share, freedShare_.value_or(share));
   if (!std::exchange(hasReachedBackward_, true))
     growth_ = 0;
-  growth_ = std::max({growth_, level + freed - call.level, latestLevel_ - call.level});
+  growth_ = std::max({growth_, status.level + freed - call.level, latestLevel_ - call.level});
 }
 
 std::string LossChunker::whyInChunks() {

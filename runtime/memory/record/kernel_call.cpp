@@ -1,8 +1,8 @@
 #include "runtime/memory/record/kernel_call.h"
 
 #include "planner/trace/profile/kernel_work.h"
-#include "planner/trace/values.h"
 #include "runtime/memory/record/ambient_state.h"
+#include "runtime/memory/record/operator_traits.h"
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
@@ -17,10 +17,7 @@ namespace gradplan {
 namespace {
 
 /// Keeps other threads' segments from drawing while a shared generator is read or set back.
-std::unique_lock<std::recursive_mutex> lockSharedGenerators() {
-  static auto* const mutex = new std::recursive_mutex;
-  return std::unique_lock(*mutex);
-}
+llvm::ManagedStatic<std::recursive_mutex> sharedGenerators;
 
 /// A backend's settings can change between forward and backward, and with them a result's strides.
 c10::Storage storageAs(const Geometry& geometry, const at::Tensor& result) {
@@ -81,13 +78,9 @@ KernelCall::KernelCall(c10::OperatorHandle op, llvm::ArrayRef<c10::IValue> argum
   if (!excluded_.has_all(c10::autocast_dispatch_keyset) && !device.is_meta())
     autocastType_ = at::autocast::get_autocast_dtype(device.type());
   // A library's operator seldom says whether it draws.
-  if ((op_.hasTag(at::Tag::nondeterministic_seeded) ||
-       !op_.schema().name().starts_with("aten::")) &&
-      !device.is_meta())
-    noteGenerator();
-}
-
-void KernelCall::noteGenerator() {
+  if (device.is_meta() ||
+      (isFromAten(op_.schema()) && !op_.hasTag(at::Tag::nondeterministic_seeded)))
+    return;
   if (const std::optional<int> chance = op_.schema().argumentIndexWithName("dropout_p");
       chance && arguments_[*chance].isDouble() && arguments_[*chance].toDouble() == 0)
     return;
@@ -103,14 +96,14 @@ void KernelCall::runFirst(llvm::function_ref<void()> call, torch::jit::Stack& st
     call();
     return;
   }
-  const auto lock = lockSharedGenerators();
+  const std::scoped_lock lock(*sharedGenerators);
   randomState_ = cloneOf(generator_);
   if (!generatorIndex_) {
     call();
     return;
   }
   const at::Generator own = randomState_.clone();
-  stack[stack.size() - arguments_.size() + *generatorIndex_] = own;
+  argumentsOf(op_.schema(), stack)[*generatorIndex_] = own;
   call();
   setState(generator_, own);
 }
@@ -133,8 +126,8 @@ void KernelCall::runAgain(Values& values) const {
 
   const c10::impl::ExcludeDispatchKeyGuard belowAutograd(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  for (const c10::IValue& returned : runOn(std::move(stack)))
-    forEachTensor(returned, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  forEachTensor(runOn(std::move(stack)),
+                [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
   for (const auto& [value, geometry, position] : results) {
     TORCH_CHECK(position < tensors.size(), "gradplan: ", op_.schema().name(),
                 " returned fewer tensors when it was recomputed");
@@ -167,7 +160,7 @@ torch::jit::Stack KernelCall::runOn(torch::jit::Stack stack) const {
   if (generatorIndex_) {
     stack[*generatorIndex_] = randomState_.clone();
   } else if (generator_.defined()) {
-    lock = lockSharedGenerators();
+    lock = std::unique_lock(*sharedGenerators);
     present = cloneOf(generator_);
     setState(generator_, randomState_);
   }

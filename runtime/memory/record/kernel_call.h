@@ -64,8 +64,6 @@ public:
   llvm::SmallVector<Result, 1> results;
 
 private:
-  void noteGenerator();
-
   c10::OperatorHandle op_;
   std::vector<c10::IValue> arguments_;
   c10::Device device_;

@@ -1,8 +1,8 @@
 #include "runtime/memory/record/recorder.h"
 
 #include "planner/cost/devices.h"
+#include "planner/ir/graph.h"
 #include "planner/trace/profile/kernel_work.h"
-#include "planner/trace/values.h"
 #include "runtime/c10d/collective_tap.h"
 #include "runtime/device/streams.h"
 #include "runtime/memory/record/operator_traits.h"
@@ -13,11 +13,31 @@
 namespace gradplan {
 namespace {
 
+/// Running Python again must free more than this part of what a segment saves, and more than a few
+/// bytes.
+constexpr int64_t kNotableShare = 128;
+
 int64_t bytesOf(const c10::Storage& storage) {
   return static_cast<int64_t>(std::min<size_t>(storage.nbytes(), kMaxSegmentBytes));
 }
 
 } // namespace
+
+/// An operator that is being recorded.
+struct Recorder::Call {
+  const c10::OperatorHandle& op;
+  /// The plain tensors among its arguments, and one use for each.
+  std::vector<at::Tensor> tensors;
+  llvm::SmallVector<Use, 4> uses;
+  c10::Device device = at::kCPU;
+  /// Null if it cannot be replayed.
+  std::unique_ptr<KernelCall> kernel;
+  llvm::SmallVector<Snapshot::Read, 4> reads;
+  bool isCollective = false;
+  size_t earlierSlots = 0;
+
+  std::string name() const { return OperatorCall{op.schema()}.name().str(); }
+};
 
 Recorder::Recorder(RecordingContext context, std::string name, std::optional<Rerun> checkpoint)
     : context_(std::move(context)), name_(std::move(name)) {
@@ -133,13 +153,11 @@ void Recorder::addResults(Call& call, llvm::ArrayRef<c10::IValue> returned) {
         (!call.kernel || !call.kernel->operands[position].needsCopy))
       add(*call.uses[position].slot, call.tensors[position], position);
   }
-  for (const c10::IValue& value : returned) {
-    forEachTensor(value, [&](const at::Tensor& tensor) {
-      if (isPlain(tensor) && slotOf(outputs.emplace_back(tensor)).index >= call.earlierSlots)
-        add(slotOf(tensor), tensor, position);
-      position += 1;
-    });
-  }
+  forEachTensor(returned, [&](const at::Tensor& tensor) {
+    if (isPlain(tensor) && slotOf(outputs.emplace_back(tensor)).index >= call.earlierSlots)
+      add(slotOf(tensor), tensor, position);
+    position += 1;
+  });
   // A copy to the host may still be under way when the operator returns.
   if (!results.empty() && std::get<1>(results.front()).is_cpu() && !call.device.is_cpu())
     call.kernel = nullptr;
@@ -173,8 +191,51 @@ void Recorder::addOperator(Call& call, std::vector<at::Tensor> outputs) {
   kernels_->calls.push_back(std::move(call.kernel));
 }
 
+// Autograd saves a clone of what `mul_` and its like overwrite.
+void Recorder::addClone(const Call& write, const at::Tensor& clone) {
+  static const c10::OperatorHandle kClone =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
+  const std::array<c10::IValue, 2> arguments{write.tensors.front(), c10::IValue()};
+  Call call{.op = kClone,
+            .tensors = {write.tensors.front()},
+            .uses = {{write.uses.front().slot, false}},
+            .device = write.device,
+            .kernel = std::make_unique<KernelCall>(kClone, arguments, write.device),
+            .earlierSlots = slots_.size()};
+  call.kernel->operands.push_back(write.kernel->operands.front());
+  call.kernel->operands.front().needsCopy = false;
+  addResults(call, c10::IValue(clone));
+}
+
+// Autocast gives a second forward the casts of the weights that the first one made.
+void Recorder::addCachedCast(const at::Tensor& tensor) {
+  static const c10::OperatorHandle kCopy =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::_to_copy", "");
+  if (!tensor.requires_grad() || slotsByStorage_.count(storageOf(tensor)))
+    return;
+  const at::Tensor cast(baseOf(tensor));
+  const auto& node = cast.grad_fn();
+  if (!node || !engine::isCastOfLeaf(*node) || cast._version() > 0)
+    return;
+  const at::Tensor& weight = engine::leafOf(*node->next_edge(0).function);
+  if (!isPlain(weight) || weight.device() != cast.device() ||
+      !Snapshot::isUnchangedSince(weight.storage(), node->sequence_nr()))
+    return;
+  const c10::IValue none;
+  const std::array<c10::IValue, 7> arguments{weight, cast.scalar_type(), none, none, none, false,
+                                             none};
+  Call call{.op = kCopy,
+            .tensors = {weight},
+            .uses = {{&slotOf(weight), false}},
+            .device = weight.device(),
+            .kernel = std::make_unique<KernelCall>(kCopy, arguments, weight.device()),
+            .earlierSlots = slots_.size()};
+  addOperands(call);
+  addResults(call, c10::IValue(cast));
+}
+
 Recorder::Slot& Recorder::slotOf(const at::Tensor& tensor) {
-  Slot*& slot = slotsByStorage_[tensor.storage().unsafeGetStorageImpl()];
+  Slot*& slot = slotsByStorage_[storageOf(tensor)];
   if (!slot)
     slot = &slots_.emplace_back(slots_.size(), tensor.storage().getWeakStorageImpl());
   return *slot;
@@ -182,7 +243,7 @@ Recorder::Slot& Recorder::slotOf(const at::Tensor& tensor) {
 
 // A custom function gives its name to what its own kernels have made. torch's nodes end in a digit.
 void Recorder::stopWatching(Slot& slot, const at::Tensor& tensor) {
-  if (slot.watch.stop(*tensor.storage().unsafeGetStorageImpl()))
+  if (slot.watch.stop(*storageOf(tensor)))
     makeInput(slot, "");
   if (slot.value || !slot.obstacle.empty())
     return;
@@ -238,8 +299,8 @@ SavedTensor::Reference Recorder::save(const at::Tensor& tensor) {
   const bool isWeight = (tensor.requires_grad() && tensor.is_leaf()) ||
                         (isPlain(tensor) && context_.weights->find(tensor.storage()));
   if (!isWeight && isPlain(tensor) && !isOnOtherStream(tensor.device())) {
-    if (write_ && !slotsByStorage_.count(tensor.storage().unsafeGetStorageImpl()) &&
-        !isNumber(tensor) && tensor.sizes() == write_->tensors.front().sizes())
+    if (write_ && !slotsByStorage_.count(storageOf(tensor)) && !isNumber(tensor) &&
+        tensor.sizes() == write_->tensors.front().sizes())
       addClone(*write_, tensor);
     reference = {saveStorage(tensor, openNested_.empty() ? 0 : openNested_.back().first),
                  Geometry(tensor)};
@@ -258,8 +319,7 @@ SavedTensor::Reference Recorder::save(const at::Tensor& tensor) {
 }
 
 void Recorder::noteAssignment(const at::Tensor& tensor, const at::Tensor& data) {
-  const Slot* slot =
-      isPlain(tensor) ? slotsByStorage_.lookup(tensor.storage().unsafeGetStorageImpl()) : nullptr;
+  const Slot* slot = isPlain(tensor) ? slotsByStorage_.lookup(storageOf(tensor)) : nullptr;
   if (const std::shared_ptr<SavedStorage> saved = slot ? slot->saved.lock() : nullptr)
     saved->assigned.emplace_back(tensor.unsafeGetTensorImpl(), data.tensor_data());
 }
@@ -313,10 +373,145 @@ bool Recorder::evict(Slot& slot) {
   saved->data = nullptr;
   saved->recompute = [this, &slot] {
     Values values = values_;
-    replay(tape_, *kernels_, {slot.value.value()}, values);
+    replay(tape_, {slot.value.value()}, values, [&](uint32_t op) { kernels_->run(op, values); });
     return values[slot.value.value()];
   };
   return true;
+}
+
+void Recorder::finish() {
+  for (Slot& slot : slots_) {
+    if (const auto storage = slot.value ? slot.storage.lock() : nullptr;
+        storage && slot.watch.stop(*storage))
+      makeInput(slot, "");
+  }
+  RecordedSegment segment{.inputBytes = inputBytes_};
+  const std::vector<std::shared_ptr<SavedStorage>> saved = addSavedValues(segment);
+  if (saved.empty())
+    return;
+  dropUnneeded(segment);
+
+  const int64_t keptBytes = findObstacles();
+  int64_t savedBytes = tape_.obstacleBytes;
+  for (const Tape::Value& value : tape_.values)
+    savedBytes += value.isSaved ? value.bytes : 0;
+  const int64_t notable = std::max<int64_t>(savedBytes / kNotableShare, kFewBytes);
+  tape_.canRerun = isCheckpoint() && (hasLargeCollective_ || keptBytes > notable);
+  if (tape_.canRerun) {
+    for (auto [entry, storage] : llvm::zip(kernels_->saved, saved_)) {
+      if (const std::shared_ptr<SavedStorage> living = storage.lock())
+        entry.value = living->value;
+    }
+  } else {
+    kernels_->checkpoint.reset();
+    kernels_->saved = {};
+  }
+
+  // All ranks must repeat a collective or none may, so that cannot depend on a rank's room.
+  using Policy = RecordedSegment::Policy;
+  if (tape_.canRerun && hasCollective_)
+    segment.policy = Policy::AlwaysRerun;
+  else if (usesOtherDevice_)
+    segment.policy = Policy::KeepNothing;
+  else if (hasEvicted_)
+    segment.policy = Policy::KeepNothingReplayable;
+  segment.name = name_.empty() ? nameFromWeights() : name_;
+  segment.tape = std::move(tape_);
+  segment.values = std::move(values_);
+  segment.kernels = std::move(kernels_);
+  const auto tracked =
+      std::make_shared<TrackedSegment>(context_.tracker, context_.backwards, std::move(segment));
+  for (const std::shared_ptr<SavedStorage>& storage : saved)
+    storage->segment = tracked;
+}
+
+std::vector<std::shared_ptr<SavedStorage>> Recorder::addSavedValues(RecordedSegment& segment) {
+  std::vector<std::shared_ptr<SavedStorage>> all;
+  segment.nested.resize(nestedCount_);
+  for (const Slot& slot : slots_) {
+    const std::shared_ptr<SavedStorage> saved = slot.saved.lock();
+    if (!saved)
+      continue;
+    all.push_back(saved);
+    saved->recompute = nullptr;
+    saved->value = slot.value ? *slot.value : addValue({}, nullptr);
+    const bool isHeld = saved->data != nullptr;
+    values_[saved->value] = std::move(saved->data);
+    if (isHeld || slot.nested == 0)
+      tape_.values[saved->value].isSaved = true;
+    else
+      segment.nested[slot.nested - 1].push_back(saved->value);
+    if (slot.value && slot.storage.use_count() > (isHeld ? 1 : 0)) {
+      saved->escaped = EscapedStorage::watch(slot.storage.lock());
+      kernels_->escaped.emplace_back(saved->value, saved->escaped);
+    }
+  }
+  return all;
+}
+
+void Recorder::dropUnneeded(const RecordedSegment& segment) {
+  std::vector<ValueId> saved;
+  std::vector<bool> isNeeded(values_.size());
+  for (ValueId id = 0; id < values_.size(); ++id) {
+    if (tape_.values[id].isSaved)
+      isNeeded[saved.emplace_back(id)] = true;
+  }
+  for (const std::vector<ValueId>& group : segment.nested)
+    llvm::append_range(saved, group);
+  const std::vector<bool> runs = tape_.operatorsFor(saved, [](ValueId) { return false; });
+  for (size_t op = 0; op < runs.size(); ++op) {
+    for (const ValueId id : tape_.operators[op].inputs)
+      isNeeded[id] = isNeeded[id] || runs[op];
+    if (!runs[op])
+      kernels_->calls[op] = nullptr;
+  }
+  for (ValueId id = 0; id < values_.size(); ++id) {
+    if (!isNeeded[id])
+      values_[id] = nullptr;
+  }
+}
+
+// An input that nothing but this tape holds was made inside the segment.
+int64_t Recorder::bytesHeldOnlyHere(const Slot& slot) const {
+  const std::shared_ptr<SavedStorage> saved = slot.value ? nullptr : slot.saved.lock();
+  const c10::StorageImpl* storage = slot.storage._unsafe_get_target();
+  if (!storage) {
+    const auto* whole = saved ? static_cast<at::Tensor*>(values_[saved->value].get()) : nullptr;
+    return whole && whole->use_count() == 1 ? whole->numel() * whole->element_size() : 0;
+  }
+  const Data* input = slot.input ? &values_[*slot.input] : nullptr;
+  const auto* read =
+      input && input->use_count() == 1 ? static_cast<Snapshot*>(input->get()) : nullptr;
+  if (slot.storage.expired())
+    return read ? read->bytes() : 0;
+  const size_t ours = (saved ? 1 : 0) + (read && read->shares(storage) ? 1 : 0);
+  return slot.storage.use_count() == ours ? static_cast<int64_t>(storage->nbytes()) : 0;
+}
+
+int64_t Recorder::findObstacles() {
+  int64_t ofOthers = 0;
+  llvm::SmallSetVector<llvm::StringRef, 4> names;
+  bool hasUnnamed = false;
+  for (const Slot& slot : slots_) {
+    const int64_t bytes = bytesHeldOnlyHere(slot);
+    tape_.obstacleBytes = std::min(tape_.obstacleBytes + bytes, kMaxSegmentBytes);
+    ofOthers += slot.isFromCollective ? 0 : bytes;
+    if (bytes > 0 && !slot.obstacle.empty())
+      names.insert(slot.obstacle);
+    hasUnnamed |= slot.obstacle.empty() && std::cmp_greater(bytes, kFewBytes / 64);
+  }
+  for (const llvm::StringRef name : names)
+    tape_.obstacles.push_back(name.str());
+  if (hasUnnamed && names.empty())
+    tape_.obstacles.emplace_back("a tensor that no recorded operator made");
+  return ofOthers;
+}
+
+std::string Recorder::nameFromWeights() const {
+  std::optional<llvm::StringRef> common;
+  for (const WeightIndex::Entry* weight : weights_)
+    common = commonModule(common.value_or(ownerOf(weight->name)), ownerOf(weight->name));
+  return common.value_or("").str();
 }
 
 } // namespace gradplan

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "planner/trace/engine.h"
-#include "planner/trace/profile/kernel_work.h"
 #include "runtime/memory/record/tape_kernels.h"
 #include "runtime/memory/record/weight_index.h"
 
@@ -80,7 +79,6 @@ private:
   };
 
   struct Call;
-  struct Kept;
 
   Slot& slotOf(const at::Tensor& tensor);
   void stopWatching(Slot& slot, const at::Tensor& tensor);
@@ -92,18 +90,23 @@ private:
   void addOperands(Call& call);
   void addResults(Call& call, llvm::ArrayRef<c10::IValue> returned);
   void addOperator(Call& call, std::vector<at::Tensor> outputs);
+
+  // Copies that torch makes out of the recorder's sight, and that the tape can make again.
   void addClone(const Call& write, const at::Tensor& clone);
   void addCachedCast(const at::Tensor& tensor);
+
   void noteCollective(Call& call, bool isSmall);
   bool isOnOtherStream(c10::Device device) const;
   std::shared_ptr<SavedStorage> saveStorage(const at::Tensor& tensor, size_t nested);
   void hold(Slot& slot);
   bool evict(Slot& slot);
 
+  // The end of a recording: what the segment must keep, and whether it may run as written.
   std::vector<std::shared_ptr<SavedStorage>> addSavedValues(RecordedSegment& segment);
   void dropUnneeded(const RecordedSegment& segment);
   int64_t bytesHeldOnlyHere(const Slot& slot) const;
-  Kept findObstacles();
+  /// Notes what stays because it cannot be replayed. Returns the bytes that no collective made.
+  int64_t findObstacles();
   std::string nameFromWeights() const;
 
   RecordingContext context_;
@@ -134,22 +137,6 @@ private:
   bool usesOtherDevice_ = false;
   bool hasCollective_ = false;
   bool hasLargeCollective_ = false;
-};
-
-/// An operator that is being recorded.
-struct Recorder::Call {
-  const c10::OperatorHandle& op;
-  /// The plain tensors among its arguments, and one use for each.
-  std::vector<at::Tensor> tensors;
-  llvm::SmallVector<Use, 4> uses;
-  c10::Device device = at::kCPU;
-  /// Null if it cannot be replayed.
-  std::unique_ptr<KernelCall> kernel;
-  llvm::SmallVector<Snapshot::Read, 4> reads;
-  bool isCollective = false;
-  size_t earlierSlots = 0;
-
-  std::string name() const { return OperatorCall{op.schema()}.name().str(); }
 };
 
 } // namespace gradplan

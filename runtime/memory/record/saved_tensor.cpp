@@ -4,22 +4,10 @@
 #include "planner/trace/profile/profiler.h"
 
 namespace gradplan {
-namespace {
-
-std::function<void()> replayNoteFor(const RecordedSegment& segment) {
-  const std::optional<uint32_t> position = Profiler::position();
-  if (!position)
-    return nullptr;
-  return [tape = segment.tape, name = segment.name, position = *position] {
-    Profiler::noteReplay(tape, name, position);
-  };
-}
-
-} // namespace
 
 TrackedSegment::TrackedSegment(std::shared_ptr<MemoryTracker> tracker, BackwardCount backwards,
                                RecordedSegment segment)
-    : noteReplay(replayNoteFor(segment)), tracker(std::move(tracker)),
+    : noteReplay(Profiler::noteSegment(segment.tape, segment.name)), tracker(std::move(tracker)),
       backwards(std::move(backwards)), id(this->tracker->add(std::move(segment))) {}
 
 Data TrackedSegment::fetch(ValueId value) {

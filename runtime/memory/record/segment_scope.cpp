@@ -17,9 +17,8 @@ using Hooks = std::unique_ptr<torch::autograd::SavedVariableHooks>;
 thread_local std::shared_ptr<Recorder> recorder;
 
 /// What a compiler runs while it traces is no part of the step.
-Recorder* activeRecorder() {
-  return recorder && !at::SavedTensorDefaultHooks::get_tls_state().is_tracing ? recorder.get()
-                                                                              : nullptr;
+bool isCompiling() {
+  return at::SavedTensorDefaultHooks::get_tls_state().is_tracing;
 }
 
 // Only kernels are recorded. Compositions and autocast come back here with the calls they make.
@@ -29,15 +28,13 @@ void recordOperator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRecordingKey),
                        stack);
   };
-  const size_t count = op.schema().arguments().size();
-  Recorder* active = activeRecorder();
+  const auto arguments = argumentsOf(op.schema(), *stack);
+  Recorder* active = recorder && !isCompiling() ? recorder.get() : nullptr;
   // An assignment to `.data` is no operator, but makes this check first.
   if (active && op.schema().name() == "aten::_has_compatible_shallow_copy_type")
-    active->noteAssignment(stack->end()[-2].toTensor(), stack->back().toTensor());
+    active->noteAssignment(arguments[0].toTensor(), arguments[1].toTensor());
   if (!active || isComposite(op) || op.schema().name().starts_with("profiler::") ||
-      (keys.has_any(c10::autocast_dispatch_keyset) &&
-       isCalledAgainByAutocast(
-           op, c10::ArrayRef<const c10::IValue>(stack->data() + stack->size() - count, count)))) {
+      (keys.has_any(c10::autocast_dispatch_keyset) && isCalledAgainByAutocast(op, arguments))) {
     call();
     return;
   }
@@ -51,10 +48,9 @@ void recordOperator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 Hooks (*originalHooks)(Engine*) = nullptr;
 
 Hooks makeHooks(Engine* engine) {
-  const bool isTracing = at::SavedTensorDefaultHooks::get_tls_state().is_tracing;
-  if (Hooks hooks = isTracing ? nullptr : Rerun::hooks())
+  if (Hooks hooks = isCompiling() ? nullptr : Rerun::hooks())
     return hooks;
-  if (Hooks hooks = originalHooks(engine); hooks || !activeRecorder())
+  if (Hooks hooks = originalHooks(engine); hooks || !recorder || isCompiling())
     return hooks;
   return std::make_unique<SavedTensor>(
       [](const at::Tensor& tensor) { return recorder->save(tensor); });
@@ -92,8 +88,7 @@ void SegmentScope::prepare() {
 
 bool SegmentScope::canBegin() {
   return c10::GradMode::is_enabled() && (Rerun::isRunning() || !engine::currentTask()) &&
-         at::SavedTensorDefaultHooks::is_enabled() &&
-         !at::SavedTensorDefaultHooks::get_tls_state().is_tracing &&
+         at::SavedTensorDefaultHooks::is_enabled() && !isCompiling() &&
          !c10::impl::tls_is_dispatch_key_included(
              c10::DispatchKey::FuncTorchDynamicLayerFrontMode) &&
          !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) &&
@@ -123,20 +118,21 @@ SegmentScope::SegmentScope(const RecordingContext& context, std::string name) {
   recorder_ = recorder;
 }
 
-SegmentScope::SegmentScope(const RecordingContext* context, Checkpoint checkpoint)
+SegmentScope::SegmentScope(const RecordingContext* context, std::function<void()> function,
+                           at::TensorList inputs, bool isReentrant)
     : isNested_(isInCheckpoint()) {
   if (Rerun::isRunning())
     return;
-  if (checkpoint.isReentrant)
+  if (isReentrant)
     ForwardTracer::noteRewritten();
   if (isNested_) {
-    recorder->beginNested(checkpoint.inputs);
+    recorder->beginNested(inputs);
   } else {
     TORCH_INTERNAL_ASSERT(context);
     if (recorder)
       endRecording();
-    beginRecording(std::make_shared<Recorder>(
-        *context, "", Rerun(std::move(checkpoint.function), checkpoint.inputs, context->device)));
+    beginRecording(std::make_shared<Recorder>(*context, "",
+                                              Rerun(std::move(function), inputs, context->device)));
   }
   recorder_ = recorder;
 }

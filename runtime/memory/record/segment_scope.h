@@ -8,13 +8,6 @@ namespace gradplan {
 /// values. The segment's code runs once, as if it had no checkpoint.
 class SegmentScope {
 public:
-  /// One of the script's own checkpoints.
-  struct Checkpoint {
-    std::function<void()> function;
-    std::vector<at::Tensor> inputs;
-    bool isReentrant = false;
-  };
-
   /// Call it once before the first scope. From then on, each write in place costs a lookup.
   static void prepare();
 
@@ -26,13 +19,15 @@ public:
   static bool isInSegment();
   static bool isInCheckpoint();
 
-  /// As `MemoryTracker::create` takes it.
+  /// Evicts from the segment that this thread is recording, if that is one of the tracker's.
   static bool evictUnfinished(const MemoryTracker& tracker);
 
   /// For a block that has no checkpoint.
   SegmentScope(const RecordingContext& context, std::string name);
-  /// A block around it ends here. Inside another checkpoint, it needs no context.
-  SegmentScope(const RecordingContext* context, Checkpoint checkpoint);
+  /// For one of the script's own checkpoints. A block around it ends here. Inside another
+  /// checkpoint, it needs no context.
+  SegmentScope(const RecordingContext* context, std::function<void()> function,
+               at::TensorList inputs, bool isReentrant);
   ~SegmentScope() { end(); }
   SegmentScope(const SegmentScope&) = delete;
   SegmentScope& operator=(const SegmentScope&) = delete;

@@ -1,12 +1,12 @@
 #include "runtime/memory/record/snapshot.h"
 
 #include "planner/trace/profile/kernel_work.h"
-#include "planner/trace/values.h"
 #include "runtime/c10d/collective_tap.h"
 
 #include <ATen/ops/empty.h>
 #include <llvm/ADT/DenseMap.h>
 #include <llvm/ADT/Sequence.h>
+#include <llvm/Support/ManagedStatic.h>
 #include <torch/library.h>
 
 #include <cstring>
@@ -27,12 +27,6 @@ struct Readers {
     WriteWatch* watch = nullptr;
   };
 
-  /// Never destroyed: tensors outlive statics.
-  static Readers& get() {
-    static auto* const instance = new Readers;
-    return *instance;
-  }
-
   void eraseIfUnused(const c10::StorageImpl* storage) {
     const auto found = entries.find(storage);
     if (found != entries.end() && found->second.snapshot.expired() &&
@@ -43,6 +37,9 @@ struct Readers {
   std::mutex mutex;
   llvm::DenseMap<const c10::StorageImpl*, Entry> entries;
 };
+
+/// Never destroyed: tensors outlive statics.
+llvm::ManagedStatic<Readers> readers;
 
 void beforeWritesTo(const c10::IValue& argument) {
   forEachTensor(argument, [](const at::Tensor& tensor) {
@@ -59,8 +56,7 @@ bool disturbs(const c10::FunctionSchema& schema, size_t index,
 
 void announceWrites(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
-  const auto arguments =
-      llvm::ArrayRef<c10::IValue>(*stack).take_back(op.schema().arguments().size());
+  const auto arguments = argumentsOf(op.schema(), *stack);
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (disturbs(op.schema(), i, arguments))
       beforeWritesTo(arguments[i]);
@@ -69,14 +65,18 @@ void announceWrites(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(keys & below, stack);
 }
 
+} // namespace
+
 // Every operator passes the key BackendSelect, where those that write have no kernel. Ours there
 // costs other operators nothing.
-torch::Library* registerWriteWatch() {
-  pthread_atfork([] { Readers::get().mutex.lock(); }, [] { Readers::get().mutex.unlock(); },
-                 [] { Readers::get().mutex.unlock(); });
+void watchWrites() {
+  pthread_atfork([] { readers->mutex.lock(); }, [] { readers->mutex.unlock(); },
+                 [] { readers->mutex.unlock(); });
   watchCollectiveArguments(beforeWritesTo);
   constexpr c10::DispatchKey kKey = c10::DispatchKey::BackendSelect;
-  auto* library = new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
+  // Never destroyed: other threads may be inside the dispatcher when the process exits.
+  static auto* const library =
+      new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(name);
     if (!op || !name.name.starts_with("aten::") || isComposite(*op) || isView(*op) ||
@@ -87,14 +87,6 @@ torch::Library* registerWriteWatch() {
       library->impl(c10::toString(name).c_str(),
                     torch::CppFunction::makeFromBoxedFunction<&announceWrites>());
   }
-  return library;
-}
-
-} // namespace
-
-void watchWrites() {
-  // Never destroyed: other threads may be inside the dispatcher when the process exits.
-  [[maybe_unused]] static const torch::Library* const kLibrary = registerWriteWatch();
 }
 
 c10::Storage copyOf(const c10::Storage& storage) {
@@ -107,13 +99,12 @@ c10::Storage copyOf(const c10::Storage& storage) {
 }
 
 void beforeWrite(c10::StorageImpl* storage) {
-  Readers& readers = Readers::get();
   std::shared_ptr<Snapshot> snapshot;
   std::shared_ptr<EscapedStorage> escaped;
   c10::Storage contents;
-  std::unique_lock lock(readers.mutex);
-  const auto found = readers.entries.find(storage);
-  if (found == readers.entries.end())
+  std::unique_lock lock(readers->mutex);
+  const auto found = readers->entries.find(storage);
+  if (found == readers->entries.end())
     return;
   if (WriteWatch* watch = found->second.watch)
     watch->stop();
@@ -135,25 +126,23 @@ void beforeWrite(c10::StorageImpl* storage) {
     if (std::exchange(snapshot->shared_, nullptr))
       std::swap(snapshot->storage_, contents);
   }
-  readers.entries.erase(storage);
+  readers->entries.erase(storage);
 }
 
 Snapshot::~Snapshot() {
   if (!shared_ && !copied_)
     return;
-  Readers& readers = Readers::get();
-  const std::scoped_lock lock(readers.mutex);
+  const std::scoped_lock lock(readers->mutex);
   if (shared_)
     watch_.stop(*shared_);
-  readers.eraseIfUnused(shared_ ? shared_ : copied_);
+  readers->eraseIfUnused(shared_ ? shared_ : copied_);
 }
 
 // Each layer may read one mask, so equal contents share a copy.
 std::shared_ptr<Snapshot> Snapshot::copy(const c10::Storage& storage) {
-  Readers& readers = Readers::get();
   const c10::StorageImpl* address = storage.unsafeGetStorageImpl();
-  std::unique_lock lock(readers.mutex);
-  std::shared_ptr<Snapshot> copy = readers.entries.lookup(address).copy.lock();
+  std::unique_lock lock(readers->mutex);
+  std::shared_ptr<Snapshot> copy = readers->entries.lookup(address).copy.lock();
   lock.unlock();
   if (copy && storage.device().is_cpu() && copy->storage_.device().is_cpu() &&
       copy->bytes_ == storage.nbytes() && storage.data() &&
@@ -162,19 +151,19 @@ std::shared_ptr<Snapshot> Snapshot::copy(const c10::Storage& storage) {
   copy = std::make_shared<Snapshot>(copyOf(storage));
   copy->copied_ = address;
   lock.lock();
-  readers.entries[address].copy = copy;
+  readers->entries[address].copy = copy;
   return copy;
 }
 
 bool Snapshot::isUnchangedSince(const c10::Storage& storage, uint64_t sequence) {
   std::shared_ptr<Snapshot> snapshot;
-  const std::scoped_lock lock(Readers::get().mutex);
-  snapshot = Readers::get().entries.lookup(storage.unsafeGetStorageImpl()).snapshot.lock();
+  const std::scoped_lock lock(readers->mutex);
+  snapshot = readers->entries.lookup(storage.unsafeGetStorageImpl()).snapshot.lock();
   return snapshot && snapshot->shared_ && snapshot->sequence_ <= sequence;
 }
 
 bool Snapshot::shares(const c10::StorageImpl* storage) const {
-  const std::scoped_lock lock(Readers::get().mutex);
+  const std::scoped_lock lock(readers->mutex);
   return shared_ == storage;
 }
 
@@ -185,12 +174,12 @@ void Snapshot::beginRead() {
     return;
   if (c10::Storage contents = watch_.takeOldContents()) {
     storage_ = std::move(contents);
-    Readers::get().entries[std::exchange(shared_, nullptr)].snapshot.reset();
+    readers->entries[std::exchange(shared_, nullptr)].snapshot.reset();
   }
 }
 
 Snapshot::Read::Read(std::shared_ptr<Snapshot> snapshot) {
-  const std::scoped_lock lock(Readers::get().mutex);
+  const std::scoped_lock lock(readers->mutex);
   TORCH_CHECK(snapshot->storage_ && snapshot->storage_.nbytes() >= snapshot->bytes_,
               "one of the variables needed for gradient computation has been modified by an "
               "inplace operation: gradplan must recompute from a weight that has since been "
@@ -202,14 +191,13 @@ Snapshot::Read::Read(std::shared_ptr<Snapshot> snapshot) {
 
 Snapshot::Read::Read(const c10::Storage& storage, Guard guard, const BackwardCount& backwards)
     : storage_(storage) {
-  Readers& readers = Readers::get();
   c10::StorageImpl* address = storage.unsafeGetStorageImpl();
   std::shared_ptr<Snapshot> earlier;
   if (guard != Guard::Copy) {
-    const std::scoped_lock lock(readers.mutex);
-    if (WriteWatch* watch = readers.entries.lookup(address).watch)
+    const std::scoped_lock lock(readers->mutex);
+    if (WriteWatch* watch = readers->entries.lookup(address).watch)
       watch->stop();
-    earlier = readers.entries.lookup(address).snapshot.lock();
+    earlier = readers->entries.lookup(address).snapshot.lock();
     if (earlier)
       earlier->beginRead();
     PointerWatch trial;
@@ -220,7 +208,7 @@ Snapshot::Read::Read(const c10::Storage& storage, Guard guard, const BackwardCou
       snapshot_->shared_ = address;
       snapshot_->guard_ = guard;
       snapshot_->reads_ = 1;
-      readers.entries[address].snapshot = snapshot_;
+      readers->entries[address].snapshot = snapshot_;
     }
     if (snapshot_) {
       snapshot_->backwards_ = backwards;
@@ -234,48 +222,47 @@ Snapshot::Read::Read(const c10::Storage& storage, Guard guard, const BackwardCou
 Snapshot::Read::~Read() {
   if (!snapshot_)
     return;
-  const std::scoped_lock lock(Readers::get().mutex);
+  const std::scoped_lock lock(readers->mutex);
   if (--snapshot_->reads_ == 0 && snapshot_->shared_ && snapshot_->guard_ == Guard::Pointers)
     snapshot_->watch_.start(*snapshot_->shared_, beforeWrite);
 }
 
 std::shared_ptr<EscapedStorage> EscapedStorage::watch(const c10::Storage& storage) {
   auto escaped = std::make_shared<EscapedStorage>(storage);
-  const std::scoped_lock lock(Readers::get().mutex);
-  Readers::get().entries[storage.unsafeGetStorageImpl()].escaped = escaped;
+  const std::scoped_lock lock(readers->mutex);
+  readers->entries[storage.unsafeGetStorageImpl()].escaped = escaped;
   return escaped;
 }
 
 EscapedStorage::~EscapedStorage() {
-  const std::scoped_lock lock(Readers::get().mutex);
-  Readers::get().eraseIfUnused(weak_._unsafe_get_target());
+  const std::scoped_lock lock(readers->mutex);
+  readers->eraseIfUnused(weak_._unsafe_get_target());
 }
 
 bool EscapedStorage::isOverwritten() const {
-  const std::scoped_lock lock(Readers::get().mutex);
+  const std::scoped_lock lock(readers->mutex);
   return static_cast<bool>(overwritten_);
 }
 
 // numpy may have the address of a storage that torch cannot resize.
 WriteWatch::WriteWatch(const c10::Storage& storage) : weak_(storage.getWeakStorageImpl()) {
-  Readers& readers = Readers::get();
   c10::StorageImpl* address = storage.unsafeGetStorageImpl();
-  const std::scoped_lock lock(readers.mutex);
-  const Readers::Entry entry = readers.entries.lookup(address);
+  const std::scoped_lock lock(readers->mutex);
+  const Readers::Entry entry = readers->entries.lookup(address);
   isOn_ =
       storage.resizable() && entry.snapshot.expired() && !entry.watch && pointers_.start(*address);
   if (isOn_)
-    readers.entries[address].watch = this;
+    readers->entries[address].watch = this;
 }
 
 WriteWatch::~WriteWatch() {
-  const std::scoped_lock lock(Readers::get().mutex);
+  const std::scoped_lock lock(readers->mutex);
   stop();
-  Readers::get().eraseIfUnused(weak_._unsafe_get_target());
+  readers->eraseIfUnused(weak_._unsafe_get_target());
 }
 
 c10::Storage WriteWatch::end() {
-  std::unique_lock lock(Readers::get().mutex);
+  std::unique_lock lock(readers->mutex);
   const bool isUnwritten = stop();
   lock.unlock();
   return isUnwritten ? c10::Storage(weak_.lock()) : c10::Storage();
@@ -284,7 +271,7 @@ c10::Storage WriteWatch::end() {
 bool WriteWatch::stop() {
   if (!std::exchange(isOn_, false))
     return false;
-  Readers::get().entries[weak_._unsafe_get_target()].watch = nullptr;
+  readers->entries[weak_._unsafe_get_target()].watch = nullptr;
   return !weak_.expired() && !pointers_.stop(*weak_._unsafe_get_target());
 }
 

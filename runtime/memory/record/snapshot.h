@@ -1,5 +1,6 @@
 #pragma once
 
+#include "planner/trace/values.h"
 #include "runtime/device/pointer_watch.h"
 
 #include <ATen/SequenceNumber.h>
@@ -9,9 +10,7 @@
 
 namespace gradplan {
 
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
-
-/// From now on, all threads' operators call `beforeWrite` for each tensor that they write to.
+/// Call it once. All threads' operators then call `beforeWrite` for each tensor that they write to.
 void watchWrites();
 /// Those that count on what the storage holds now get a copy.
 void beforeWrite(c10::StorageImpl* storage);

@@ -1,10 +1,8 @@
 #pragma once
 
-#include "runtime/memory/record/snapshot.h"
+#include "planner/trace/values.h"
 
-#include <ATen/core/Tensor.h>
 #include <llvm/ADT/DenseMap.h>
-#include <llvm/ADT/STLExtras.h>
 
 namespace gradplan {
 
@@ -23,7 +21,7 @@ public:
     WeightIndex more = *this;
     for (const auto& [name, tensor] : weights) {
       if (tensor.has_storage())
-        more.entries_.try_emplace(tensor.storage().unsafeGetStorageImpl(),
+        more.entries_.try_emplace(storageOf(tensor),
                                   Entry{tensor.storage().getWeakStorageImpl(), name, areBuffers});
     }
     return more;
