@@ -1,5 +1,7 @@
 #include "planner/trace/values.h"
 
+#include <llvm/ADT/StringRef.h>
+
 namespace gradplan {
 
 void forEachTensor(llvm::ArrayRef<c10::IValue> values,
