@@ -1,10 +1,9 @@
 // Converts and forwards. Calls release the GIL: the engine's threads need it while they hold the
 // runtime's lock.
 
+#include "python/bindings.h"
 #include "gradplan/data_parallel.h"
 #include "gradplan/tracing.h"
-#include "python/budget_bindings.h"
-#include "python/sharding_bindings.h"
 
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>

@@ -1,7 +1,7 @@
 // These calls keep the GIL. They are short, and the tracker never waits for the GIL while it holds
 // its lock.
 
-#include "python/budget_bindings.h"
+#include "python/bindings.h"
 
 #include "gradplan/data_parallel.h"
 #include "runtime/memory/budget.h"

@@ -120,13 +120,6 @@ void bindSchedule(py::module_& module) {
                  return py::cast<std::optional<Schedule>>(replan(options));
                });
            })
-      .def("settings",
-           [](const Schedule& self) {
-             std::map<std::string, std::string> values;
-             for (const Setting& setting : self.findings.memory.value_or(MemoryUse()).job.settings)
-               values[setting.name] = setting.value;
-             return values;
-           })
       .def("text", [](const Schedule& self) { return py::bytes(print(self)); })
       .def("summary", summarize)
       .def("chunks_loss", [](const Schedule& self) { return self.program.chunksLoss; })

@@ -1,6 +1,6 @@
 // What fits gradients and optimizer state into a budget. Calls release the GIL.
 
-#include "python/sharding_bindings.h"
+#include "python/bindings.h"
 
 #include "runtime/api/optimizer_shards.h"
 #include "runtime/memory/budget.h"

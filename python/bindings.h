@@ -4,6 +4,7 @@
 
 namespace gradplan {
 
+void bindBudget(pybind11::module_& module);
 void bindSharding(pybind11::module_& module);
 
 } // namespace gradplan

@@ -1,9 +1,0 @@
-#pragma once
-
-#include <torch/csrc/utils/pybind.h>
-
-namespace gradplan {
-
-void bindBudget(pybind11::module_& module);
-
-} // namespace gradplan
