@@ -74,6 +74,21 @@ void Model::put(ParameterId id, std::string name, const at::Tensor& tensor) {
   for (auto& names : names_) // A weight may have been untied.
     std::erase(names, name);
   rename(id, std::move(name));
+  released_.erase(id);
+}
+
+void Model::release(ParameterId id) {
+  const at::Tensor& old = tensors_[id];
+  put(id, names_[id].front(), old.new_zeros({}).expand(old.sizes()));
+  released_.insert(id);
+}
+
+std::vector<at::Tensor> Model::tensors() const {
+  std::vector<at::Tensor> held = tensors_;
+  std::erase_if(held, [&](const at::Tensor& tensor) {
+    return isReleased(ids_.lookup(tensor.unsafeGetTensorImpl()));
+  });
+  return held;
 }
 
 std::string Model::name(ParameterId id) const {

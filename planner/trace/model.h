@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/record_function.h>
 #include <llvm/ADT/DenseMap.h>
+#include <llvm/ADT/DenseSet.h>
 #include <llvm/ADT/SetVector.h>
 
 #include <string>
@@ -36,11 +37,15 @@ public:
 
   /// Gives the id to another tensor. With `size()`, it adds one.
   void put(ParameterId id, std::string name, const at::Tensor& tensor);
+  /// Gives it to a frozen stand-in of the same shape, which has one element of memory.
+  void release(ParameterId id);
+  bool isReleased(ParameterId id) const { return released_.contains(id); }
   void rename(ParameterId id, std::string name) { names_[id] = {std::move(name)}; }
 
   size_t size() const { return tensors_.size(); }
   const at::Tensor& tensor(ParameterId id) const { return tensors_[id]; }
-  const std::vector<at::Tensor>& tensors() const { return tensors_; }
+  /// Without those that were released.
+  std::vector<at::Tensor> tensors() const;
   /// That of the first parameter.
   c10::Device device() const { return tensors_.empty() ? c10::kCPU : tensors_.front().device(); }
   /// For messages, so with control characters spelled out.
@@ -71,6 +76,7 @@ private:
   std::vector<at::Tensor> tensors_;
   std::vector<std::vector<std::string>> names_;
   llvm::DenseMap<Leaf, ParameterId> ids_;
+  llvm::DenseSet<ParameterId> released_;
 };
 
 } // namespace gradplan

@@ -92,14 +92,24 @@ void ModuleParameters::adopt(llvm::ArrayRef<size_t> chosen) {
   std::erase_if(unknown_, [&](const Unknown& unknown) {
     return model_.find(unknown.tensor._unsafe_get_target()).has_value();
   });
-  afterChange_(ids);
+  afterChange_(ids, /*areAdopted=*/true);
 }
 
-// An empty tensor keeps the place and the name, for a later parameter of that name to replace.
+// One that has only left the module may still train, or come back. As under DDP, those that were
+// wrapped are always kept.
+bool ModuleParameters::isDeleted(ParameterId id) const {
+  namespace autograd = torch::autograd::impl;
+  if (!isAdopted(id) || model_.isReleased(id))
+    return false;
+  // The model, its `Gradient` and its accumulator hold it.
+  const at::Tensor& tensor = model_.tensor(id);
+  return autograd::is_tensor_stealable(tensor, autograd::try_get_grad_accumulator(tensor) ? 3 : 2);
+}
+
 void ModuleParameters::release(const ParameterIds& ids) {
   for (const ParameterId id : ids)
-    model_.put(id, model_.name(id), at::empty({0}, model_.tensor(id).options()));
-  afterChange_(ids);
+    model_.release(id);
+  afterChange_(ids, /*areAdopted=*/false);
 }
 
 } // namespace gradplan

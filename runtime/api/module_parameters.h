@@ -10,8 +10,8 @@ namespace gradplan {
 /// late ones into the model. The coordinator's lock guards it.
 class ModuleParameters final : public LateParameters {
 public:
-  /// Takes the ids that stand for new tensors.
-  using AfterChange = std::function<void(const ParameterIds&)>;
+  /// Takes the ids that stand for other tensors: adopted ones, or else those of `Model::release`.
+  using AfterChange = std::function<void(const ParameterIds&, bool areAdopted)>;
 
   ModuleParameters(Model& model, const Replica& replica, AfterChange afterChange)
       : model_(model), replica_(replica), afterChange_(std::move(afterChange)) {}
@@ -20,6 +20,8 @@ public:
   ParameterLister lister;
   /// Asks the lister, which may throw. So it is no part of a round's collectives.
   void refresh();
+
+  bool isAdopted(ParameterId id) const { return id >= wrapped_; }
 
 private:
   /// A parameter of the module's that the model lacks. It may be frozen, or deleted since.
@@ -39,9 +41,7 @@ private:
 
   std::vector<LateParameter> list() const override;
   void adopt(llvm::ArrayRef<size_t> chosen) override;
-  bool isDeleted(ParameterId id) const override {
-    return id >= wrapped_ && presentNames_[id].empty() && model_.tensor(id).numel() > 0;
-  }
+  bool isDeleted(ParameterId id) const override;
   void release(const ParameterIds& ids) override;
 
   std::vector<Trainable> trainable() const;
@@ -50,7 +50,6 @@ private:
   Model& model_;
   const Replica& replica_;
   AfterChange afterChange_;
-  /// As under DDP, the parameters that were wrapped are kept.
   size_t wrapped_ = model_.size();
   std::vector<Unknown> unknown_;
   /// What the module now calls each of the model's parameters. Empty if it has dropped it.

@@ -93,14 +93,22 @@ OptimizerShards::consider(const std::vector<at::Tensor>& parameters, std::string
       best = std::move(wrapper);
     }
   }
-  return best ? std::make_shared<OptimizerShards>(*best, std::move(name)) : nullptr;
+  return best ? std::make_shared<OptimizerShards>(*best, parameters, std::move(name)) : nullptr;
 }
 
-OptimizerShards::OptimizerShards(const WrappedModel& wrapper, std::string name)
+OptimizerShards::OptimizerShards(const WrappedModel& wrapper,
+                                 const std::vector<at::Tensor>& parameters, std::string name)
     : name_(std::move(name)), model_(wrapper.model), session_(wrapper.session),
       channel_(&channelOf(*session_)),
       headroom_(wrapper.shardsOptimizer ? std::nullopt : wrapper.replica.memory.scarceHeadroom()),
-      shards_(model_.describe(), headroom_ ? ShardReason::NoRoom : ShardReason::Asked) {}
+      shards_(model_.describe(), headroom_ ? ShardReason::NoRoom : ShardReason::Asked) {
+  // The script may delete an adopted parameter that the optimizer lacks, such as an EMA copy's.
+  const ParameterIds own = model_.findAll(parameters);
+  for (ParameterId id = 0; id < model_.size(); ++id) {
+    if (wrapper.late.isAdopted(id) && !llvm::is_contained(own, id))
+      model_.release(id);
+  }
+}
 
 BackwardPass::Models OptimizerShards::wrappers() const {
   BackwardPass::Models found = Coordinator::get().connectedModels();
@@ -170,7 +178,6 @@ OptimizerShards::beginStep(const std::vector<at::Tensor>& parameters, const std:
   }
   if (isFirst)
     startServing();
-  releaseDeleted();
   show(shards_.sharding());
   std::vector<std::optional<int>> owners(ids.size());
   llvm::transform(ids, owners.begin(), [&](ParameterId id) { return shards_.ownerOf(id); });
@@ -193,16 +200,6 @@ void OptimizerShards::startServing() {
     if (found != served.entries.end() && isAlive[serial] == 0 &&
         found->second.group == channel_->group().get())
       dropped.push_back(std::move(served.entries.extract(found).mapped()));
-  }
-}
-
-void OptimizerShards::releaseDeleted() {
-  const BackwardPass::Models all = wrappers();
-  for (ParameterId id = 0; id < model_.size() && !all.empty(); ++id) {
-    const at::Tensor& tensor = model_.tensor(id);
-    const auto has = [&](const auto& each) { return each->model.find(tensor); };
-    if (tensor.numel() > 0 && !shards_.ownerOf(id) && llvm::none_of(all, has))
-      model_.put(id, model_.name(id), at::empty({0}, tensor.options()));
   }
 }
 

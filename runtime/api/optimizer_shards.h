@@ -21,7 +21,8 @@ public:
   /// Then it answers no more.
   static void beforeExit(bool hasFailed);
 
-  OptimizerShards(const WrappedModel& wrapper, std::string name);
+  OptimizerShards(const WrappedModel& wrapper, const std::vector<at::Tensor>& parameters,
+                  std::string name);
 
   /// Whether the parameter is the wrapper's, and so can have an owner.
   bool covers(const at::Tensor& parameter) const { return model_.find(parameter).has_value(); }
@@ -54,8 +55,6 @@ private:
   BackwardPass::Models wrappers() const;
   std::optional<std::string> obstacleIn(const std::vector<at::Tensor>& parameters, StepVote& vote);
   void startServing();
-  /// Lets go of the parameters that have no owner, and that the wrappers have let go of.
-  void releaseDeleted();
   void show(const Sharding& sharding) const;
 
   std::string name_;

@@ -62,7 +62,7 @@ WrappedModel::WrappedModel(const NamedTensors& parameters, Group group, const Op
       replica(weights, buffers, torchHost(),
               {bucketCapOf(options), options.plan, options.strict, options.gradientsAsViews}),
       watcher(model, replica, listener, options.syncUnwrapped),
-      late(model, replica, [this](const ParameterIds& ids) { takeIn(ids); }),
+      late(model, replica, std::bind_front(&WrappedModel::takeIn, this)),
       options_(describeOptions(options)) {
   replica.late = &late;
   if (options.auditedRounds > 0)
@@ -133,11 +133,12 @@ void WrappedModel::adoptLateParameters() {
   session->adoptLateParameters(replica);
 }
 
-void WrappedModel::takeIn(ParameterIds changed) {
+void WrappedModel::takeIn(const ParameterIds& changed, bool areAdopted) {
   for (const ParameterId id : changed)
     buffers.adopt(id);
   watcher.refreshHooks();
-  std::erase_if(changed, [&](ParameterId id) { return !model.tensor(id).requires_grad(); });
+  if (!areAdopted)
+    return;
   replica.noteNewParameters(changed);
   const OwnCollectives own;
   const at::NoGradGuard noGrad;

@@ -105,12 +105,11 @@ void Gradient::watchForWrites() {
 }
 
 bool Gradient::mayBeWrittenUnseen() const {
-  if (!writes_)
-    return false;
-  const bool isExplained = writes_->hasSeenAddressTaken(value());
-  const bool isWritten = writes_->mayBeWritten(value());
-  hasOldAddressWriter_ |= isWritten && !isExplained && !hasChangedSincePacked();
-  return isWritten;
+  if (!writes_ || writes_->mayBeWritten(value()))
+    return writes_.has_value();
+  const bool differs = writes_->hasOtherValues(value());
+  hasOldAddressWriter_ |= differs && !hasChangedSincePacked();
+  return differs;
 }
 
 bool Gradient::isOurs() const {

@@ -105,14 +105,17 @@ GradientWatch::GradientWatch(const at::Tensor& tensor, bool byValue)
   }
 }
 
-bool GradientWatch::hasSeenAddressTaken(const at::Tensor& tensor) const {
-  return Storage::of(tensor) != storage_.get() || storage_->writes() != writes_;
+bool GradientWatch::mayBeWritten(const at::Tensor& tensor) const {
+  return Storage::of(tensor) != storage_.get() || tensor.storage_offset() != offset_ ||
+         storage_->writes() != writes_;
 }
 
-bool GradientWatch::mayBeWritten(const at::Tensor& tensor) const {
-  if (Storage::of(tensor) != storage_.get() || tensor.storage_offset() != offset_)
-    return true;
-  return checksum_ ? checksumOnHost(tensor) != checksum_ : storage_->writes() != writes_;
+bool GradientWatch::hasOtherValues(const at::Tensor& tensor) const {
+  if (!checksum_)
+    return false;
+  const bool differs = checksumOnHost(tensor) != checksum_;
+  storage_->restart();
+  return differs;
 }
 
 void GradientWatch::beforeKnownAccess(const at::Tensor& tensor) {

@@ -10,16 +10,16 @@ namespace gradplan {
 /// Notices writes to a dense tensor that bump no version: through `.data`, or by a kernel.
 ///
 /// Any such write first asks the storage for a writable address, and that is what it watches for.
-/// So it reads no values, and never waits for a device. The coordinator's lock guards all watches.
+/// So it need not read values, or wait for a device. The coordinator's lock guards all watches.
 class GradientWatch {
 public:
-  /// `byValue`, it compares checksums instead, for which the host waits. That also shows a write
-  /// through an address that was taken earlier.
+  /// `byValue`, it also takes a checksum, for which the host waits.
   GradientWatch(const at::Tensor& tensor, bool byValue);
 
   /// Also true after a write elsewhere in its storage, or a read through a writable address.
   bool mayBeWritten(const at::Tensor& tensor) const;
-  bool hasSeenAddressTaken(const at::Tensor& tensor) const;
+  /// Shows a write through an address that was taken earlier. False if there is no checksum.
+  bool hasOtherValues(const at::Tensor& tensor) const;
 
   /// Call these around an access that leaves the rest of the tensor's storage alone. Gradients can
   /// be views of one buffer, and their watches then take no notice of it.

@@ -40,9 +40,9 @@ public:
   /// Names those that have a gradient and stay local. It names each only once.
   std::optional<std::string> takeComplaint();
 
-  /// Whether the wrapper still holds an adopted parameter that the module has deleted.
+  /// Whether it was adopted, and nothing but the wrapper holds it any longer.
   virtual bool isDeleted(ParameterId id) const = 0;
-  /// Lets go of these, whose ids stay. Call between rounds, on all ranks alike.
+  /// Frees these, whose ids and shapes stay. Call between rounds, on all ranks alike.
   virtual void release(const ParameterIds& ids) = 0;
 
 private:

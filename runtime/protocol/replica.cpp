@@ -161,15 +161,16 @@ std::optional<std::string> Replica::conclude(const Transport& transport, const R
   return std::nullopt;
 }
 
-// One that still gets gradients is in use outside the module.
-void Replica::releaseDeleted(const Report& merged) const {
+void Replica::releaseDeleted(const Report& merged) {
   ParameterIds ids;
   for (ParameterId id = 0; id < merged.gradients.size(); ++id) {
-    if (const uint8_t facts = merged.gradients[id]; !(facts & kKept) && !needsMean(facts))
+    if (!(merged.gradients[id] & kKept))
       ids.push_back(id);
   }
-  if (!ids.empty())
-    late->release(ids);
+  if (ids.empty())
+    return;
+  late->release(ids);
+  plans.followAfresh();
 }
 
 // What a callback itself wrote, such as a clipped mean, stays as under DDP.

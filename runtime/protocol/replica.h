@@ -73,7 +73,7 @@ public:
   std::optional<std::string> conclude(const Transport& transport, const Report& merged,
                                       bool allHaveInputs);
   /// Lets go of the late parameters that all ranks have deleted.
-  void releaseDeleted(const Report& merged) const;
+  void releaseDeleted(const Report& merged);
   /// These average what backward passes in final callbacks have added since the round.
   void beginFollowUp();
   void followUp(const Transport& transport, const Report& merged);

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
@@ -213,15 +214,15 @@ def test_an_adopted_part_is_freed_once_all_ranks_have_deleted_it(rank, options):
 
 
 @on_ranks()
-def test_an_ignored_part_is_freed_by_the_forward_after_its_deletion(rank):
+def test_an_ignored_part_is_freed_when_it_is_deleted(rank):
     model = headless()
     model.extra = nn.Linear(WIDTH, WIDTH, bias=False)
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["extra.weight"])
     net = PlannedDataParallel(model)
     weight = weakref.ref(model.extra.weight.untyped_storage())
     del model.extra
-    run_step(plain_step, net, rank, 0)
     assert weight() is None
+    run_step(plain_step, net, rank, 0)
 
 
 @on_ranks()
@@ -248,8 +249,42 @@ def test_an_adopted_part_that_trains_on_outside_the_module_is_still_averaged(ran
     head, net.module.head = net.module.head, nn.Identity()
     for index in range(3):
         head.zero_grad()
+        run_step(plain_step, net, rank, index)
         run_step(lambda net, *_: cost(head(net(data()))).backward(), net, rank, index)
         assert_same_on_all_ranks([head.weight.grad])
+
+
+@on_ranks()
+def test_an_adapter_may_be_deleted_under_a_hook_that_keeps_state_for_each_bucket(rank):
+    net = PlannedDataParallel(headless())
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+    net.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    attach(net.module, seed=rank)
+    weight = weakref.ref(net.module.head.weight.untyped_storage())
+    for index in range(7):
+        if index == 4:
+            net.module.head = nn.Identity()
+        net.zero_grad()
+        run_step(plain_step, net, rank, index)
+        assert_same_on_all_ranks(parameter.grad for parameter in net.parameters())
+        assert net.explain()
+    assert weight() is None
+    with net.join():
+        run_step(plain_step, net, rank, 7)
+
+
+@on_ranks()
+def test_an_ignored_part_stays_local_when_it_comes_back_under_another_name(rank):
+    model = headless()
+    model.extra = drawn(rank)
+    names = ["extra.weight", "extra.bias"]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    net = PlannedDataParallel(model)
+    extra, model.extra = model.extra, None
+    run_step(plain_step, net, rank, 0)
+    model.head = extra
+    run_step(plain_step, net, rank, 1)
+    assert_same_state(extra.state_dict(), drawn(rank).state_dict())
 
 
 @on_ranks()

@@ -242,6 +242,21 @@ def test_a_job_that_writes_through_old_addresses_is_repaired(rank, kept):
 
 
 @on_ranks()
+def test_a_write_through_data_that_keeps_the_checksum_is_repaired(rank):
+    def forward(model, x, after_layer):
+        return after_layer(0, model.first(x)).sum() + model.last.bias @ x.new_tensor([1, 2, -3])
+
+    def step(net, rank, index):
+        last = net.module.last.bias
+        last.grad = torch.zeros_like(last)
+        net(data(), in_backward(lambda: last.grad.data.neg_(), at=[0])).backward()
+
+    model = Parts(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 3))
+    model.last.weight.requires_grad_(False)
+    assert check_training(model, step, bucket_cap_mb=12 / 2**20).counts().repairs == 3
+
+
+@on_ranks()
 def test_reading_a_gradient_after_its_bucket_has_gone_costs_no_repair(rank):
     def step(net, rank, index):
         read = in_backward(lambda: net.module.layers[5].weight.grad.data.norm(), at=[0])

@@ -43,13 +43,18 @@ class Inventory:
     def __init__(self, module: nn.Module, ignored: Collection[str]) -> None:
         _watch_registrations()
         self._module, self._ignored = module, ignored
-        # These stay ignored under any name that they get later.
-        self._left_out = {p for name, p in all_parameters(module) if _is_ignored(name, ignored)}
-        self._wrapped_names = {name for name, _ in self.parameters()}
+        # These stay ignored under any name that they get later. `Module.to` swaps a subclass's
+        # tensor, which a weak reference would prevent.
+        self._left_out = [
+            weakref.ref(p) if type(p) is nn.Parameter else lambda p=p: p
+            for name, p in all_parameters(module)
+            if _is_ignored(name, ignored)
+        ]
         self._choose_witnesses()
 
     def parameters(self) -> NamedTensors:
-        return [entry for entry in all_parameters(self._module) if entry[1] not in self._left_out]
+        left_out = {parameter() for parameter in self._left_out}
+        return [entry for entry in all_parameters(self._module) if entry[1] not in left_out]
 
     def buffers(self) -> NamedTensors:
         return named_buffers(self._module, self._ignored)
@@ -85,23 +90,15 @@ class Inventory:
             _native.note_module_change()
 
     def _choose_witnesses(self) -> None:
-        parameters = all_parameters(self._module)
-        self._left_out &= {parameter for _, parameter in parameters}
+        modules = list(self._module.modules())
         # `Module.to` can replace all parameters, so one is enough to watch.
-        names = [name for name, parameter in self.parameters() if parameter.requires_grad][:1]
-        # `del` can take a late or ignored one away, at any step of the path to it.
-        names += [name for name, _ in parameters if name not in self._wrapped_names]
-        self._witnesses = set()
-        for name in names:
-            owner: object = self._module
-            for part in name.split("."):
-                member = getattr(owner, part, None)
-                if isinstance(owner, nn.Module):
-                    self._witnesses.add((weakref.ref(owner), part, id(member)))
-                owner = member
+        held = ((m, *named) for m in modules for named in m.named_parameters(recurse=False))
+        self._witnesses = next(
+            ([(weakref.ref(m), name, id(p))] for m, name, p in held if p.requires_grad), []
+        )
         self._lengths = [  # These have `insert`.
             (weakref.ref(inner), len(inner))
-            for inner in self._module.modules()
+            for inner in modules
             if isinstance(inner, nn.ModuleList | nn.Sequential)
         ]
 

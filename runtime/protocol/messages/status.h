@@ -19,7 +19,7 @@ enum GradientFact : uint8_t {
   kTrainable = 1 << 5,
   /// It cannot move into its bucket, so all ranks must keep sending copies.
   kNeedsCopy = 1 << 6,
-  /// Clear only for a late parameter that the module has deleted.
+  /// Clear only for an adopted parameter that nothing but the wrapper holds any longer.
   kKept = 1 << 7,
 };
 
