@@ -93,7 +93,8 @@ at::Tensor Gradient::takeForPacking() {
 // A split table's rows are compared by value.
 void Gradient::watchForWrites() {
   // A job that writes through old addresses shows it early. On a device, each sample costs a wait.
-  const bool isSample = ++launches_ == 1 || (parameter_.is_cpu() && std::has_single_bit(launches_));
+  launches_ += 1;
+  const bool isSample = launches_ == 1 || (parameter_.is_cpu() && std::has_single_bit(launches_));
   if (table || !isDense() || !value().has_storage() ||
       value().unsafeGetTensorImpl()->is_python_dispatch())
     return;
