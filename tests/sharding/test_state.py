@@ -56,6 +56,18 @@ def test_a_save_is_in_host_memory_while_the_owner_waits_in_its_next_round(rank):
 
 
 @on_ranks()
+def test_a_save_follows_the_step_of_an_owner_that_has_not_waited_for_its_device(rank):
+    ours, stock = trained()
+    stock.train(8)
+    ours.train(8)
+    if rank == 0:
+        saved = ours.optimizer.state_dict()["state"]
+        assert_equal(saved, stock.optimizer.state_dict()["state"])
+    else:
+        time.sleep(1)
+
+
+@on_ranks()
 def test_the_state_acts_as_a_whole_dictionary(rank):
     runs, seen = trained(), ([], [])
     for run, notes in zip(runs, seen, strict=True):

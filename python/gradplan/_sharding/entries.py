@@ -84,13 +84,14 @@ def decode(parts: Sequence[torch.Tensor]) -> Parked | None:
     return Parked(values, frozenset(on_device))
 
 
-def _idle_stream(device: torch.device) -> torch.Stream:
-    """A busy one may be behind a collective that waits for the reader.
+def _stream_after(event: torch.Event, device: torch.device) -> torch.Stream:
+    """It waits for nothing else. A busy one may be behind a collective that waits for the reader.
 
     torch hands out the same few streams in turn, to NCCL too, which takes other priorities.
     """
     while not (stream := torch.Stream(device, priority=-1)).query():
         pass
+    stream.wait_event(event)
     return stream
 
 
@@ -105,10 +106,13 @@ class Share:
         self._lock = threading.RLock()
         self._live: dict[int, tuple[torch.device, Entry]] = {}
         self._kept: dict[int, Parked] = {}
+        self._written: dict[torch.device, torch.Event] = {}
 
     def publish(self, entries: dict[int, tuple[torch.device, Entry]]) -> None:
+        devices = {device for device, _ in entries.values() if device.type != "cpu"}
+        written = {each: torch.accelerator.current_stream(each).record_event() for each in devices}
         with self._lock:
-            self._live, self._kept = entries, {}
+            self._live, self._kept, self._written = entries, {}, written
 
     def keep(self, indices: Iterable[int] | None = None) -> None:
         with self._lock:
@@ -123,5 +127,6 @@ class Share:
             if index not in self._live:
                 return _encode(self._kept.get(index))
             device, entry = self._live[index]
-            with nullcontext() if device.type == "cpu" else _idle_stream(device):
+            written = self._written.get(device)
+            with nullcontext() if written is None else _stream_after(written, device):
                 return _encode(park(entry, copies=True))
