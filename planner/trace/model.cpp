@@ -84,10 +84,11 @@ void Model::release(ParameterId id) {
 }
 
 std::vector<at::Tensor> Model::tensors() const {
-  std::vector<at::Tensor> held = tensors_;
-  std::erase_if(held, [&](const at::Tensor& tensor) {
-    return isReleased(ids_.lookup(tensor.unsafeGetTensorImpl()));
-  });
+  std::vector<at::Tensor> held;
+  for (ParameterId id = 0; id < size(); ++id) {
+    if (!isReleased(id))
+      held.push_back(tensors_[id]);
+  }
   return held;
 }
 

@@ -74,8 +74,10 @@ public:
   }
 
   void afterDenseUse(ParameterId table, const at::Tensor& part) override {
+    if (isInherited(*model))
+      return;
     const auto held = get().lock();
-    if (isInherited(*model) || !get().pass_)
+    if (!get().pass_)
       return;
     if (auto& split = model->buffers.gradient(table).table)
       split->addDensePart(part);

@@ -92,7 +92,7 @@ void ModuleParameters::adopt(llvm::ArrayRef<size_t> chosen) {
   std::erase_if(unknown_, [&](const Unknown& unknown) {
     return model_.find(unknown.tensor._unsafe_get_target()).has_value();
   });
-  afterChange_(ids, /*areAdopted=*/true);
+  afterChange_(ids);
 }
 
 // One that has only left the module may still train, or come back. As under DDP, those that were
@@ -109,7 +109,7 @@ bool ModuleParameters::isDeleted(ParameterId id) const {
 void ModuleParameters::release(const ParameterIds& ids) {
   for (const ParameterId id : ids)
     model_.release(id);
-  afterChange_(ids, /*areAdopted=*/false);
+  afterChange_(ids);
 }
 
 } // namespace gradplan

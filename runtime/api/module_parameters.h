@@ -10,8 +10,8 @@ namespace gradplan {
 /// late ones into the model. The coordinator's lock guards it.
 class ModuleParameters final : public LateParameters {
 public:
-  /// Takes the ids that stand for other tensors: adopted ones, or else those of `Model::release`.
-  using AfterChange = std::function<void(const ParameterIds&, bool areAdopted)>;
+  /// Takes the ids that stand for other tensors: all of them adopted, or all released.
+  using AfterChange = std::function<void(const ParameterIds&)>;
 
   ModuleParameters(Model& model, const Replica& replica, AfterChange afterChange)
       : model_(model), replica_(replica), afterChange_(std::move(afterChange)) {}

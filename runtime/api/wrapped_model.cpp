@@ -133,11 +133,11 @@ void WrappedModel::adoptLateParameters() {
   session->adoptLateParameters(replica);
 }
 
-void WrappedModel::takeIn(const ParameterIds& changed, bool areAdopted) {
+void WrappedModel::takeIn(const ParameterIds& changed) {
   for (const ParameterId id : changed)
     buffers.adopt(id);
   watcher.refreshHooks();
-  if (!areAdopted)
+  if (model.isReleased(changed.front()))
     return;
   replica.noteNewParameters(changed);
   const OwnCollectives own;

@@ -75,7 +75,7 @@ public:
 
 private:
   /// A collective, for the ids that stand for other tensors now.
-  void takeIn(const ParameterIds& changed, bool areAdopted);
+  void takeIn(const ParameterIds& changed);
   /// Ends a span of the timeline, and begins the next.
   void lap(const char* name);
 

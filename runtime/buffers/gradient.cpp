@@ -106,8 +106,10 @@ void Gradient::watchForWrites() {
 }
 
 bool Gradient::mayBeWrittenUnseen() const {
-  if (!writes_ || writes_->mayBeWritten(value()))
-    return writes_.has_value();
+  if (!writes_)
+    return false;
+  if (writes_->mayBeWritten(value()))
+    return true;
   const bool differs = writes_->hasOtherValues(value());
   hasOldAddressWriter_ |= differs && !hasChangedSincePacked();
   return differs;
